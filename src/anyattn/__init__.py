@@ -1,0 +1,10 @@
+"""Fused attention for PyTorch that always runs."""
+
+from . import masks
+from ._api import attention, explain
+from ._features.sequences import Sequences
+from ._merge import merge
+from ._plan.plan import Plan
+
+__version__ = "0.1.0"
+__all__ = ["Plan", "Sequences", "attention", "explain", "masks", "merge"]

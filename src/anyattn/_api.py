@@ -1,0 +1,124 @@
+"""`attention` and `explain`."""
+
+from __future__ import annotations
+
+from typing import Any, Literal, overload
+
+import torch
+from torch import Tensor
+
+from . import _ops
+from ._device import CARDS, describe
+from ._features.dropout import draw_seed
+from ._features.sequences import Sequences
+from ._features.visibility import Mask
+from ._normalise import normalise
+from ._plan import select
+from ._plan.plan import Plan
+from ._problem import problem_of
+
+
+@overload
+def attention(
+    q: Tensor, k: Tensor, v: Tensor, *, return_lse: Literal[True], **options: Any
+) -> tuple[Tensor, Tensor]: ...
+@overload
+def attention(q: Tensor, k: Tensor, v: Tensor, *, return_lse: Literal[False] = False, **options: Any) -> Tensor: ...
+@overload
+def attention(q: Tensor, k: Tensor, v: Tensor, *, return_lse: bool, **options: Any) -> Any: ...
+def attention(  # type: ignore[misc]
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    causal: bool = False,
+    window: tuple[int | None, int | None] | None = None,
+    seqs: Sequences | None = None,
+    mask: Mask | Tensor | None = None,
+    bias: Tensor | None = None,
+    scale: float | None = None,
+    softcap: float | None = None,
+    alibi: Tensor | None = None,
+    sinks: Tensor | None = None,
+    dropout: float = 0.0,
+    deterministic: bool | None = None,
+    return_lse: bool = False,
+    backend: str | None = None,
+) -> Tensor | tuple[Tensor, Tensor]:
+    """Softmax attention in linear memory, forward and backward.
+
+    A score is `scale * q.k`, then the soft cap, then `bias` and ALiBi, then the mask. A row that sees no key gives
+    zeros and an LSE of -inf.
+
+    Args:
+        q: `[batch, q_len, heads, dim]`, or `[tokens, heads, dim]` with packed `seqs`. Any strides.
+        k: like q, with `kv_heads` heads. Query head h reads KV head `h // (heads // kv_heads)`.
+        v: like k, with any last dim.
+        causal: hide later keys, aligned bottom-right inside each sequence.
+        window: `(left, right)` keys on each side of that diagonal, inclusive; `None` is unlimited.
+        seqs: where packed, padded or paged sequences lie.
+        mask: a value from `anyattn.masks`, or a bool tensor (True keeps) shaped like `bias`.
+        bias: added to the scores; broadcasts to `[batch, heads, q_len, kv_len]`. It may require a gradient.
+        scale: `dim ** -0.5` by default.
+        softcap: c in `c * tanh(score / c)`.
+        alibi: slopes `[heads]` or `[sequences, heads]`; adds `-slope * distance from the diagonal`.
+        sinks: `[heads]`, one more logit in each row's denominator. It may require a gradient.
+        dropout: the probability of dropping a weight, drawn from torch's generator.
+        deterministic: identical bits on every run. The default is torch's own switch.
+        return_lse: also return each row's log-sum-exp, `[batch, heads, q_len]` or `[heads, tokens]`, with a gradient.
+        backend: "hopper", "triton" or "blocked", to raise rather than use another.
+
+    Returns:
+        A contiguous tensor in q's layout with v's last dim, or that and the LSE.
+    """
+    _check_backend(backend)
+    call = normalise(
+        q,
+        k,
+        v,
+        causal=causal,
+        window=window,
+        seqs=seqs,
+        mask=mask,
+        bias=bias,
+        scale=scale,
+        softcap=softcap,
+        alibi=alibi,
+        sinks=sinks,
+        dropout=dropout,
+        deterministic=deterministic,
+    )
+    if call.dropout > 0:
+        call = call._replace(seed=draw_seed(q.device))
+    out, lse = _ops.attend(call, backend, return_lse)
+    if call.q_side.packed:
+        out, lse = out.squeeze(0), None if lse is None else lse.squeeze(0)
+    return out if lse is None else (out, lse)
+
+
+def explain(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    device: str | None = None,
+    backend: str | None = None,
+    return_lse: bool = False,
+    **options: Any,
+) -> Plan:
+    """The plan that `attention` would follow with these arguments. It runs no attention kernel.
+
+    `device` names a card, such as "v100" or "h100", to plan for in place of q's. Meta tensors will do then.
+    """
+    _check_backend(backend)
+    if device is not None and device not in CARDS:
+        raise ValueError(f"device is {device!r}; it must be one of {', '.join(CARDS)}")
+    call = normalise(q, k, v, **options)
+    bias_needs_grad = call.bias is not None and call.bias.requires_grad and torch.is_grad_enabled()
+    facts = describe(q.device) if device is None else CARDS[device]
+    return select.plan(problem_of(call, facts, bias_needs_grad), backend)
+
+
+def _check_backend(backend: str | None) -> None:
+    if backend is not None and backend not in select.BACKENDS:
+        raise ValueError(f"backend is {backend!r}; it must be None or one of {', '.join(select.BACKENDS)}")

@@ -1,0 +1,1 @@
+"""The implementations. They share `base` and never import each other."""

@@ -1,0 +1,61 @@
+"""The contract between the planner and a backend. A backend is a module with the members of `Backend`."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple, Protocol
+
+import torch
+
+from .._problem import Call, Feature, Gradients, Problem, Result, Stage, Upstream
+
+
+class Refusal(NamedTuple):
+    reason: str
+    remedy: str | None = None  # set only where the user can fix it, which makes a GPU call warn
+
+
+class Unavailable(RuntimeError):
+    """A backend could not load or compile, and has launched nothing that matters. The plan moves on."""
+
+    def __init__(self, reason: str, remedy: str | None = None) -> None:
+        super().__init__(reason)
+        self.refusal = Refusal(reason, remedy)
+
+
+class Backend(Protocol):
+    """Importing a backend loads no compiler. No call that reaches one has a tensor with no elements."""
+
+    def refusals(self, problem: Problem, stage: Stage) -> list[Refusal]:
+        """Every reason why this backend cannot run the stage. Runs no kernel and needs no device."""
+
+    def configure(self, problem: Problem, stage: Stage) -> Any:
+        """A hashable choice of kernel whose `str` is one line for people. Runs no kernel and needs no device."""
+
+    def forward(self, call: Call, config: Any) -> Result:
+        """Called with autocast and gradients off, and with q's device current."""
+
+    def backward(self, call: Call, result: Result, upstream: Upstream, config: Any) -> Gradients:
+        """Likewise. `result` may come from another backend. Sinks need no work here: the statistics hold them."""
+
+
+class Support(NamedTuple):
+    """What a backend takes."""
+
+    dtypes: tuple[torch.dtype, ...]
+    dims: range  # of the larger of the two head dims
+    features: frozenset[Feature]
+
+    def refusals(self, problem: Problem) -> list[Refusal]:
+        found = []
+        if problem.dtype not in self.dtypes:
+            found.append(f"takes {', '.join(map(dtype_name, self.dtypes))}, not {dtype_name(problem.dtype)}")
+        dim = max(problem.dim, problem.value_dim)
+        if dim not in self.dims:
+            found.append(f"takes head dims {self.dims[0]} to {self.dims[-1]}, not {dim}")
+        if missing := problem.features - self.features:
+            found.append("does not fuse: " + ", ".join(sorted(feature.value for feature in missing)))
+        return [Refusal(reason) for reason in found]
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")

@@ -1,0 +1,5 @@
+from ..base import Refusal
+
+
+def refusals(problem, stage):
+    return [Refusal("not written yet")]

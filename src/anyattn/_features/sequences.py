@@ -1,0 +1,216 @@
+"""`Sequences`: where the sequences of a packed, padded or paged batch lie."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Sequence
+from typing import Union
+
+import torch
+from torch import Tensor
+
+from .. import _settings
+from .._problem import MAX_TOKENS, Side
+from .arguments import integer, integer_tensor
+
+Integers = Union[Tensor, Sequence[int]]
+
+
+class Sequences:
+    """The sequences of a batch. Build it once a batch and pass it to every layer as `seqs=`.
+
+    Lists and CPU tensors are validated. Tensors on a GPU are used as they are, with no synchronisation, unless
+    ANYATTN_CHECK=1 is set. Contiguous int32 tensors on q's device are read in place at each call, as CUDA graphs
+    need; any others are copied there once.
+    """
+
+    def __init__(self, q: Side, kv: Side, pages: Tensor | None) -> None:
+        """Private: use `from_lengths`, `from_offsets` or `from_padding`."""
+        counts = {
+            name: tensor.shape[0] - extra
+            for name, tensor, extra in (
+                ("query starts", q.starts, q.packed),
+                ("used query lengths", q.used, 0),
+                ("key starts", kv.starts, kv.packed),
+                ("used key lengths", kv.used, 0),
+                ("pages", pages, 0),
+            )
+            if tensor is not None
+        }
+        sizes = list(counts.values())
+        if any(size != sizes[0] for size in sizes):
+            raise ValueError(f"Sequences: the arguments describe different numbers of sequences: {counts}")
+        self._count = sizes[0] if sizes else None
+        self._q, self._kv, self._pages = q, kv, pages
+        self._placed: dict[tuple[object, ...], tuple[Side, Side, Tensor | None]] = {}
+
+    @classmethod
+    def from_lengths(cls, q_lengths: Integers, kv_lengths: Integers | None = None) -> Sequences:
+        """Sequences packed back to back in `[tokens, heads, dim]`. Keys have the queries' lengths by default."""
+        q = _side_from_lengths("q_lengths", q_lengths)
+        return cls(q, q if kv_lengths is None else _side_from_lengths("kv_lengths", kv_lengths), None)
+
+    @classmethod
+    def from_offsets(
+        cls,
+        q_offsets: Integers,
+        kv_offsets: Integers | None = None,
+        *,
+        q_used: Integers | None = None,
+        kv_used: Integers | None = None,
+        pages: Tensor | None = None,
+        max_q_len: int | Tensor | None = None,
+        max_kv_len: int | Tensor | None = None,
+    ) -> Sequences:
+        """Packed sequences: number n has the slot `offsets[n] : offsets[n + 1]` and uses its first `used[n]` tokens.
+
+        Without `kv_offsets` the keys share the queries' offsets, and by default their used lengths and maximum.
+        With `pages` (`[sequences, pages a sequence]`), k and v are `[pages, page_size, kv_heads, dim]`, and the key
+        lengths come from `kv_used` or `kv_offsets`. The maxima are optional upper bounds that save empty launches.
+        """
+        q = _side("q", "q_offsets", q_offsets, q_used, max_q_len, packed=True)
+        if pages is not None:
+            if kv_used is None:
+                if kv_offsets is None:
+                    raise ValueError("pages needs the key lengths: pass kv_used or kv_offsets")
+                kv_used = _integers("kv_offsets", kv_offsets).diff()
+            return cls(q, _side("kv", "", None, kv_used, max_kv_len, packed=False), _integers("pages", pages, rank=2))
+        if kv_offsets is None:
+            if kv_used is None and max_kv_len is None:
+                return cls(q, q, None)
+            kv_offsets, kv_used = q_offsets, q_used if kv_used is None else kv_used
+        return cls(q, _side("kv", "kv_offsets", kv_offsets, kv_used, max_kv_len, packed=True), None)
+
+    @classmethod
+    def from_padding(
+        cls,
+        *,
+        q_starts: Integers | None = None,
+        q_used: Integers | None = None,
+        kv_starts: Integers | None = None,
+        kv_used: Integers | None = None,
+        pages: Tensor | None = None,
+    ) -> Sequences:
+        """One sequence in each row of `[batch, len, heads, dim]`: `used[n]` tokens from `starts[n]` on.
+
+        A missing start is 0 and a missing length runs to the row's end. `pages` is as in `from_offsets`.
+        """
+        q = _side("q", "q_starts", q_starts, q_used, None, packed=False)
+        kv = _side("kv", "kv_starts", kv_starts, kv_used, None, packed=False)
+        return cls(q, kv, None if pages is None else _integers("pages", pages, rank=2))
+
+    def __repr__(self) -> str:
+        kind = "packed" if self._q.packed else "padded"
+        return f"Sequences({self._count} {kind}{'' if self._pages is None else ', paged'})"
+
+    def _place(self, q: Tensor, k: Tensor) -> tuple[Side, Side, Tensor | None]:
+        """Both sides and the page table on the device of rank-4 q and k, checked against their shapes."""
+        if not self._q.packed and self._count not in (None, q.shape[0]):
+            raise ValueError(f"seqs describes {self._count} sequences, but q has a batch of {q.shape[0]}")
+        rows, columns = q.shape[1], k.shape[1] * (1 if self._pages is None else self._pages.shape[1])
+        # Symbolic sizes cannot be keys, and checking mode looks at the values again at each call.
+        key = None if is_compiling() or _settings.checking() else (q.device, rows, columns, k.shape[0])
+        if key in self._placed:
+            return self._placed[key]
+        q_side = _place_side("q", self._q, rows, q.device)
+        same = self._kv is self._q and rows == columns
+        kv_side = q_side if same else _place_side("k", self._kv, columns, q.device)
+        if self._pages is not None and _readable(self._pages):
+            _check_pages(self._pages, self._kv, k)
+        placed = q_side, kv_side, _move(self._pages, q.device)
+        if key is not None:
+            self._placed[key] = placed
+        return placed
+
+
+def is_compiling() -> bool:
+    return hasattr(torch, "compiler") and hasattr(torch.compiler, "is_compiling") and torch.compiler.is_compiling()
+
+
+def extents(side: Side, count: int, size: int, device: torch.device) -> tuple[Tensor, Tensor]:
+    """The first token and the length of each sequence as int64, clamped to rows of `size` tokens."""
+    starts = torch.zeros(count, dtype=torch.int64, device=device) if side.starts is None else side.starts.long()
+    starts = starts.clamp(0, size)
+    starts, lengths = (starts[:-1], starts.diff()) if side.packed else (starts, size - starts)
+    return starts, (lengths if side.used is None else torch.minimum(lengths, side.used)).clamp(min=0)
+
+
+def _readable(tensor: Tensor) -> bool:
+    """Whether the values are to be looked at on the host."""
+    return not is_compiling() and (tensor.device.type == "cpu" or (_settings.checking() and not tensor.is_meta))
+
+
+def _integers(name: str, values: Integers, rank: int = 1) -> Tensor:
+    if not isinstance(values, Tensor):
+        try:
+            values = torch.tensor([operator.index(value) for value in values], dtype=torch.int64, device="cpu")
+        except TypeError as error:
+            raise TypeError(f"{name} must be an integer tensor or a list of integers: {error}") from None
+    values = integer_tensor(name, values, rank)
+    # Unused entries of a page table are often -1.
+    if rank == 1 and _readable(values) and values.numel():
+        low, high = int(values.min()), int(values.max())
+        if low < 0 or high > MAX_TOKENS:
+            raise ValueError(f"{name} holds {low if low < 0 else high}; its values must be from 0 to {MAX_TOKENS}")
+    return values
+
+
+def _side_from_lengths(name: str, values: Integers) -> Side:
+    offsets = torch.nn.functional.pad(_integers(name, values).cumsum(0), (1, 0))
+    return _side("", name, offsets, None, None, packed=True)
+
+
+def _side(
+    prefix: str, name: str, starts: Integers | None, used: Integers | None, max_len: int | Tensor | None, packed: bool
+) -> Side:
+    first = _integers(name, starts) if packed or starts is not None else None  # type: ignore[arg-type]
+    if packed and first is not None and first.shape[0] == 0:
+        raise ValueError(f"{name} is empty; it needs one entry more than there are sequences")
+    if isinstance(max_len, Tensor):
+        max_len = int(max_len) if _readable(max_len) else None
+    lengths = None if used is None else _integers(f"{prefix}_used", used)
+    return Side(MAX_TOKENS if max_len is None else integer(f"max_{prefix}_len", max_len, 0), packed, first, lengths)
+
+
+def _move(tensor: Tensor | None, device: torch.device) -> Tensor | None:
+    if tensor is None:
+        return None
+    return tensor.to(device, torch.int32, non_blocking=device.type == "cuda").contiguous()
+
+
+def _place_side(name: str, side: Side, size: int, device: torch.device) -> Side:
+    max_len = min(side.max_len, size)
+    if not side.plain and all(t is None or _readable(t) for t in (side.starts, side.used)):
+        max_len = _check_side(name, side, size)
+    return Side(max_len, side.packed, _move(side.starts, device), _move(side.used, device))
+
+
+def _check_side(name: str, side: Side, size: int) -> int:
+    """Raise unless the sequences fit `size` tokens; return the longest one's length."""
+    starts = torch.zeros(1, dtype=torch.int64, device="cpu") if side.starts is None else side.starts.cpu().long()
+    if starts.numel() and int(starts.max()) > size:
+        raise ValueError(f"seqs reaches token {int(starts.max())} of {name}, which has {size}")
+    lengths = starts.diff() if side.packed else size - starts
+    if (lengths < 0).any():
+        n = int((lengths < 0).nonzero()[0])
+        raise ValueError(f"seqs: offsets of {name} must not decrease, but {starts[n + 1]} follows {starts[n]}")
+    if side.used is not None:
+        room, lengths = torch.broadcast_tensors(lengths, side.used.cpu())
+        if (lengths > room).any():
+            n = int((lengths > room).nonzero()[0])
+            raise ValueError(f"seqs: sequence {n} uses {lengths[n]} tokens of {name}, but has room for {room[n]}")
+    longest = int(lengths.max()) if lengths.numel() else 0
+    if longest > side.max_len:
+        raise ValueError(f"seqs: the stated maximum length of {name} is {side.max_len}, but a sequence has {longest}")
+    return longest
+
+
+def _check_pages(pages: Tensor, side: Side, k: Tensor) -> None:
+    page_size, cpu = k.shape[1], torch.device("cpu")
+    side = side._replace(starts=_move(side.starts, cpu), used=_move(side.used, cpu))
+    starts, lengths = extents(side, pages.shape[0], pages.shape[1] * page_size, cpu)
+    first = torch.arange(pages.shape[1], device=cpu) * page_size
+    read = pages.cpu()[(first < (starts + lengths)[:, None]) & (first + page_size > starts[:, None])]
+    bad = read[(read < 0) | (read >= k.shape[0])]
+    if bad.numel():
+        raise ValueError(f"seqs: pages names page {int(bad[0])}, but k has pages 0 to {k.shape[0] - 1}")

@@ -1,0 +1,85 @@
+"""`Mask`, the value behind `anyattn.masks`, and how its per-query key intervals are worked out."""
+
+from __future__ import annotations
+
+from typing import Callable, NamedTuple
+
+import torch
+from torch import Tensor
+
+from .._problem import UNLIMITED, Band, Call, Keep, Predicate
+from .sequences import extents
+
+
+class Rows(NamedTuple):
+    """Facts about each stored query, as int64 [batch, rows]. They mean nothing in padding."""
+
+    sequence: Tensor
+    index: Tensor  # inside its sequence
+    position: Tensor  # the index of the key on its bottom-right diagonal
+    kv_start: Tensor  # the column of its sequence's first key
+    sequences: int
+    columns: int
+
+
+# Gives each query the keys start <= j < stop of its sequence.
+Interval = Callable[[Rows], "tuple[Tensor, Tensor]"]
+
+
+class Mask:
+    """Which keys each query sees. Make one with `anyattn.masks`, and intersect masks and bool tensors with `&`."""
+
+    def __init__(
+        self,
+        band: Band | None = None,
+        intervals: tuple[Interval, ...] = (),
+        keeps: tuple[Keep, ...] = (),
+        predicates: tuple[Predicate, ...] = (),
+    ) -> None:
+        """Private: use the functions of `anyattn.masks`."""
+        self._band = Band() if band is None else band
+        self._intervals, self._keeps, self._predicates = intervals, keeps, predicates
+
+    def __and__(self, other: Mask | Tensor) -> Mask:
+        other = as_mask(other)
+        return Mask(
+            self._band.intersect(other._band),
+            self._intervals + other._intervals,
+            self._keeps + other._keeps,
+            self._predicates + other._predicates,
+        )
+
+    __rand__ = __and__
+
+
+def as_mask(mask: Mask | Tensor) -> Mask:
+    if isinstance(mask, Mask):
+        return mask
+    if not isinstance(mask, Tensor):
+        raise TypeError(f"mask is a {type(mask).__name__}; it must be a value from anyattn.masks or a bool tensor")
+    if mask.dtype != torch.bool:
+        raise TypeError(f"mask has dtype {mask.dtype}; it must be bool (True keeps). Pass additive masks as bias")
+    return Mask(keeps=(Keep(mask, 1, 1),))
+
+
+def interval_table(intervals: tuple[Interval, ...], call: Call) -> Tensor:
+    """The intersection of the intervals, as `Call.intervals`."""
+    rows = _rows(call)
+    start, stop = torch.zeros_like(rows.index), torch.full_like(rows.index, UNLIMITED)
+    for interval in intervals:
+        first, end = interval(rows)
+        start, stop = torch.maximum(start, first), torch.minimum(stop, end)
+    return torch.stack((start, stop), dim=-1).clamp(0, call.columns).int()
+
+
+def _rows(call: Call) -> Rows:
+    (batch, size), device, count = call.q.shape[:2], call.q.device, call.sequences
+    q_start, q_len = extents(call.q_side, count, size, device)
+    kv_start, kv_len = extents(call.kv_side, count, call.columns, device)
+    stored = torch.arange(size, device=device)
+    if call.q_side.packed:
+        sequence = (torch.searchsorted(q_start.contiguous(), stored, right=True) - 1).clamp(min=0)[None]
+    else:
+        sequence = torch.arange(batch, device=device)[:, None].expand(batch, size)
+    index = stored - q_start[sequence]
+    return Rows(sequence, index, index + (kv_len - q_len)[sequence], kv_start[sequence], count, call.columns)

@@ -1,0 +1,149 @@
+"""The caller's arguments -> `Call`. Every convention is settled here, and invalid input raises here."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from ._dispatch import autocast_dtype
+from ._features.arguments import broadcastable, finite, float_tensor, integer, on_device
+from ._features.sequences import Sequences
+from ._features.visibility import Mask, as_mask, interval_table
+from ._problem import MAX_TOKENS, UNLIMITED, Band, Call, Side, stats_dtype
+
+_DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+
+
+def normalise(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    causal: bool = False,
+    window: tuple[int | None, int | None] | None = None,
+    seqs: Sequences | None = None,
+    mask: Mask | Tensor | None = None,
+    bias: Tensor | None = None,
+    scale: float | None = None,
+    softcap: float | None = None,
+    alibi: Tensor | None = None,
+    sinks: Tensor | None = None,
+    dropout: float = 0.0,
+    deterministic: bool | None = None,
+) -> Call:
+    if seqs is not None and not isinstance(seqs, Sequences):
+        raise TypeError(f"seqs is a {type(seqs).__name__}; it must be an anyattn.Sequences")
+    q, k, v = _shaped(*_typed(q, k, v), seqs)
+    q_side, kv_side, pages = (Side(q.shape[1]), Side(k.shape[1]), None) if seqs is None else seqs._place(q, k)
+    scale = q.shape[3] ** -0.5 if scale is None else finite("scale", scale)
+    if softcap is not None and (softcap := finite("softcap", softcap)) <= 0:
+        raise ValueError(f"softcap is {softcap}; it must be positive, or None for no cap")
+    if not 0 <= (dropout := finite("dropout", dropout)) <= 1:
+        raise ValueError(f"dropout is {dropout}; it must be from 0 to 1")
+    if deterministic is None:
+        deterministic = torch.are_deterministic_algorithms_enabled()
+    band, deterministic = _band(causal, window), _flag("deterministic", deterministic)
+    call = Call(
+        q, k, v, q_side, kv_side, scale, band, pages, softcap=softcap, dropout=dropout, deterministic=deterministic
+    )
+    if max(q.shape[1], call.columns) > MAX_TOKENS:
+        raise ValueError(f"q has {q.shape[1]} tokens a row and k has {call.columns}; the limit is {MAX_TOKENS}")
+    if mask is not None:
+        call = _with_mask(call, as_mask(mask))
+    if bias is not None:
+        call = call._replace(bias=broadcastable("bias", float_tensor("bias", bias, q.device), _score_shape(call)))
+    if alibi is not None:
+        call = call._replace(alibi=_slopes(alibi, call))
+    if sinks is not None:
+        if float_tensor("sinks", sinks, q.device).shape != q.shape[2:3]:
+            raise ValueError(f"sinks has shape {tuple(sinks.shape)}; it must be [heads] = ({q.shape[2]},)")
+        call = call._replace(sinks=sinks.to(stats_dtype(q.dtype)).contiguous())
+    return call
+
+
+def _typed(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    for name, tensor in (("q", q), ("k", k), ("v", v)):
+        if not isinstance(tensor, Tensor):
+            raise TypeError(f"{name} is a {type(tensor).__name__}; it must be a tensor")
+        if tensor.dtype not in _DTYPES:
+            raise TypeError(f"{name} has dtype {tensor.dtype}; it must be float16, bfloat16, float32 or float64")
+        if tensor.is_nested or tensor.layout != torch.strided:
+            raise TypeError(f"{name} is nested or sparse; it must be a plain tensor (pack it, and pass seqs=)")
+        on_device(name, tensor, q.device)
+    if (dtype := autocast_dtype(q.device.type)) is not None:
+        q, k, v = (tensor if tensor.dtype == torch.float64 else tensor.to(dtype) for tensor in (q, k, v))
+    if not q.dtype == k.dtype == v.dtype:
+        raise TypeError(f"q, k and v have dtypes {q.dtype}, {k.dtype} and {v.dtype}; they must have the same")
+    return q, k, v
+
+
+def _shaped(q: Tensor, k: Tensor, v: Tensor, seqs: Sequences | None) -> tuple[Tensor, Tensor, Tensor]:
+    """Rank-4 views of operands whose shapes fit each other."""
+    q_packed, kv_packed = (False, False) if seqs is None else (seqs._q.packed, seqs._kv.packed)
+    paged = seqs is not None and seqs._pages is not None
+    for name, tensor, packed in (("q", q, q_packed), ("k", k, kv_packed), ("v", v, kv_packed)):
+        if tensor.dim() != (3 if packed else 4):
+            layout = "[tokens, heads, dim] with packed seqs" if packed else "[batch, len, heads, dim]"
+            layout = "[pages, page_size, heads, dim]" if paged and name != "q" else layout
+            raise ValueError(f"{name} has shape {tuple(tensor.shape)}; it must be {layout}")
+    if k.shape[:-1] != v.shape[:-1]:
+        raise ValueError(f"k has shape {tuple(k.shape)} and v {tuple(v.shape)}; only their last dims may differ")
+    if q.shape[-1] != k.shape[-1]:
+        raise ValueError(f"q has head dim {q.shape[-1]} and k {k.shape[-1]}; they must be equal")
+    if q.shape[-1] == 0 or v.shape[-1] == 0:
+        raise ValueError(f"q has head dim {q.shape[-1]} and v {v.shape[-1]}; both must be 1 or more")
+    heads, kv_heads = q.shape[-2], k.shape[-2]
+    if heads != 0 and (kv_heads == 0 or heads % kv_heads != 0):
+        raise ValueError(f"q has {heads} heads and k {kv_heads}; q's must be a multiple of k's (heads are dim -2)")
+    if not (q_packed or paged) and q.shape[0] != k.shape[0]:
+        raise ValueError(f"q has a batch of {q.shape[0]} and k of {k.shape[0]}; they must be equal")
+    return (q.unsqueeze(0) if q_packed else q, *((k.unsqueeze(0), v.unsqueeze(0)) if kv_packed else (k, v)))  # type: ignore[return-value]
+
+
+def _flag(name: str, value: object) -> bool:
+    if isinstance(value, Tensor) or value not in (False, True):
+        raise TypeError(f"{name} is {value!r}; it must be True or False")
+    return bool(value)
+
+
+def _band(causal: bool, window: tuple[int | None, int | None] | None) -> Band:
+    left = right = UNLIMITED
+    if window is not None:
+        if not isinstance(window, (tuple, list)) or len(window) != 2:
+            raise TypeError(f"window is {window!r}; it must be a pair (left, right), with None for no limit")
+        left, right = (
+            UNLIMITED if edge is None else min(integer("an edge of window (None is no limit)", edge, 0), UNLIMITED)
+            for edge in window
+        )
+    return Band(bottom_low=-left, bottom_high=0 if _flag("causal", causal) else right)
+
+
+def _score_shape(call: Call, block_q: int = 1, block_kv: int = 1) -> tuple[int, int, int, int]:
+    batch, rows, heads, _ = call.q.shape
+    return batch, heads, (rows + block_q - 1) // block_q, (call.columns + block_kv - 1) // block_kv
+
+
+def _with_mask(call: Call, mask: Mask) -> Call:
+    keeps = []
+    for keep in mask._keeps:
+        name = "mask" if keep[1:] == (1, 1) else "the block layout of mask"
+        tensor = on_device(name, keep.tensor, call.q.device)
+        keeps.append(keep._replace(tensor=broadcastable(name, tensor, _score_shape(call, *keep[1:]))))
+    any_scores = call.sequences > 0 and call.columns > 0
+    return call._replace(
+        band=call.band.intersect(mask._band),
+        intervals=interval_table(mask._intervals, call) if mask._intervals and any_scores else None,
+        keeps=tuple(keeps),
+        predicates=mask._predicates,
+    )
+
+
+def _slopes(alibi: Tensor, call: Call) -> Tensor:
+    heads = call.q.shape[2]
+    if float_tensor("alibi", alibi, call.q.device).shape not in ((heads,), (1, heads), (call.sequences, heads)):
+        raise ValueError(
+            f"alibi has shape {tuple(alibi.shape)}; it must be [heads] or [sequences, heads] = {call.sequences, heads}"
+        )
+    if alibi.requires_grad and torch.is_grad_enabled():
+        raise ValueError("alibi requires a gradient, but slopes get none; detach it, or pass learned slopes as bias")
+    return (alibi if alibi.dim() == 2 else alibi[None]).to(stats_dtype(call.q.dtype)).contiguous()

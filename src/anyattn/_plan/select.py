@@ -1,0 +1,50 @@
+"""Problem -> Choice: the first backend, fastest first, that has no reason to refuse."""
+
+from __future__ import annotations
+
+import warnings
+from functools import lru_cache
+from typing import cast
+
+from .._backends import blocked, hopper, triton
+from .._backends.base import Backend, Refusal
+from .._problem import Problem, Stage
+from .plan import Choice, Plan, explained
+
+BACKENDS = cast("dict[str, Backend]", {"hopper": hopper, "triton": triton, "blocked": blocked})
+
+_failures: dict[tuple[str, Problem, Stage], Refusal] = {}
+_warned: set[tuple[str, Refusal]] = set()
+
+
+@lru_cache(maxsize=4096)
+def choose(problem: Problem, stage: Stage, forced: str | None) -> Choice:
+    refused: list[tuple[str, Refusal]] = []
+    for name in BACKENDS if forced is None else (forced,):
+        failure = _failures.get((name, problem, stage))
+        refusals = [failure] if failure else BACKENDS[name].refusals(problem, stage)
+        if not refusals:
+            return Choice(name, BACKENDS[name].configure(problem, stage), tuple(refused))
+        # A remedy that would leave another refusal standing is no remedy.
+        fixable = all(refusal.remedy for refusal in refusals)
+        refused += [(name, refusal if fixable else Refusal(refusal.reason)) for refusal in refusals]
+    reasons = "; ".join(explained(refusal) for _, refusal in refused)
+    raise ValueError(f"backend={forced!r} cannot run the {stage.value} of this call: {reasons}")
+
+
+def plan(problem: Problem, forced: str | None) -> Plan:
+    return Plan(problem, choose(problem, Stage.FORWARD, forced), choose(problem, Stage.BACKWARD, forced))
+
+
+def record_failure(name: str, problem: Problem, stage: Stage, refusal: Refusal) -> None:
+    """A backend failed to load or compile: from now on that is a reason against it."""
+    _failures[name, problem, stage] = refusal
+    choose.cache_clear()
+
+
+def warn_if_fixable(choice: Choice) -> None:
+    """Say, once for each cause, that a faster backend is within the user's reach."""
+    for entry in choice.refusals:
+        if entry[1].remedy is not None and entry not in _warned:
+            _warned.add(entry)
+            warnings.warn(f"anyattn uses {choice.backend}, not {entry[0]}: {explained(entry[1])}", stacklevel=2)

@@ -1,0 +1,219 @@
+"""One attention call in normal form: `Call` holds the data, `Problem` what planning needs to know of it."""
+
+from __future__ import annotations
+
+import enum
+from typing import Callable, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ._device import Device
+
+MAX_TOKENS = 1 << 29  # a position plus a band edge still fits in 32 bits
+UNLIMITED = 1 << 30
+
+Predicate = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]
+
+
+class Side(NamedTuple):
+    """Where the sequences lie in the queries, or in the keys and values. Tensors are contiguous int32.
+
+    Packed: all lie in batch row 0, sequence n in the slot `starts[n] : starts[n + 1]`.
+    Otherwise sequence n lies in batch row n, in the slot from `starts[n]` (or 0) to the row's end.
+    Its tokens are the first `used[n]` of the slot, or all. Tokens of no sequence are padding.
+    Values on a GPU are unchecked: a kernel clamps them to its buffers.
+    """
+
+    max_len: int  # a bound on the longest sequence; the caller's word, where the lengths are on a GPU
+    packed: bool = False
+    starts: Tensor | None = None
+    used: Tensor | None = None
+
+    @property
+    def plain(self) -> bool:
+        """Each batch row is one whole sequence."""
+        return self.starts is None and self.used is None
+
+
+class Band(NamedTuple):
+    """Inclusive limits on `j - i`, for query i and key j counted inside their sequence.
+
+    The first pair holds as it is (top-left alignment), the second after adding `kv_len - q_len` (bottom-right).
+    """
+
+    top_low: int = -UNLIMITED
+    top_high: int = UNLIMITED
+    bottom_low: int = -UNLIMITED
+    bottom_high: int = UNLIMITED
+
+    def limits(self, q_len: int, kv_len: int) -> tuple[int, int]:
+        """Query i of a sequence with these lengths sees keys `i + low` to `i + high`."""
+        shift = kv_len - q_len
+        return max(self.top_low, self.bottom_low + shift), min(self.top_high, self.bottom_high + shift)
+
+    def width(self) -> int:
+        """A bound on the keys that one query sees, whatever the lengths."""
+        return max(0, min(self.top_high - self.top_low, self.bottom_high - self.bottom_low) + 1)
+
+    def intersect(self, other: Band) -> Band:
+        return Band(max(self[0], other[0]), min(self[1], other[1]), max(self[2], other[2]), min(self[3], other[3]))
+
+
+class Keep(NamedTuple):
+    """A bool tensor of rank 4, whose element [b, h, r // block_q, c // block_kv] keeps the score [b, h, r, c]."""
+
+    tensor: Tensor
+    block_q: int
+    block_kv: int
+
+
+class Call(NamedTuple):
+    """Validated operands and options.
+
+    `bias`, `keeps`, `predicates` and dropout address a score as [batch, head, row, column], by where its query and
+    key are stored, not by their place in a sequence. A dimension of size 1 broadcasts. With `pages`, k and v are
+    [pages, page_size, kv_heads, dim], and column c of sequence n is slot `c % page_size` of page
+    `pages[n, c // page_size]`; `kv_side` then describes those virtual rows.
+    """
+
+    q: Tensor  # [batch, rows, heads, dim], any strides
+    k: Tensor  # [batch, columns, kv_heads, dim]
+    v: Tensor  # [batch, columns, kv_heads, value_dim]
+    q_side: Side
+    kv_side: Side
+    scale: float
+    band: Band = Band()
+    pages: Tensor | None = None  # int32 [sequences, pages a sequence], contiguous
+    # int32 [batch, rows, 2], contiguous: a query sees only keys start <= j < stop, counted inside its sequence
+    intervals: Tensor | None = None
+    keeps: tuple[Keep, ...] = ()
+    predicates: tuple[Predicate, ...] = ()
+    softcap: float | None = None
+    bias: Tensor | None = None  # rank 4, any floating dtype
+    alibi: Tensor | None = None  # [sequences or 1, heads]: adds -slope * |i - j + kv_len - q_len|
+    sinks: Tensor | None = None  # [heads]; like alibi, contiguous and in the dtype of the statistics
+    dropout: float = 0.0
+    seed: Tensor | None = None  # int64 [2], when dropout > 0
+    deterministic: bool = False
+
+    @property
+    def sequences(self) -> int:
+        starts = self.q_side.starts
+        return starts.shape[0] - 1 if self.q_side.packed and starts is not None else self.q.shape[0]
+
+    @property
+    def columns(self) -> int:
+        return self.k.shape[1] if self.pages is None else self.pages.shape[1] * self.k.shape[1]
+
+
+class Result(NamedTuple):
+    """What every forward returns and every backward reads.
+
+    `stats` is [2, batch, heads, rows], contiguous, float32 (float64 for float64): a shift near the row's largest
+    score, and the natural log of the sum of `exp(score - shift)`, sink included. Their sum is the LSE; kept apart
+    they hold the normaliser even when the shift is huge. Padding and rows with an empty sum have (0, -inf).
+    """
+
+    out: Tensor  # [batch, rows, heads, value_dim], contiguous
+    stats: Tensor
+
+
+class Upstream(NamedTuple):
+    """The gradients that reach a backward. They may have any strides, and hold anything in padding rows."""
+
+    d_out: Tensor
+    d_lse: Tensor | None  # [batch, heads, rows]
+    bias_needs_grad: bool
+
+
+class Gradients(NamedTuple):
+    """Contiguous, in the shapes and dtypes of the operands, and exactly zero in padding."""
+
+    dq: Tensor
+    dk: Tensor
+    dv: Tensor
+    d_bias: Tensor | None
+    delta: Tensor  # [batch, heads, rows]: sum(out * d_out) - d_lse, in the dtype of the statistics; free in padding
+
+
+class Stage(enum.Enum):
+    FORWARD = "forward"
+    BACKWARD = "backward"
+
+
+class Feature(str, enum.Enum):
+    """What a call uses beyond plain attention. A backend lists those it takes, and so refuses any new one."""
+
+    BAND = "causal, window or band"
+    PACKED = "packed sequences"
+    PADDED = "used lengths"
+    PAGED = "paged keys"
+    INTERVALS = "prefix, chunk or span mask"
+    DENSE_MASK = "bool mask"
+    BLOCK_MASK = "block-sparse mask"
+    PREDICATE = "predicate mask"
+    SOFTCAP = "softcap"
+    BIAS = "bias"
+    BIAS_GRAD = "bias gradient"
+    ALIBI = "alibi"
+    SINKS = "sinks"
+    DROPOUT = "dropout"
+
+
+class Problem(NamedTuple):
+    """A call without its tensors and lengths: the key of a plan."""
+
+    device: Device
+    dtype: torch.dtype
+    dim: int
+    value_dim: int
+    features: frozenset[Feature] = frozenset()
+    keeps: int = 0  # how many mask tensors
+    few_queries: bool = False  # no sequence has more than FEW_QUERIES: decoding
+    deterministic: bool = False
+    tf32: bool = False  # float32 operands, and the user has allowed TF32
+
+
+FEW_QUERIES = 16
+
+
+def stats_dtype(dtype: torch.dtype) -> torch.dtype:
+    return torch.float64 if dtype == torch.float64 else torch.float32
+
+
+def problem_of(call: Call, device: Device, bias_needs_grad: bool) -> Problem:
+    q, q_side, kv_side = call.q, call.q_side, call.kv_side
+    present = (
+        (Feature.BAND, call.band != Band()),
+        (Feature.PACKED, q_side.packed),
+        (Feature.PADDED, any(s.used is not None or (s.starts is not None and not s.packed) for s in (q_side, kv_side))),
+        (Feature.PAGED, call.pages is not None),
+        (Feature.INTERVALS, call.intervals is not None),
+        (Feature.DENSE_MASK, any(keep[1:] == (1, 1) for keep in call.keeps)),
+        (Feature.BLOCK_MASK, any(keep[1:] != (1, 1) for keep in call.keeps)),
+        (Feature.PREDICATE, bool(call.predicates)),
+        (Feature.SOFTCAP, call.softcap is not None),
+        (Feature.BIAS, call.bias is not None),
+        (Feature.BIAS_GRAD, bias_needs_grad),
+        (Feature.ALIBI, call.alibi is not None),
+        (Feature.SINKS, call.sinks is not None),
+        (Feature.DROPOUT, call.dropout > 0),
+    )
+    return Problem(
+        device,
+        q.dtype,
+        q.shape[3],
+        call.v.shape[3],
+        frozenset(feature for feature, used in present if used),
+        len(call.keeps),
+        q_side.max_len <= FEW_QUERIES,
+        call.deterministic,
+        q.dtype == torch.float32 and q.is_cuda and _tf32_allowed(),
+    )
+
+
+def _tf32_allowed() -> bool:
+    matmul = torch.backends.cuda.matmul
+    # From torch 2.9 on, reading the old switch raises once the new one has been set.
+    return matmul.fp32_precision == "tf32" if hasattr(torch.backends, "fp32_precision") else matmul.allow_tf32

@@ -1,0 +1,29 @@
+"""The only reader of anyattn's environment variables. They are read at each use, so a program may change them."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+
+MIB = 1 << 20
+
+
+def scratch_cap(device_memory: int) -> int:
+    """Bytes of scratch that one call may hold on a device of that size."""
+    text = os.environ.get("ANYATTN_SCRATCH_MB")
+    if text is None:
+        return min(1024 * MIB, device_memory // 16)
+    if not text.strip().isdecimal() or int(text) < 4:
+        raise ValueError(f"ANYATTN_SCRATCH_MB is {text!r}; it must be a whole number of MiB, 4 or more")
+    return int(text) * MIB
+
+
+def checking() -> bool:
+    """Whether lengths that live on a GPU are read back and validated, at the price of a synchronisation."""
+    return os.environ.get("ANYATTN_CHECK", "0") not in ("", "0")
+
+
+def cache_folder() -> Path:
+    """Where compiled kernels are kept."""
+    chosen = os.environ.get("ANYATTN_CACHE_DIR")
+    return Path(chosen or Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "anyattn"))
