@@ -5,6 +5,7 @@ from ._api import attention, explain
 from ._features.sequences import Sequences
 from ._merge import merge
 from ._plan.plan import Plan
+from .compat._patching import patch
 
 __version__ = "0.1.0"
-__all__ = ["Plan", "Sequences", "attention", "explain", "masks", "merge"]
+__all__ = ["Plan", "Sequences", "attention", "explain", "masks", "merge", "patch"]
