@@ -1,0 +1,159 @@
+"""`anyattn bench`: check and time attention beside every installed peer.
+
+A step is forward plus backward. TFLOP/s counts visible scores only. Extra memory is the peak beyond inputs, output
+and gradients. Errors are relative L2 against float64, on sampled rows and keys.
+"""
+
+from __future__ import annotations
+
+import argparse
+import json
+import os
+import sys
+import time
+from argparse import ArgumentTypeError
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from .._device import describe
+from .._plan.select import BACKENDS
+from .._testing import peers, timing, workloads
+from .._testing.race import Rules, race
+from .._testing.workloads import GROUPS, Kind, Workload
+from . import shape, tables, versions
+
+_YARDSTICKS = {Kind.DECODE: "copy", Kind.HOST: "sdpa"}
+_MEMORY_A_JOB = 4 << 30  # of the card, while all compile at once
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("workloads", nargs="*", help="names, groups or patterns (all that suit the device); shape flags alter them")
+    add("--list", action="store_true", help="show the workloads and stop")
+    add(
+        "--peers",
+        action="append",
+        metavar="PEER,...[=WORKLOAD,...]",
+        help=f"of {', '.join(peers.PEERS)}, or none (all installed); repeat it to give each its own workloads",
+    )
+    add("--backend", default="auto", metavar="NAME,...", help=f"of auto, {', '.join(BACKENDS)} (auto)")
+    add("--device", help="such as cpu or cuda:1 (the GPU if there is one)")
+    add("--json", metavar="FILE", help="also write JSON, after each workload; - prints it in place of the tables")
+    add("--seconds", type=shape.positive, metavar="S", help="of each measurement (0.1 on a GPU, otherwise 1)")
+    add("--timeout", type=shape.positive, default=300.0, metavar="S", help="for one library on one workload (300)")
+    add("--jobs", type=shape.count, metavar="N", help="processes that compile at once (one a core)")
+    shape.add_arguments(parser)
+
+
+def main(arguments: argparse.Namespace) -> int:
+    if arguments.list:
+        for group, members in GROUPS.items():
+            print(f"{group}\n{tables.aligned([(work.name, str(work)) for work in members], '  ')}")
+        return 0
+    device = shape.present_device(arguments.device)
+    gpu = device.type == "cuda"
+    entries = _entries(arguments, gpu)
+    jobs = min(os.cpu_count() or 1, max(1, describe(device).memory // _MEMORY_A_JOB)) if gpu else 1
+    rules = Rules(device, arguments.seconds or (0.1 if gpu else 1.0), arguments.timeout, arguments.jobs or jobs)
+    return run(entries, rules, arguments.json)
+
+
+def run(entries: dict[Workload, list[str]], rules: Rules, json_path: str | None = None) -> int:
+    """Prints the race as it goes. The exit status is 0 if every answer of anyattn's was accurate."""
+    text, start = sys.stderr if json_path == "-" else sys.stdout, time.monotonic()
+    rows: list[tables.Row] = []
+    report: dict[str, Any] = {**_machine(rules.device), "workloads": rows}
+    _save(report, json_path)
+    print(f"{report['device']}\n{versions.line(report['versions'])}", file=text, flush=True)
+
+    def progress(message: str) -> None:
+        sys.stderr.write(f"{time.monotonic() - start:4.0f} s  {message}\n")
+
+    with torch.cuda.device(rules.device if rules.device.type == "cuda" else -1):
+        for work, cells in race(entries, rules, progress):
+            if not rows:  # only now is the device quiet
+                report["product_tflops"] = timing.product_rate(rules.device, rules.budget / 4)
+                print(f"A large matrix product runs at {tables.number(report['product_tflops'])} TFLOP/s.", file=text)
+            rows.append({**work._asdict(), "kind": work.kind.value, "shape": str(work), "results": cells})
+            print(f"\n{tables.workload(rows[-1])}", file=text, flush=True)
+            _save(report, json_path)
+    if len(rows) > 1 and (summary := tables.summary(rows)):
+        print(f"\n{summary}", file=text)
+    if json_path == "-":
+        print(as_json(report))
+    ours = (cell for row in rows for cell in row["results"] if peers.is_ours(cell["contender"]))
+    return int(any(cell["status"] != "ok" for cell in ours))
+
+
+def as_json(report: object) -> str:
+    """An infinite error becomes null, since JSON has no infinity."""
+    return json.dumps(json.loads(json.dumps(report), parse_constant=lambda _: None), indent=1)
+
+
+def _machine(device: torch.device) -> dict[str, Any]:
+    found = versions.versions()
+    if device.type != "cuda":
+        return {"device": f"{device.type}, {torch.get_num_threads()} threads", "versions": found}
+    if cudnn := torch.backends.cudnn.version():
+        found["cudnn"] = str(cudnn)
+    return {"device": str(describe(device)), "versions": found}
+
+
+def _save(report: dict[str, Any], path: str | None) -> None:
+    if path not in (None, "-"):
+        try:
+            Path(str(path)).write_text(as_json(report) + "\n", encoding="utf-8")
+        except OSError as error:
+            raise ArgumentTypeError(f"--json {path} cannot be written: {error.strerror}") from None
+
+
+def _select(patterns: Sequence[str]) -> list[Workload]:
+    try:
+        return workloads.select(part for pattern in patterns for part in pattern.split(","))
+    except ValueError as error:
+        raise ArgumentTypeError(str(error)) from None
+
+
+def _entries(arguments: argparse.Namespace, gpu: bool) -> dict[Workload, list[str]]:
+    if arguments.workloads:
+        chosen = _select(arguments.workloads)
+    elif shape.given(arguments):
+        chosen = [shape.default(gpu)]
+    else:
+        chosen = _select([group for group in GROUPS if (group != "cpu") == gpu])
+    ours = [_ours(name) for name in arguments.backend.split(",")]
+    rivals = _rivals(arguments.peers, gpu)
+    entries = {}
+    for work in (shape.apply(arguments, work) for work in chosen):
+        names = [name for name, where in rivals if where is None or work.name in where]
+        if work.kind in _YARDSTICKS:
+            names.append(_YARDSTICKS[work.kind])
+        if not work.packed and work.window is None and arguments.peers is None and work.mask in ("causal", "full"):
+            names = [name for name in names if name != "sdpa-mask"]  # nobody would build a mask for this
+        entries[work] = list(dict.fromkeys(ours if work.kind is Kind.FIRST else ours + names))
+    return entries
+
+
+def _ours(backend: str) -> str:
+    if backend not in ("auto", *BACKENDS):
+        raise ArgumentTypeError(f"--backend is {backend!r}; it must be auto or one of {', '.join(BACKENDS)}")
+    return peers.OURS if backend == "auto" else f"{peers.OURS}:{backend}"
+
+
+def _rivals(flags: Sequence[str] | None, gpu: bool) -> list[tuple[str, set[str] | None]]:
+    """Each peer, and the names of the workloads that it is held to, if any."""
+    if flags is None:
+        return [(name, None) for name in (peers.GPU_PEERS if gpu else peers.CPU_PEERS) if peers.PEERS[name].installed]
+    found = []
+    for flag in flags:
+        names, _, patterns = flag.partition("=")
+        for name in names.split(",") if names != "none" else ():
+            if name not in peers.PEERS:
+                raise ArgumentTypeError(f"--peers names {name!r}; the peers are {', '.join(peers.PEERS)}")
+            if not peers.PEERS[name].installed:
+                raise ArgumentTypeError(f"--peers names {name}, but {peers.PEERS[name].module} is not installed")
+            found.append((name, {work.name for work in _select([patterns])} if patterns else None))
+    return found

@@ -1,0 +1,138 @@
+"""A workload's tensors and the meaning of its options. Every process draws the same ones."""
+
+from __future__ import annotations
+
+from typing import Any, Callable
+
+import torch
+from torch import Tensor
+
+from .. import masks
+from .._features.sequences import Sequences
+from .workloads import Workload
+
+# (q, k, v) or (q, k, v, bias) -> the output, all in the layout of `anyattn.attention`.
+Attend = Callable[..., Tensor]
+
+BLOCK = 128
+_BLOCK_DENSITY = 0.25
+_SPAN_PERIOD, _SPAN_START, _SPAN_STOP = 1024, 100, 380  # an image of 280 tokens in every 1024
+
+
+def draw(work: Workload, device: torch.device) -> tuple[list[Tensor], Tensor]:
+    """The arguments of an `Attend`, and an upstream gradient for its output."""
+    generator = None if device.type == "meta" else torch.Generator(device).manual_seed(0)
+
+    def normal(*shape: int) -> Tensor:
+        return torch.randn(shape, generator=generator, device=device, dtype=work.torch_dtype)
+
+    q_tokens = (work.rows,) if work.packed else (work.batch, work.rows)
+    kv_tokens = (work.columns,) if work.packed else (work.batch, work.columns)
+    if work.page_size:
+        kv_tokens = (work.batch * _pages_each(work), work.page_size)
+    inputs = [
+        normal(*q_tokens, work.heads, work.dim),
+        normal(*kv_tokens, work.kv_heads, work.dim),
+        normal(*kv_tokens, work.kv_heads, work.out_dim),
+    ]
+    if work.normalised:
+        for tensor in inputs[:2]:
+            tensor *= work.dim**0.5 / torch.linalg.vector_norm(tensor, dim=-1, keepdim=True)
+    if work.bias:
+        inputs.append(normal(1, work.heads, work.rows, work.columns))
+    return [tensor.requires_grad_(work.trains) for tensor in inputs], normal(*q_tokens, work.heads, work.out_dim)
+
+
+def _pages_each(work: Workload) -> int:
+    return -(-work.columns // (work.page_size or 1))
+
+
+class Pattern:
+    """The small tensors that describe a workload's sequences, mask and score steps."""
+
+    def __init__(self, work: Workload, device: torch.device) -> None:
+        self.work = work
+        generator = torch.Generator().manual_seed(0)
+        lengths, stored = torch.tensor(work.lengths), torch.arange(work.columns)
+        self.lengths = lengths.int().to(device)
+        self.offsets = torch.nn.functional.pad(lengths.cumsum(0), (1, 0)).int().to(device)
+        self.slopes = (2 ** (-8 * torch.arange(1, work.heads + 1) / work.heads)).to(device)
+        if work.packed:
+            self.document = torch.repeat_interleave(lengths).int().to(device)
+        if work.mask == "spans":
+            inside = (stored % _SPAN_PERIOD >= _SPAN_START) & (stored % _SPAN_PERIOD < _SPAN_STOP)
+            self.span = torch.where(inside, stored // _SPAN_PERIOD, -1).int().to(device)
+        if work.mask == "blocks":
+            count = -(-work.columns // BLOCK)
+            chosen = torch.rand(count, count, generator=generator) < _BLOCK_DENSITY
+            self.layout = (chosen | torch.eye(count, dtype=torch.bool)).to(device)
+        if work.page_size:
+            pages = torch.randperm(work.batch * _pages_each(work), generator=generator)
+            self.pages = pages.view(work.batch, -1).int().to(device)
+
+    def options(self) -> dict[str, Any]:
+        """The keywords of `anyattn.attention`, the bias aside."""
+        work = self.work
+        options: dict[str, Any] = {"causal": work.mask == "causal"}
+        if work.packed:
+            longest = max(work.lengths)
+            options["seqs"] = Sequences.from_offsets(self.offsets, max_q_len=longest)
+        if work.page_size:
+            options["seqs"] = Sequences.from_padding(kv_used=self.lengths, pages=self.pages)
+        if work.mask == "spans":
+            options["mask"] = masks.spans(self.span, left=work.window)
+        elif work.window is not None:
+            options["window"] = (work.window, None)
+        if work.mask == "blocks":
+            options["mask"] = masks.blocks(self.layout, BLOCK)
+        if work.alibi:
+            options["alibi"] = self.slopes
+        options.update(
+            {name: value for name in ("softcap", "scale", "deterministic") if (value := getattr(work, name))}
+        )
+        return options
+
+    def visibility(self) -> Callable[[Tensor, Tensor], Tensor]:
+        """(row, column) -> whether that stored query sees that stored key. It is simple enough to compile."""
+        mask, window, shift = self.work.mask, self.work.window, self.work.columns - self.work.rows
+        document, span, layout = (getattr(self, name, None) for name in ("document", "span", "layout"))
+
+        def visible(row: Tensor, column: Tensor) -> Tensor:
+            position = row + shift if shift else row
+            keep = position >= column if mask in ("causal", "spans") else position + column >= 0
+            if window is not None:
+                keep = keep & (position - window <= column)
+            if span is not None:
+                keep = keep | ((span[position] == span[column]) & (span[column] >= 0))
+            if layout is not None:
+                keep = keep & layout[row // BLOCK, column // BLOCK]
+            return keep if document is None else keep & (document[row] == document[column])
+
+        return visible
+
+    def score_steps(self) -> Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]:
+        """(scaled score, head, row, column) -> the score after the soft cap and ALiBi."""
+        softcap, slopes = self.work.softcap, self.slopes if self.work.alibi else None
+        shift = self.work.columns - self.work.rows
+
+        def stepped(score: Tensor, head: Tensor, row: Tensor, column: Tensor) -> Tensor:
+            if softcap is not None:
+                score = softcap * torch.tanh(score / softcap)
+            return score if slopes is None else score - slopes[head].to(score.dtype) * (row + shift - column).abs()
+
+        return stepped
+
+
+def forward_flop(work: Workload) -> int:
+    """The arithmetic of the visible scores alone. A step is 3.5 times as much."""
+    if work.mask in ("spans", "blocks"):
+        visible, columns = Pattern(work, torch.device("cpu")).visibility(), torch.arange(work.columns)
+        slabs = torch.arange(work.rows).split(BLOCK)
+        scores = work.batch * sum(int(visible(rows[:, None], columns).sum()) for rows in slabs)
+    else:
+        scores = 0
+        for length in work.lengths:
+            position = torch.arange(length - (work.queries or length), length)
+            first = 0 * position if work.window is None else (position - work.window).clamp(min=0)
+            scores += int(((position + 1 if work.mask == "causal" else length) - first).sum())
+    return 2 * (work.dim + work.out_dim) * work.heads * scores

@@ -1,0 +1,257 @@
+"""How to call each library on a workload, and which workloads it takes."""
+
+from __future__ import annotations
+
+import importlib.machinery
+import importlib.util
+from functools import partial
+from typing import Any, Callable, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.functional import scaled_dot_product_attention
+
+from .._api import attention
+from .operands import BLOCK, Attend, Pattern
+from .workloads import Workload
+
+OURS = "anyattn"  # "anyattn:triton" forces a backend
+
+
+class Peer(NamedTuple):
+    build: Callable[[Pattern], Attend]
+    takes: str  # the words of `_needs` that it serves
+    module: str = "torch"
+    compiles: bool = False  # slowly, so that its workloads are worth spreading over processes
+
+    @property
+    def installed(self) -> bool:
+        package, _, rest = self.module.partition(".")
+        spec = importlib.util.find_spec(package)
+        if spec is None or not rest:
+            return spec is not None
+        # Looking for a submodule by name would import its package, which may be broken.
+        *folders, name = rest.split(".")
+        paths = ["/".join((path, *folders)) for path in spec.submodule_search_locations or ()]
+        return importlib.machinery.PathFinder.find_spec(name, paths) is not None
+
+
+def is_ours(contender: str) -> bool:
+    return contender.partition(":")[0] == OURS
+
+
+def build(contender: str, pattern: Pattern) -> Attend:
+    if not is_ours(contender):
+        return PEERS[contender].build(pattern)
+    call = partial(attention, **pattern.options(), backend=contender.partition(":")[2] or None)
+    return (lambda q, k, v, bias: call(q, k, v, bias=bias)) if pattern.work.bias else call
+
+
+def refusal(contender: str, work: Workload) -> str | None:
+    """Why a contender is not tried on a workload. It may still refuse when it is called."""
+    missing = (
+        [] if is_ours(contender) else [need for need in _needs(work) if need not in PEERS[contender].takes.split()]
+    )
+    return "does not take: " + ", ".join(missing) if missing else None
+
+
+def _needs(work: Workload) -> list[str]:
+    used = {
+        work.kind.value: True,
+        "16-bit" if work.dtype in ("float16", "bfloat16") else work.dtype: True,
+        "dim>256" if work.dim > 256 else "dim<=256": True,
+        "packed": work.packed,
+        "window": work.window is not None,
+        work.mask: work.mask in ("spans", "blocks"),
+        "softcap": work.softcap is not None,
+        "alibi": work.alibi,
+        "bias": work.bias,
+        "deterministic": work.deterministic,
+        "pages": work.page_size is not None,
+        "queries>1": (work.queries or 1) > 1,
+    }
+    return [need for need, present in used.items() if present]
+
+
+def _heads_first(work: Workload, attend: Attend) -> Attend:
+    """Adapts a function of `[batch, heads, len, dim]` tensors, by views alone."""
+    if work.packed:
+        return lambda q, k, v, *bias: attend(*(t.transpose(0, 1)[None] for t in (q, k, v)), *bias)[0].transpose(0, 1)
+    return lambda q, k, v, *bias: attend(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), *bias).transpose(1, 2)
+
+
+def _dense_mask(pattern: Pattern, rows: int, columns: int) -> Tensor:
+    index = torch.arange(max(rows, columns), dtype=torch.int32, device=pattern.lengths.device)
+    return pattern.visibility()(index[:rows, None], index[:columns])
+
+
+def _torch(pattern: Pattern, kernel: str | None = None, one_call: bool = False) -> Attend:
+    """torch's SDPA, held to one kernel or left to choose. Documents get a call each, or one call and a dense mask."""
+    work = pattern.work
+    group = work.heads // work.kv_heads
+    options: dict[str, Any] = {} if work.scale is None else {"scale": work.scale}
+    if group > 1 and kernel in ("CUDNN_ATTENTION", "FLASH_ATTENTION"):  # the others are quadratic on grouped heads
+        options["enable_gqa"], group = True, 1
+    looped = work.packed and not one_call
+    mask = None
+    if one_call or work.window is not None or work.mask in ("spans", "blocks") or (work.queries or 1) > 1:
+        longest = max(work.lengths)
+        alone = Pattern(work._replace(lengths=(longest,)), pattern.lengths.device)
+        mask = _dense_mask(alone, longest, longest) if looped else _dense_mask(pattern, work.rows, work.columns)
+    causal = work.mask == "causal" and mask is None and work.queries is None
+
+    def call(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        if group > 1:
+            k, v = k.repeat_interleave(group, 1), v.repeat_interleave(group, 1)
+        keep = None if mask is None else mask[: q.shape[2], : k.shape[2]]
+        return scaled_dot_product_attention(q, k, v, keep, is_causal=causal, **options)
+
+    attend = adapted = _heads_first(work, call)
+    if looped:
+
+        def attend(*inputs: Tensor) -> Tensor:
+            return torch.cat([adapted(*parts) for parts in zip(*(t.split(list(work.lengths)) for t in inputs))])
+
+    if kernel is None:
+        return attend
+    from torch.nn.attention import SDPBackend, sdpa_kernel
+
+    def held(*inputs: Tensor) -> Tensor:
+        with sdpa_kernel(getattr(SDPBackend, kernel)):
+            return attend(*inputs)
+
+    return held
+
+
+def _torch_flash(pattern: Pattern) -> Attend:
+    work = pattern.work
+    if not work.packed and work.window is None:
+        return _torch(pattern, "FLASH_ATTENTION")
+    from torch.nn.attention.varlen import varlen_attn
+
+    offsets, longest = pattern.offsets, max(work.lengths)
+    window = (-1 if work.window is None else work.window, 0 if work.mask == "causal" else -1)
+
+    def attend(*inputs: Tensor) -> Tensor:
+        q, k, v = (tensor.flatten(0, -3) for tensor in inputs)
+        out: Any = varlen_attn(q, k, v, offsets, offsets, longest, longest, window_size=window, scale=work.scale)
+        return out.view(*inputs[0].shape[:-1], -1)
+
+    return attend
+
+
+def _flex(pattern: Pattern) -> Attend:
+    from torch.nn.attention.flex_attention import flex_attention
+
+    torch._dynamo.config.cache_size_limit = 256  # past the limit it would run uncompiled
+    work, steps = pattern.work, pattern.score_steps()
+    masked = work.packed or work.mask != "full" or work.window is not None
+    options = {"block_mask": _block_mask(pattern) if masked else None, "scale": work.scale, "enable_gqa": True}
+    compiled: Any = torch.compile(flex_attention, dynamic=False)
+
+    def call(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None = None) -> Tensor:
+        def score_mod(score: Tensor, batch: Tensor, head: Tensor, row: Tensor, column: Tensor) -> Tensor:
+            score = steps(score, head, row, column)
+            return score if table is None else score + table[head, row, column]
+
+        table = None if bias is None else bias.squeeze(0)
+        return compiled(q, k, v, score_mod if work.softcap or work.alibi or work.bias else None, **options)
+
+    return _heads_first(work, call)
+
+
+def _block_mask(pattern: Pattern) -> Any:
+    """What `create_block_mask` gives, without its dense intermediates."""
+    from torch.nn.attention.flex_attention import BlockMask
+
+    size, visible = pattern.work.columns, pattern.visibility()
+    index = torch.arange(size, device=pattern.lengths.device)
+    counts = torch.stack(
+        [
+            torch.nn.functional.pad(visible(rows[:, None], index).sum(0), (0, -size % BLOCK)).view(-1, BLOCK).sum(1)
+            for rows in index.split(BLOCK)
+        ]
+    )[None, None]
+    tables = []
+    for blocks in ((counts > 0) & (counts < BLOCK * BLOCK), counts == BLOCK * BLOCK):
+        tables += [blocks.sum(-1).int(), blocks.int().argsort(dim=-1, descending=True, stable=True).int()]
+    options: Any = {"mask_mod": lambda batch, head, row, column: visible(row, column), "seq_lengths": (size, size)}
+    return BlockMask.from_kv_blocks(tables[0], tables[1], tables[2], tables[3], BLOCK, **options)
+
+
+def _fa4(pattern: Pattern) -> Attend:
+    from flash_attn.cute import flash_attn_func, flash_attn_varlen_func
+
+    work, causal = pattern.work, pattern.work.mask == "causal"
+    options: dict[str, Any] = {
+        "causal": causal,
+        "window_size": (work.window, 0 if causal and work.window is not None else None),
+        "softmax_scale": work.scale,
+        "softcap": work.softcap or 0.0,
+        "deterministic": work.deterministic,
+    }
+    if work.packed:
+        offsets, longest = pattern.offsets, max(work.lengths)
+        options.update(cu_seqlens_q=offsets, cu_seqlens_k=offsets, max_seqlen_q=longest, max_seqlen_k=longest)
+    if work.page_size:
+        options.update(page_table=pattern.pages, seqused_k=pattern.lengths)
+    function = flash_attn_varlen_func if work.packed or work.page_size else flash_attn_func
+
+    def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        result = function(q, k, v, **options)
+        return result[0] if isinstance(result, tuple) else result
+
+    return attend
+
+
+def _ffpa(pattern: Pattern) -> Attend:
+    from ffpa_attn import ffpa_attn_func, ffpa_attn_varlen_func
+
+    work, causal = pattern.work, pattern.work.mask == "causal"
+    if not work.packed:
+        options = {"is_causal": causal, "scale": work.scale, "enable_gqa": True}
+        hopper = torch.cuda.get_device_capability() == (9, 0)  # where this backend is its fastest
+        return _heads_first(work, partial(ffpa_attn_func, **options, **({"backend": "cutedsl"} if hopper else {})))
+    sequences = (pattern.offsets, pattern.offsets, max(work.lengths), max(work.lengths))
+    options = {"causal": causal, "softmax_scale": work.scale, "enable_gqa": True}
+    return lambda q, k, v: ffpa_attn_varlen_func(q, k, v, *sequences, **options)
+
+
+def _copy(pattern: Pattern) -> Attend:
+    """Not attention: it reads and writes the cache once, which shows how fast the memory is."""
+
+    def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        k.clone()
+        return v.clone()
+
+    return attend
+
+
+_ANY = "16-bit float32 float64 dim<=256 dim>256"
+PEERS = {
+    "cudnn": Peer(partial(_torch, kernel="CUDNN_ATTENTION"), "step decode 16-bit dim<=256", "torch.nn.attention"),
+    "flash": Peer(_torch_flash, "step decode 16-bit dim<=256 packed window", "torch.nn.attention"),
+    "efficient": Peer(
+        partial(_torch, kernel="EFFICIENT_ATTENTION"),
+        "step 16-bit float32 dim<=256 dim>256 packed",
+        "torch.nn.attention",
+    ),
+    "flex": Peer(
+        _flex,
+        "step 16-bit float32 dim<=256 dim>256 packed window spans blocks softcap alibi bias",
+        "torch.nn.attention.flex_attention",
+        compiles=True,
+    ),
+    "fa4": Peer(
+        _fa4,
+        "step decode host 16-bit dim<=256 packed window softcap deterministic pages queries>1",
+        "flash_attn.cute",
+        compiles=True,
+    ),
+    "ffpa": Peer(_ffpa, "step 16-bit dim>256 packed", "ffpa_attn", compiles=True),
+    "sdpa": Peer(_torch, f"step decode host {_ANY} packed window queries>1"),
+    "sdpa-mask": Peer(partial(_torch, one_call=True), f"step {_ANY} packed window spans blocks"),
+    "copy": Peer(_copy, f"decode {_ANY} window softcap alibi bias deterministic pages queries>1"),
+}
+GPU_PEERS = ("cudnn", "flash", "efficient", "flex", "fa4", "ffpa")
+CPU_PEERS = ("sdpa", "sdpa-mask")

@@ -1,0 +1,196 @@
+"""Contenders side by side: all compile at once, each in its own processes, and then are timed one at a time."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import tempfile
+import warnings
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from typing import Any, Callable, NamedTuple
+
+import torch
+
+from . import peers, sampled, timing
+from .operands import forward_flop
+from .trial import Trial
+from .worker import Failure, Fatal, Worker, describe_error
+from .workloads import Kind, Workload
+
+Cell = dict[str, Any]  # what is known of one contender on one workload, as JSON
+
+
+class Rules(NamedTuple):
+    device: torch.device
+    budget: float = 0.1  # seconds for one measurement
+    timeout: float = 300.0  # seconds for one contender on one workload
+    jobs: int = 1  # processes that compile at once
+
+
+class Lane:
+    """A contender's trials inside one worker."""
+
+    def __init__(self, contender: str, device: torch.device) -> None:
+        self._contender, self._device = contender, device
+        self._trials: dict[Workload, Trial] = {}
+        if device.type == "cuda" and device.index is not None:
+            torch.cuda.set_device(device)
+
+    def start(self) -> None:
+        torch.zeros(1, device=self._device)
+
+    def answer(self, work: Workload) -> Cell:
+        return self._guarded(work, Trial.answer)
+
+    def timings(self, work: Workload, budget: float) -> Cell:
+        return self._guarded(work, lambda trial: trial.timings(budget))
+
+    def _guarded(self, work: Workload, action: Callable[[Trial], Cell]) -> Cell:
+        with warnings.catch_warnings(record=True) as caught:
+            try:
+                if work not in self._trials:
+                    self._trials[work] = Trial(self._contender, work, self._device)
+                return action(self._trials[work])
+            except Exception as error:
+                reason = describe_error(error)
+            finally:
+                self._release()
+        if "No available kernel" in reason:  # torch gives its reasons as warnings, among others about disabled kernels
+            hints = [str(warning.message).partition(" (Triggered")[0] for warning in caught]
+            reason = " ".join(hint for hint in hints if "because" not in hint and "disabled" not in hint) or reason
+        raise Failure(reason)
+
+    def _release(self) -> None:
+        try:
+            timing.synchronize(self._device)
+        except RuntimeError as error:  # a fault in a kernel ruins the process's context
+            raise Fatal(describe_error(error)) from None
+        torch.cuda.empty_cache()
+
+
+def race(
+    entries: dict[Workload, list[str]], rules: Rules, progress: Callable[[str], None]
+) -> Iterator[tuple[Workload, list[Cell]]]:
+    """Gives each workload's cells as soon as they are measured."""
+    with contextlib.ExitStack() as scope:
+        # Leaving the scope ends the workers first, which frees any thread that waits for one.
+        threads = scope.enter_context(ThreadPoolExecutor(rules.jobs))
+        heats = _Heats(rules, scope, progress)
+        heats.prepare(entries, threads)
+        for work, contenders in entries.items():
+            yield work, [heats.measure(work, contender) for contender in contenders]
+
+
+class _Heats:
+    def __init__(self, rules: Rules, scope: contextlib.ExitStack, progress: Callable[[str], None]) -> None:
+        self._rules, self._scope, self._progress = rules, scope, progress
+        self._workers: dict[tuple[Workload, str], list[Worker]] = {}
+        self._answers: dict[tuple[Workload, str], Cell] = {}
+        self._referees: dict[Workload, sampled.Referee] = {}
+        self._stopped = False
+
+    def prepare(self, entries: dict[Workload, list[str]], threads: ThreadPoolExecutor) -> None:
+        queues: dict[str, list[Workload]] = {}
+        tasks: list[Callable[[], None]] = []
+        for work, contenders in entries.items():
+            for contender in contenders:
+                if work.kind is Kind.FIRST:
+                    self._workers[work, contender] = workers = self._sharing_an_empty_cache(contender)
+                    tasks += [partial(self._start, worker) for worker in workers]
+                elif peers.refusal(contender, work) is None:
+                    queues.setdefault(contender, []).append(work)
+        self._total = sum(map(len, queues.values()))
+        for contender, count in _shares(queues, self._rules.jobs).items():
+            for lane in range(count):
+                worker, works = self._worker(contender), queues[contender][lane::count]
+                self._workers.update({(work, contender): [worker] for work in works})
+                tasks.insert(0, partial(self._answer_all, worker, contender, works))
+        self._scope.callback(setattr, self, "_stopped", True)
+        futures = [threads.submit(task) for task in tasks]
+        for work in entries:
+            with contextlib.suppress(torch.cuda.OutOfMemoryError):  # there is room once the others have finished
+                self._referee(work)
+        for future in futures:
+            future.result()
+
+    def measure(self, work: Workload, contender: str) -> Cell:
+        cell: Cell = {"contender": contender}
+        if (reason := peers.refusal(contender, work)) is not None:
+            return {**cell, "status": "skipped", "reason": reason}
+        worker, *others = self._workers[work, contender]
+        answer = self._answers.get((work, contender))
+        if answer is None or "out of memory" in answer.get("reason", ""):  # it had to share the card
+            answer = self._answer(worker, work)
+        cell.update({"status": "ok", **answer})
+        if (samples := cell.pop("samples", None)) is not None:
+            errors = self._referee(work).judge(samples)
+            cell.update(status=sampled.verdict(errors), errors={name: e._asdict() for name, e in errors.items()})
+        if cell["status"] in ("failed", "wrong"):
+            return cell
+        try:
+            if work.kind is Kind.FIRST:
+                return {**cell, "cold_s": cell["first_s"], "warm_s": others[0].ask("answer", work)["first_s"]}
+            cell.update(worker.ask("timings", work, self._rules.budget))
+        except Failure as failure:
+            return {**cell, "status": "failed", "reason": str(failure)}
+        return {**cell, **_rates(work, cell)}
+
+    def _worker(self, contender: str, environment: dict[str, str] | None = None) -> Worker:
+        # Inductor's pool of compilers in each of many processes would only slow their start.
+        environment = {"TORCHINDUCTOR_COMPILE_THREADS": "1", **(environment or {})}
+        worker = Worker(partial(Lane, contender, self._rules.device), self._rules.timeout, environment)
+        self._scope.callback(worker.close)
+        return worker
+
+    def _sharing_an_empty_cache(self, contender: str) -> list[Worker]:
+        folder = self._scope.enter_context(tempfile.TemporaryDirectory(prefix="anyattn-bench-"))
+        names = ("ANYATTN_CACHE_DIR", "TRITON_CACHE_DIR", "CUDA_CACHE_PATH")
+        return [self._worker(contender, {name: os.path.join(folder, name) for name in names}) for _ in range(2)]
+
+    def _start(self, worker: Worker) -> None:
+        with contextlib.suppress(Failure):  # it fails again at its turn, and is reported then
+            if not self._stopped:
+                worker.ask("start")
+
+    def _answer_all(self, worker: Worker, contender: str, works: Sequence[Workload]) -> None:
+        for work in works:
+            if self._stopped:
+                return
+            self._answers[work, contender] = answer = self._answer(worker, work)
+            state = answer.get("reason") or f"ran in {answer['first_s']:.1f} s"
+            self._progress(f"[{len(self._answers)}/{self._total}] {work.name}, {contender}: {state[:200]}")
+
+    def _answer(self, worker: Worker, work: Workload) -> Cell:
+        try:
+            return worker.ask("answer", work)
+        except Failure as failure:
+            return {"status": "failed", "reason": str(failure)}
+
+    def _referee(self, work: Workload) -> sampled.Referee:
+        if work not in self._referees:
+            try:
+                self._referees[work] = sampled.Referee(work, self._rules.device)
+            finally:
+                torch.cuda.empty_cache()
+        return self._referees[work]
+
+
+def _shares(queues: dict[str, list[Workload]], jobs: int) -> dict[str, int]:
+    """Processes for each contender: one, and the spare ones to those with the most to compile."""
+    shares = dict.fromkeys(queues, 1)
+    slow = [name for name in queues if peers.is_ours(name) or peers.PEERS[name].compiles]
+    while sum(shares.values()) < jobs and (slow := [name for name in slow if shares[name] < len(queues[name])]):
+        shares[max(slow, key=lambda name: len(queues[name]) / shares[name])] += 1
+    return shares
+
+
+def _rates(work: Workload, cell: Cell) -> Cell:
+    if work.kind is Kind.DECODE:
+        moved = work.cache_bytes * (2 if cell["contender"] == "copy" else 1)
+        return {"gb_per_s": moved / cell["forward_ms"] / 1e6}
+    if work.kind is Kind.HOST:
+        return {}
+    flop = forward_flop(work)
+    return {"forward_tflops": flop / cell["forward_ms"] / 1e9, "step_tflops": 3.5 * flop / cell["step_ms"] / 1e9}

@@ -1,0 +1,75 @@
+"""One contender on one workload: its answer, time and memory."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._api import explain
+from . import peers, sampled, timing
+from .operands import Pattern, draw
+from .workloads import Kind, Workload
+
+
+class Trial:
+    """It holds no operand between its methods, so that many can wait on one card."""
+
+    def __init__(self, contender: str, work: Workload, device: torch.device) -> None:
+        self._contender, self._work, self._device = contender, work, device
+        self._pattern = Pattern(work, device)
+        self._attend = peers.build(contender, self._pattern)
+
+    def answer(self) -> dict[str, Any]:
+        """Runs once, which compiles. Gives the time that took, the samples to judge and, for anyattn, the plan."""
+        inputs, d_out = draw(self._work, self._device)
+        # torch imports and starts much on its first backward pass, whatever the library.
+        torch.autograd.grad(2 * (leaf := d_out.new_ones(1).requires_grad_()), leaf, torch.ones_like(leaf))
+        timing.synchronize(self._device)
+        start = time.perf_counter()
+        results = self._step(inputs, d_out)
+        timing.synchronize(self._device)
+        found: dict[str, Any] = {"first_s": time.perf_counter() - start}
+        if self._contender != "copy":
+            found["samples"] = sampled.take(self._work, results)
+        if peers.is_ours(self._contender):
+            options = {**self._pattern.options(), "bias": inputs[3] if self._work.bias else None}
+            plan = explain(*inputs[:3], **options, backend=self._contender.partition(":")[2] or None)
+            found.update(plan=str(plan), backends=[plan.forward, plan.backward][: 1 + self._work.trains])
+        return found
+
+    def timings(self, budget: float) -> dict[str, Any]:
+        """Medians over about `budget` seconds for the forward, and twice that for the step."""
+        inputs, d_out = draw(self._work, self._device)
+        d_out = torch.empty_like(self._attend(*inputs)).copy_(d_out) if self._work.trains else d_out  # its own strides
+        self._step(inputs, d_out)
+        measure = timing.host_time if self._work.kind is Kind.HOST else timing.device_time
+        forward = measure(lambda: self._attend(*inputs), self._device, budget)
+        found = {"forward_ms": forward.seconds * 1e3, "forward_spread": forward.spread}
+        if self._work.trains:
+            step = measure(lambda: self._step(inputs, d_out), self._device, 2 * budget)
+            found.update(step_ms=step.seconds * 1e3, step_spread=step.spread)
+        return {**found, **self._memory(inputs, d_out)}
+
+    def memory(self) -> dict[str, float]:
+        """The peak of a step in MiB, in all and beyond the inputs, the output and their gradients."""
+        return self._memory(*draw(self._work, self._device))
+
+    def _memory(self, inputs: Sequence[Tensor], d_out: Tensor) -> dict[str, float]:
+        peak = timing.peak_memory(lambda: self._step(inputs, d_out), self._device)
+        if peak is None:
+            return {}
+        given, output = _bytes(*inputs), _bytes(d_out)
+        held, made = (given + output, given + output) if self._work.trains else (given, output)
+        return {"peak_mib": (held + peak) / 2**20, "extra_mib": (peak - made) / 2**20}
+
+    def _step(self, inputs: Sequence[Tensor], d_out: Tensor) -> tuple[Tensor, ...]:
+        out = self._attend(*inputs)
+        return (out, *torch.autograd.grad(out, inputs, d_out)) if self._work.trains else (out,)
+
+
+def _bytes(*tensors: Tensor) -> int:
+    return sum(tensor.numel() * tensor.element_size() for tensor in tensors)

@@ -1,0 +1,176 @@
+"""What the benchmarks run: a `Workload` is a call described without tensors, and `GROUPS` holds the named ones."""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Iterable
+from fnmatch import fnmatchcase
+from typing import NamedTuple
+
+import torch
+
+MASKS = ("causal", "full", "spans", "blocks")
+
+
+class Kind(str, enum.Enum):
+    STEP = "step"  # forward, and forward plus backward
+    DECODE = "decode"  # forward only, against the rate of a device copy
+    HOST = "host"  # the host's time for one warm call
+    FIRST = "first"  # the first step of a new process, with an empty cache and with a full one
+
+
+class Workload(NamedTuple):
+    name: str
+    lengths: tuple[int, ...]  # of each sequence's keys. Equal lengths make a batch; unequal ones are packed
+    heads: int
+    kv_heads: int
+    dim: int
+    dtype: str = "bfloat16"
+    mask: str = "causal"  # one of MASKS
+    window: int | None = None  # keys to the left of the diagonal
+    value_dim: int | None = None
+    softcap: float | None = None
+    alibi: bool = False
+    bias: bool = False  # one for all sequences, with its gradient
+    deterministic: bool = False
+    scale: float | None = None
+    normalised: bool = False  # q and k have an RMS of 1 along the head dim
+    queries: int | None = None  # of each sequence, when decoding
+    page_size: int | None = None
+    kind: Kind = Kind.STEP
+
+    @property
+    def packed(self) -> bool:
+        return len(set(self.lengths)) > 1
+
+    @property
+    def trains(self) -> bool:
+        return self.kind in (Kind.STEP, Kind.FIRST)
+
+    @property
+    def out_dim(self) -> int:
+        return self.value_dim or self.dim
+
+    @property
+    def torch_dtype(self) -> torch.dtype:
+        return getattr(torch, self.dtype)
+
+    @property
+    def batch(self) -> int:
+        return 1 if self.packed else len(self.lengths)
+
+    @property
+    def columns(self) -> int:
+        """Keys stored in one batch row."""
+        return sum(self.lengths) if self.packed else self.lengths[0]
+
+    @property
+    def rows(self) -> int:
+        """Queries stored in one batch row."""
+        return self.queries or self.columns
+
+    @property
+    def cache_bytes(self) -> int:
+        return sum(self.lengths) * self.kv_heads * (self.dim + self.out_dim) * torch.finfo(self.torch_dtype).bits // 8
+
+    def __str__(self) -> str:
+        count = len(self.lengths)
+        size = f"{count} documents, {self.columns} tokens" if self.packed else f"{count} x {self.columns} tokens"
+        dims = str(self.dim) if self.out_dim == self.dim else f"{self.dim}/{self.out_dim}"
+        facts = [size, f"{self.heads}/{self.kv_heads} heads x {dims}", self.dtype, self.mask]
+        for name in ("window", "softcap", "scale", "queries", "page_size"):
+            if (value := getattr(self, name)) is not None:
+                facts.append(f"{name.replace('_', ' ')} {value}")
+        facts += [name for name in ("alibi", "bias", "deterministic", "normalised") if getattr(self, name)]
+        return ", ".join(facts)
+
+
+DOCUMENTS = (8192, 5021, 4096, 3333, 2900, 2048, 1777, 1500, 1200, 1024, 700, 512, 300, 129, 35, 1)
+
+_WIDE = (
+    Workload("gemma-32k-512", (32768,), 16, 2, 512),
+    Workload("gemma-packed-512", DOCUMENTS, 16, 2, 512),
+    Workload("gemma-rank-512", (5743, 5120, 4801, 4333), 2, 1, 512),
+    Workload("full-512", (8192,), 32, 32, 512, mask="full"),
+)
+_NARROW = (
+    Workload("gemma-window-256", DOCUMENTS, 16, 8, 256, window=1023),
+    Workload("causal-256", (8192,) * 2, 8, 8, 256),
+    Workload("mistral-packed", DOCUMENTS, 32, 32, 128, "float16"),
+    Workload("causal-128", (8192,) * 2, 32, 8, 128),
+    Workload("full-128", (8192,) * 2, 16, 16, 128, mask="full"),
+    Workload("short-128", (1024,) * 16, 16, 16, 128),
+    Workload("causal-64", (8192,) * 2, 32, 32, 64),
+)
+_FLOAT32 = (
+    Workload("gqa-fp32", (1024,), 32, 8, 128, "float32", "full"),
+    Workload("long-fp32", (8192,), 32, 8, 128, "float32"),
+    Workload("vae-fp32-512", (16384,), 1, 1, 512, "float32", "full"),
+)
+# The neighbours of the shapes above, which show whether speed belongs to those shapes alone.
+_ODD = (
+    Workload("odd-length-512", (16001,), 16, 2, 512),
+    Workload("float16-512", DOCUMENTS, 16, 2, 512, "float16"),
+    Workload("dim-384", DOCUMENTS, 16, 2, 384),
+    Workload("dim-576-512", DOCUMENTS, 16, 2, 576, value_dim=512),
+    Workload("odd-length-128", (8001,) * 2, 32, 8, 128),
+    Workload("odd-heads-128", (8192,) * 2, 28, 4, 128),
+    Workload("dim-72", (8192,) * 2, 32, 32, 72),
+    Workload("dim-96", (8192,) * 2, 32, 32, 96),
+    Workload("dim-192-128", (8192,) * 2, 16, 16, 192, value_dim=128),
+    Workload("deterministic-128", (8192,) * 2, 32, 8, 128, deterministic=True),
+)
+_OPTIONS = (
+    Workload("softcap", (4096,) * 4, 16, 16, 128, softcap=30.0),
+    Workload("alibi", (4096,) * 4, 16, 16, 128, alibi=True),
+    Workload("bias", (2048,) * 4, 16, 16, 128, mask="full", bias=True),
+    Workload("spans", (4096,) * 4, 16, 16, 128, mask="spans", window=1023),
+    Workload("blocks", (4096,) * 4, 16, 16, 128, mask="blocks"),
+)
+# Each cache holds 1 GiB.
+_DECODE = tuple(
+    Workload(
+        f"decode-{dim}-b{batch}-q{queries}" + ("-paged" if page_size else ""),
+        (262144 // batch,) * batch,
+        heads,
+        kv_heads,
+        dim,
+        queries=queries,
+        page_size=page_size,
+        kind=Kind.DECODE,
+    )
+    for heads, kv_heads, dim in ((32, 8, 128), (16, 2, 512))
+    for batch, queries, page_size in ((1, 1, None), (1, 4, 256), (64, 1, 16), (64, 4, None))
+)
+_OVERHEAD = (
+    Workload("small-call", (128,), 8, 8, 64, kind=Kind.HOST),
+    Workload("first-step-128", (2048,), 8, 2, 128, kind=Kind.FIRST),
+    Workload("first-step-512", (1500, 548), 8, 2, 512, kind=Kind.FIRST),
+)
+_CPU = (
+    Workload("cpu-causal", (4096,), 8, 8, 64, "float32"),
+    Workload("cpu-packed", (1024, 768, 640, 512, 448, 384, 256, 64), 8, 8, 64, "float32"),
+)
+
+GROUPS = {
+    "wide": _WIDE,
+    "narrow": _NARROW,
+    "float32": _FLOAT32,
+    "odd": _ODD,
+    "options": _OPTIONS,
+    "decode": _DECODE,
+    "overhead": _OVERHEAD,
+    "cpu": _CPU,
+}
+WORKLOADS = {workload.name: workload for group in GROUPS.values() for workload in group}
+
+
+def select(patterns: Iterable[str]) -> list[Workload]:
+    """The workloads that these names, groups and shell patterns stand for, each once."""
+    chosen: list[Workload] = []
+    for pattern in patterns:
+        found = GROUPS.get(pattern) or [w for name, w in WORKLOADS.items() if fnmatchcase(name, pattern)]
+        if not found:
+            raise ValueError(f"no workload matches {pattern!r}; `anyattn bench --list` shows them")
+        chosen += found
+    return list(dict.fromkeys(chosen))
