@@ -106,6 +106,11 @@ class Call(NamedTuple):
     def columns(self) -> int:
         return self.k.shape[1] if self.pages is None else self.pages.shape[1] * self.k.shape[1]
 
+    @property
+    def batch_invariant(self) -> bool:
+        """Deterministic decoding: the bits of a sequence's result must not depend on the rest of its batch."""
+        return self.deterministic and self.q_side.max_len <= FEW_QUERIES
+
 
 class Result(NamedTuple):
     """What every forward returns and every backward reads.
@@ -125,6 +130,9 @@ class Upstream(NamedTuple):
     d_out: Tensor
     d_lse: Tensor | None  # [batch, heads, rows]
     bias_needs_grad: bool
+    # The result was taken over more keys than the call has, as in a ring. The gradients are then these keys' share:
+    # P comes from the given statistics and delta from the given output, and a row of dS has no known sum.
+    partial: bool = False
 
 
 class Gradients(NamedTuple):
@@ -134,7 +142,8 @@ class Gradients(NamedTuple):
     dk: Tensor
     dv: Tensor
     d_bias: Tensor | None
-    delta: Tensor  # [batch, heads, rows]: sum(out * d_out) - d_lse, in the dtype of the statistics; free in padding
+    # [batch, heads, rows]: sum(out * d_out) - d_lse, in the dtype of the statistics. Free in padding and without sinks.
+    delta: Tensor
 
 
 class Stage(enum.Enum):

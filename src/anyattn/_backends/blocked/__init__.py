@@ -1,5 +1,102 @@
-from ..base import Refusal
+"""Attention from PyTorch operations: every option on every device, in linear memory.
+
+`groups` cuts a call into batches of equally long sequences, and `strips` cuts those into blocks of queries with the
+keys that they see. A group runs on torch's own kernel where `fused` finds that exact, and otherwise through `unfused`.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import torch
+
+from ..._features.sinks import add_sinks
+from ..._problem import Call, Feature, Gradients, Problem, Result, Stage, Upstream, stats_dtype
+from ..base import Refusal, dtype_name
+from . import fused, unfused
+from .groups import Given, groups
+
+_NEVER_FUSED = {Feature.SOFTCAP, Feature.DROPOUT}
 
 
-def refusals(problem, stage):
-    return [Refusal("not written yet")]
+class Config(NamedTuple):
+    operands: torch.dtype  # of the unfused products; sums and softmax are float32 or better
+    fused: torch.dtype | None  # the dtype in which torch's kernel is tried
+
+    def __str__(self) -> str:
+        own = f"{dtype_name(self.operands)} products"
+        return own if self.fused is None else f"torch's {dtype_name(self.fused)} kernel where exact, else {own}"
+
+
+def refusals(problem: Problem, stage: Stage) -> list[Refusal]:
+    return []
+
+
+def configure(problem: Problem, stage: Stage) -> Config:
+    device, dtype = problem.device, problem.dtype
+    tensor_cores_from = {torch.float16: (7, 0), torch.bfloat16: (8, 0)}.get(dtype)
+    narrow = device.kind == "cuda" and tensor_cores_from is not None and device.capability >= tensor_cores_from
+    operands = dtype if narrow else stats_dtype(dtype)
+    if problem.features & _NEVER_FUSED or not fused.takes(problem, stage):
+        return Config(operands, None)
+    return Config(operands, dtype if device.kind == "cpu" else operands)
+
+
+def forward(call: Call, config: Config) -> Result:
+    q, (batch, rows, heads, _) = call.q, call.q.shape
+    whole = _is_one_group(call)
+    if not whole:
+        out = q.new_zeros((batch, rows, heads, call.v.shape[3]))
+        stats = q.new_zeros((2, batch, heads, rows), dtype=stats_dtype(q.dtype))
+        stats[1] = -torch.inf
+    for group in groups(call, whole):
+        found = None if config.fused is None else fused.forward(group, config.fused)
+        part, part_stats = found or unfused.forward(group, config.operands)
+        if call.sinks is not None:
+            part_stats, share = add_sinks(part_stats, call.sinks)
+            part = part * share[..., None]
+        if whole:
+            return Result(_stored(part, q.dtype), part_stats.contiguous())
+        group.queries.put(out, part)
+        group.queries.put(stats.permute(1, 3, 2, 0), part_stats.permute(1, 2, 3, 0))
+    return Result(out, stats)
+
+
+def backward(call: Call, result: Result, upstream: Upstream, config: Config) -> Gradients:
+    q, k, v, bias, wide = call.q, call.k, call.v, call.bias, stats_dtype(call.q.dtype)
+    d_bias = bias.new_zeros(bias.shape, dtype=wide) if bias is not None and upstream.bias_needs_grad else None
+    delta = torch.zeros_like(result.stats[0])
+    whole, paged = _is_one_group(call), call.pages is not None
+    if not whole:
+        dq = q.new_zeros(q.shape)
+        dk, dv = (tensor.new_zeros(tensor.shape, dtype=wide if paged else q.dtype) for tensor in (k, v))
+    for group in groups(call, whole):
+        queries, keys = group.queries, group.keys
+        given = Given(
+            queries.take(result.out),
+            queries.take(result.stats.permute(1, 3, 2, 0)).permute(3, 0, 1, 2),
+            queries.take(upstream.d_out),
+            None if upstream.d_lse is None else queries.take(upstream.d_lse.transpose(1, 2)),
+            upstream.partial,
+        )
+        part_delta = None if call.sinks is None and not upstream.partial else given.delta()
+        parts = None if config.fused is None else fused.backward(group, given, config.fused)
+        parts = parts or unfused.backward(group, given, config.operands, part_delta, d_bias)
+        if part_delta is not None:
+            queries.put(delta.transpose(1, 2), part_delta)
+        if whole:
+            dq, dk, dv = (_stored(part, q.dtype) for part in parts)
+        else:
+            queries.put(dq, parts[0])
+            keys.put(dk, parts[1], add=paged)  # sequences may share pages
+            keys.put(dv, parts[2], add=paged)
+    d_bias = None if bias is None or d_bias is None else d_bias.to(bias.dtype)
+    return Gradients(dq, dk.to(q.dtype), dv.to(q.dtype), d_bias, delta)
+
+
+def _is_one_group(call: Call) -> bool:
+    return call.q_side.plain and call.kv_side.plain and call.pages is None and not call.batch_invariant
+
+
+def _stored(part: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    return part.transpose(1, 2).to(dtype, memory_format=torch.contiguous_format).contiguous()

@@ -1,0 +1,162 @@
+"""A group on torch's own fused kernel. Either pass returns None for input on which that kernel is not exact.
+
+The kernel hides NaN as zeros, mishandles a scale that is not positive, and keeps one LSE, which loses the normaliser
+at huge logits. It knows top-left causality; any other mask reaches it strip by strip, as an additive one.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from ..._problem import Feature, Problem, Stage, stats_dtype
+from .. import scratch
+from . import torch_kernels
+from .groups import Given, Group
+from .strips import Strip, chunks, reach, strips
+
+_LARGEST_LSE = 256.0  # up to here, rounding the LSE moves a weight by less than 8e-6
+_SILENCING_LSE = 1e30  # makes every weight of a row zero
+_BYTES_A_SCORE = 24  # the additive mask, its copy for grouped heads, and what it is made from
+
+
+def takes(problem: Problem, stage: Stage) -> bool:
+    backward = stage is Stage.BACKWARD
+    return torch_kernels.takes(problem, backward) and not (backward and Feature.BIAS_GRAD in problem.features)
+
+
+def forward(group: Group, dtype: torch.dtype) -> tuple[Tensor, Tensor] | None:
+    if not _fits(group, dtype) or not _finite(group.q) or not _finite(group.k):
+        return None
+    q, k, v, scale = group.q.to(dtype), group.k.to(dtype), group.v.to(dtype), group.call.scale
+    if (causal := _as_one_launch(group)) is not None:
+        out, lse = torch_kernels.forward(q, k, v, None, causal, scale)
+        return (out, torch.stack((lse, torch.zeros_like(lse)))) if _moderate(lse) else None
+    out = q.new_zeros((q.shape[0], q.shape[2], q.shape[1], v.shape[3])).transpose(1, 2)
+    stats = q.new_zeros((2, *q.shape[:3]), dtype=stats_dtype(dtype))
+    stats[1] = -torch.inf
+    for strip in _strips(group):
+        mask, empty = _additive(strip, dtype)
+        part, lse = torch_kernels.forward(q[strip.queries], k[strip.keys], v[strip.keys], mask, False, scale)
+        if not _moderate(lse):
+            return None
+        strip_stats = stats[(slice(None), *strip.queries)]
+        strip_stats[0], strip_stats[1] = lse, 0
+        if empty is not None:
+            part.masked_fill_(empty[..., None], 0)
+            strip_stats[0].masked_fill_(empty, 0)
+            strip_stats[1].masked_fill_(empty, -torch.inf)
+        out[strip.queries] = part
+    return out, stats
+
+
+def backward(group: Group, given: Given, dtype: torch.dtype) -> tuple[Tensor, Tensor, Tensor] | None:
+    lse, unused = given.stats.sum(0), given.stats[1] == -torch.inf
+    if given.d_lse is not None or not _fits(group, dtype) or not _moderate(lse.masked_fill(unused, 0)):
+        return None
+    q, k, v, out, d_out = (tensor.to(dtype) for tensor in (group.q, group.k, group.v, given.out, given.d_out))
+    call, scale = group.call, group.call.scale
+    # The rounded output leaves each row of dS with a sum that is not quite zero, and in dq that multiplies the mean
+    # key. Moving all keys by one vector changes only the LSE, unless there is a sink. Keys that a mask hides may hold
+    # anything, so they would spoil the mean.
+    movable = call.sinks is None and call.bias is None and not call.keeps and not call.predicates
+    if (movable or given.out.element_size() == 2) and not given.partial and (offset := _key_offset(k)) is not None:
+        if not movable:
+            return None
+        k = k - offset
+        along = q.unflatten(1, (k.shape[1], -1)).to(lse.dtype) * offset[:, :, None]
+        lse = lse - scale * along.sum(-1).flatten(1, 2)
+    if (causal := _as_one_launch(group)) is not None:
+        return torch_kernels.backward(q, k, v, None, causal, scale, out, lse, d_out)
+    dq, dk, dv = torch.zeros_like(q), torch.zeros_like(k, dtype=lse.dtype), torch.zeros_like(v, dtype=lse.dtype)
+    for strip in _strips(group):
+        (mask, empty), rows, keys = _additive(strip, dtype), strip.queries, strip.keys
+        strip_lse, strip_d_out = lse[rows], d_out[rows]
+        if empty is not None:
+            strip_lse = strip_lse.masked_fill(empty, _SILENCING_LSE)
+            strip_d_out = strip_d_out.masked_fill(empty[..., None], 0)
+        parts = torch_kernels.backward(q[rows], k[keys], v[keys], mask, False, scale, out[rows], strip_lse, strip_d_out)
+        dq[rows] = parts[0]
+        dk[keys] += parts[1]
+        dv[keys] += parts[2]
+    return dq, dk, dv
+
+
+def _fits(group: Group, dtype: torch.dtype) -> bool:
+    call = group.call
+    exact_terms = group.q.is_cpu or (call.alibi is None and (call.bias is None or call.bias.dtype == dtype))
+    return call.scale > 0 and group.k.shape[2] > 0 and exact_terms and torch_kernels.fits(group.q, group.k)
+
+
+def _finite(tensor: Tensor) -> bool:
+    # A float16 sum could overflow. The others may too, but only from values that no kernel here should be given.
+    return math.isfinite(tensor.sum(dtype=torch.float32) if tensor.dtype == torch.float16 else tensor.sum())
+
+
+def _moderate(lse: Tensor) -> bool:
+    return float(lse.abs().max()) <= _LARGEST_LSE
+
+
+def _key_offset(k: Tensor) -> Tensor | None:
+    """The mean key, in the features where it stands out from the spread of the keys; None if there are none."""
+    sample = k[:, :, :: 1 + k.shape[2] // 256].to(stats_dtype(k.dtype))
+    mean = sample.mean(2, keepdim=True)
+    large = (
+        mean.square() * sample.shape[2] > (sample - mean).square().mean(2, keepdim=True) * 25
+    )  # five standard errors
+    return (mean * large).to(k.dtype) if large.any() else None
+
+
+def _as_one_launch(group: Group) -> bool | None:
+    """The kernel's causal flag, if the group needs no other mask."""
+    call, (low, high) = group.call, group.limits()
+    if call.keeps or call.predicates or any(t is not None for t in (call.intervals, call.bias, call.alibi)):
+        return None
+    if low > 1 - group.q.shape[2]:
+        return None
+    return False if high >= group.k.shape[2] - 1 else True if high == 0 else None
+
+
+def _strips(group: Group) -> Iterator[Strip]:
+    """Only the mask takes memory, so a strip spans all the members and heads that share one."""
+    call, (members, kv_heads) = group.call, group.k.shape[:2]
+    share, most = group.q.shape[1] // kv_heads, scratch.cap(group.q.device) // _BYTES_A_SCORE
+    tensors = [tensor for tensor in (call.bias, *(keep.tensor for keep in call.keeps)) if tensor is not None]
+    anywhere = bool(call.predicates) or call.alibi is not None
+    by_head = anywhere or any(tensor.shape[1] > 1 for tensor in tensors)
+    by_member = by_head or call.intervals is not None or any(tensor.shape[0] > 1 for tensor in tensors)
+    rows = min(group.q.shape[2], max(64, 256 // share) if group.q.is_cpu else 1024)
+    rows = max(1, min(rows, most // (share * reach(group, rows))))
+    masks = max(1, most // (share * rows * reach(group, rows)))
+    if by_member:
+        members = max(1, masks // kv_heads) if by_head else masks
+    for chunk in chunks(group, members, masks if by_head else kv_heads):
+        yield from strips(group, chunk, rows)
+
+
+def _additive(strip: Strip, dtype: torch.dtype) -> tuple[Tensor | None, Tensor | None]:
+    """The strip's mask at rank 4, and the rows that see no key. Those are left open, or they would come back as NaN."""
+    dtype = stats_dtype(dtype) if strip.group.q.is_cpu else dtype
+    terms, hidden = list(strip.terms(dtype)), list(strip.hidden())
+    if not terms and not hidden:
+        return None, None
+    i, j = strip.indices()
+    shape = [1, 1, len(i), len(j)]
+    for part in (*terms, *(part for _, part in hidden)):
+        for axis in range(-part.dim(), -2):
+            shape[axis] = max(shape[axis], part.shape[axis])
+    mask = i.new_zeros(shape, dtype=dtype)
+    for term in terms:
+        mask += term
+    for columns, part in hidden:
+        mask[..., columns].masked_fill_(part, -torch.inf)
+    top = mask.amax(-1)
+    empty = top == -torch.inf
+    if top.isnan().any():  # make the LSE immoderate, in case the kernel hides the NaN
+        return mask.fill_(2 * _LARGEST_LSE), None
+    if not empty.any():
+        return mask, None
+    return mask.masked_fill_(empty[..., None], 0), empty
