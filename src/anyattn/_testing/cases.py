@@ -1,0 +1,187 @@
+"""The cases that every backend is held to: `CASES` by name, and `random_case` by seed.
+
+A named case works at any head dim and dtype: `case.at(dim=512, dtype=torch.float16)`.
+"""
+
+from __future__ import annotations
+
+import random
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from .drawing import MASKS, STORAGES, STRIDES, Case
+
+__all__ = ["CASES", "HEAD_DIMS", "Case", "random_case"]
+
+_LONG = (150,)  # more than one tile of most kernels
+_DOCUMENTS = (70, 1, 0, 131, 17)
+_GROUPED: dict[str, Any] = {"heads": 4, "kv_heads": 2}
+
+_LIST = [
+    # Shapes and bands
+    Case("plain"),
+    Case("one_token", (1,)),
+    Case("causal", _LONG, causal=True),
+    Case("causal_whole_tiles", (256,), causal=True, heads=1, kv_heads=1),
+    Case("more_keys", (40, 40), (150, 150)),
+    Case("causal_more_keys", (2,), (5,), causal=True),
+    Case("causal_chunk_of_prefill", (70,), (200,), causal=True),
+    Case("causal_more_queries", _LONG, (40,), causal=True),
+    Case("grouped", (70, 70), causal=True, heads=6, kv_heads=2),
+    Case("one_kv_head", heads=3, kv_heads=1),
+    Case("value_dim", causal=True, value_dim=40),
+    Case("window_left", (200,), window=(30, 0)),
+    Case("window_both", _LONG, (170,), window=(70, 9), **_GROUPED),
+    Case("window_right", (70,), window=(None, 2)),
+    Case("window_diagonal", (12,), window=(0, 0)),
+    Case("window_and_causal", (70,), causal=True, window=(3, 20)),
+    Case("top_left", (70,), _LONG, masks=("top_left",)),
+    Case("off_diagonal", (70,), masks=("off_diagonal",)),
+    Case("lse_gradient", (70, 70), (50, 50), causal=True, lse_grad=True),
+    Case("deterministic", _LONG, causal=True, deterministic=True, **_GROUPED),
+    # Storage
+    Case("packed", _DOCUMENTS, storage="packed", causal=True, heads=2, kv_heads=1),
+    Case("packed_full", _DOCUMENTS, storage="packed", lse_grad=True),
+    Case("packed_window", _DOCUMENTS, storage="packed", window=(20, 0), **_GROUPED),
+    Case("packed_unequal", (5, 70, 30), (80, 9, 30), storage="packed", causal=True),
+    Case("packed_empty_sides", (0, 5, 4), (7, 5, 0), storage="packed", heads=4, kv_heads=1),
+    Case("packed_empty_first", (0, 0, 127), (0, 1, 253), storage="packed", heads=1, kv_heads=1),
+    Case("packed_many", (2, 3, 2, 2, 3, 1, 3, 2) * 2, storage="packed", causal=True, heads=1, kv_heads=1),
+    Case("packed_tail", (4, 6), storage="tail", causal=True),
+    Case("gaps", (9, 5, 70), storage="gaps", causal=True, lse_grad=True),
+    Case("padded", (30, 70, 0, 9), storage="padded", causal=True),
+    Case("padded_unequal", (30, 7, 20), (3, 70, 0), storage="padded", lse_grad=True),
+    # Decoding
+    Case("decode", (1, 1), (300, 300), causal=True, **_GROUPED),
+    Case("decode_unused_cache", (1, 1, 1), (1, 33, 128), storage="padded", **_GROUPED),
+    Case("decode_window", (4, 4), (200, 70), storage="padded", window=(50, 0), **_GROUPED),
+    Case("decode_large_logits", (1,) * 4, (300, 9, 170, 64), storage="padded", heads=14, data="logits_2500"),
+    Case("paged_decode", (1, 1, 1), (1, 33, 150), storage="paged", **_GROUPED),
+    Case("paged_odd_size", (3, 3), (70, 20), storage="paged", page_size=7, causal=True),
+    Case("paged_prefill", (70, 1, 9), (100, 40, 9), storage="packed_paged", causal=True),
+    # Masks
+    Case("prefix", (70, 70), masks=("prefix",)),
+    Case("chunks", _LONG, causal=True, masks=("chunks",)),
+    Case("spans", (70, 70), masks=("spans",)),
+    Case("spans_packed", (70, 30, 50), storage="packed", masks=("spans",)),
+    Case("intervals", (70, 70), (90, 90), masks=("intervals",)),
+    Case("blocks", (200,), masks=("blocks",)),
+    Case("blocks_small", (70,), (50,), causal=True, masks=("blocks",)),
+    Case("predicate", masks=("predicate",), **_GROUPED),
+    Case("bool_mask", (43, 43), (70, 70), bool_mask="bhqk", **_GROUPED),
+    Case("bool_mask_of_keys", causal=True, bool_mask="b11k"),
+    Case("bool_mask_packed", (30, 41), storage="packed", bool_mask="qk"),
+    Case("masks_together", (70, 70), window=(40, 5), masks=("prefix", "blocks"), bool_mask="1hqk"),
+    # Scores
+    Case("scale", scale=0.03),
+    Case("scale_zero", causal=True, scale=0.0),
+    Case("scale_negative", causal=True, scale=-0.1),
+    Case("softcap", (70,), causal=True, softcap=5.0, data="logits_50"),
+    Case("alibi", (70, 70), (90, 90), causal=True, alibi="h", **_GROUPED),
+    Case("alibi_by_sequence", (30, 70), (50, 40), storage="packed", alibi="bh"),
+    Case("sinks", (70, 70), window=(9, 0), sinks=True, **_GROUPED),
+    Case("sinks_without_keys", (30, 9, 4), (20, 0, 4), storage="gaps", causal=True, sinks=True, lse_grad=True),
+    Case("bias", (43, 43), bias="bhqk", **_GROUPED),
+    Case("bias_fixed", (70,), causal=True, bias="1hqk", bias_grad=False),
+    Case("bias_over_batch", (17,) * 3, bias="1hqk"),
+    Case("bias_of_keys", (17,) * 3, bias="b11k"),
+    Case("bias_rank_2", (70,) * 2, causal=True, bias="qk"),
+    Case("bias_infinite", bias="bhqk", data="infinite_bias"),
+    Case("dropout", (65, 65), dropout=0.1, **_GROUPED),
+    Case("dropout_causal", (130,), causal=True, dropout=0.1),
+    Case("dropout_all", (9,), dropout=1.0),
+    Case(
+        "everything",
+        (40, 70),
+        (60, 70),
+        storage="gaps",
+        window=(50, 3),
+        masks=("chunks",),
+        bool_mask="qk",
+        bias="1hqk",
+        softcap=3.0,
+        alibi="bh",
+        sinks=True,
+        dropout=0.2,
+        lse_grad=True,
+        **_GROUPED,
+    ),
+    # Memory layouts
+    *(Case(f"strides_{strides}", causal=True, strides=strides, upstream=strides) for strides in STRIDES[1:]),
+    Case("upstream_transposed", (32, 32), upstream="heads_first", **_GROUPED),
+    Case("upstream_of_sum", (32, 32), upstream="sum", **_GROUPED),
+    # Values
+    Case("gemma_scale", (70, 130), storage="packed", causal=True, scale=1.0, heads=2, kv_heads=1, data="rms"),
+    Case("offset_keys", (256,), data="offset"),
+    Case("offset_keys_causal", (256,), causal=True, data="offset"),
+    Case("very_negative_logits", (192,), causal=True, data="very_negative"),
+    Case("very_negative_logits_tail", (70,), bool_mask="qk", data="very_negative"),
+    Case("large_logits", (64,), data="logits_2500"),
+]
+CASES = {case.name: case for case in _LIST}
+
+# Pairs of head dim and value dim that libraries have refused or got wrong.
+HEAD_DIMS = (*((dim, dim) for dim in (1, 3, 40, 72, 96, 160, 257, 384, 512, 1024)), (192, 128), (576, 512), (64, 200))
+
+
+def random_case(
+    seed: int,
+    *,
+    dims: Sequence[int] = (1, 3, 8, 16, 40, 64, 72, 96, 128, 160, 256, 257, 384, 512),
+    dtypes: Sequence[torch.dtype] = (torch.float16, torch.bfloat16, torch.float32),
+    longest: int = 300,
+    rarity: float = 0.15,
+) -> Case:
+    """A valid case. `rarity` is the chance of each option beyond bands, packing, grouped heads and strides."""
+    draw = random.Random(seed)
+
+    def maybe(*values: Any, chance: float = rarity) -> Any:
+        return draw.choice(values) if draw.random() < chance else None
+
+    def length() -> int:
+        edges = [n for n in (1, 2, 15, 16, 17, 63, 64, 65, 127, 128, 129, 256) if n <= longest]
+        return draw.choice(edges) if draw.random() < 0.3 else draw.randint(1, longest)
+
+    storage = maybe(*STORAGES[3:], chance=2 * rarity) or draw.choice(STORAGES[:3])
+    count = draw.randint(1, 4)
+
+    def lengths() -> tuple[int, ...]:
+        if storage == "dense":
+            return (length(),) * count
+        return (*(length() * (draw.random() > 0.1) for _ in range(count - 1)), length())
+
+    def shape() -> str:
+        return "".join(letter if draw.random() < 0.6 else "1" for letter in "bhqk")[draw.choice((0, 0, 1, 2)) :]
+
+    decoding, kv_heads = draw.random() < 0.15, draw.randint(1, 3)
+    edges = (None, 0, 1, draw.randint(0, longest), draw.randint(0, longest // 4))
+    return Case(
+        f"random_{seed}",
+        (draw.randint(1, 4),) * count if decoding else lengths(),
+        lengths() if decoding or draw.random() < 0.4 else None,
+        storage,
+        page_size=draw.choice((1, 7, 16, 64)) if "paged" in storage else Case.page_size,
+        heads=kv_heads * draw.choice((1, 1, 2, 3, 4)),
+        kv_heads=kv_heads,
+        dim=draw.choice(dims),
+        value_dim=maybe(*dims),
+        dtype=draw.choice(dtypes),
+        causal=draw.random() < 0.5,
+        window=maybe((draw.choice(edges), draw.choice(edges)), chance=0.3),
+        masks=tuple(name for name in MASKS if draw.random() < rarity / 3),
+        bool_mask=maybe(shape()),
+        bias=maybe(shape()),
+        bias_grad=draw.random() < 0.7,
+        scale=maybe(0.01, 0.05, -0.05),
+        softcap=maybe(1.5, 30.0),
+        alibi=maybe("h", "bh"),
+        sinks=draw.random() < rarity,
+        dropout=maybe(0.1, 0.5) or 0.0,
+        deterministic=draw.random() < 0.2,
+        lse_grad=draw.random() < 0.2,
+        strides=maybe(*STRIDES, chance=0.5) or "contiguous",
+        upstream=maybe(*STRIDES, "sum", chance=0.3) or "contiguous",
+        seed=seed,
+    )

@@ -1,0 +1,139 @@
+"""The accuracy rule, for the output, the LSE and every gradient.
+
+Against float64 on the same inputs, the L2 error may be twice that of plain PyTorch attention in the same dtype, plus
+one rounding; in float32 it may also be 5e-6 of the result. The largest single error gets twice that allowance.
+"""
+
+from __future__ import annotations
+
+import functools
+from typing import Any, Callable, NamedTuple
+
+import torch
+from torch import Tensor
+
+from .. import _api
+from . import reference
+from .drawing import Case, Inputs
+
+_RELATIVE = {torch.float32: 5e-6, torch.float64: 1e-10}
+_FEW = 4096  # elements: plain attention's error in fewer is too noisy to be judged from one draw
+_REDRAWS = 12
+
+
+class Error(NamedTuple):
+    """L2 errors relative to the float64 result, and whether both the L2 and the largest error meet the rule."""
+
+    ours: float
+    plain: float
+    passed: bool
+
+
+def check(case: Case, backend: str | None = None, device: torch.device | str = "cpu") -> dict[str, Error]:
+    """Run the case forward and backward, and raise `AssertionError` unless everything meets the rule."""
+    inputs = case.draw(device)
+    found = run(functools.partial(_api.attention, backend=backend), inputs)
+    exact, plain = run(reference.attention, inputs, torch.float64), run(reference.attention, inputs)
+    problems = _exactness_problems(inputs, found, exact)
+    yardsticks = {name: _distance(plain[name], exact[name]) for name in exact}
+    verdict = _judge(inputs, found, exact, yardsticks)
+    for seed in range(case.seed + 2, case.seed + 2 * _REDRAWS + 1, 2):
+        noisy = [name for name, error in verdict.items() if not error.passed and _is_few(exact[name])]
+        if not noisy:
+            break
+        other = case.at(seed=seed).draw(device)
+        other_exact, other_plain = run(reference.attention, other, torch.float64), run(reference.attention, other)
+        for name in noisy:
+            yardsticks[name] = torch.maximum(yardsticks[name], _distance(other_plain[name], other_exact[name]))
+        verdict = _judge(inputs, found, exact, yardsticks)
+    problems += [f"{name}: error {e.ours:.2e}, plain {e.plain:.2e}" for name, e in verdict.items() if not e.passed]
+    if problems:
+        raise AssertionError(f"{'; '.join(problems)}\n  backend={backend!r} on {device}: {case}")
+    return verdict
+
+
+def errors(attention: Callable[..., Any], inputs: Inputs) -> dict[str, Error]:
+    """Judge any function with the signature of `anyattn.attention` on any inputs that fit the dense reference."""
+    exact, plain = run(reference.attention, inputs, torch.float64), run(reference.attention, inputs)
+    return _judge(inputs, run(attention, inputs), exact, {name: _distance(plain[name], exact[name]) for name in exact})
+
+
+def run(attention: Callable[..., Any], inputs: Inputs, dtype: torch.dtype | None = None) -> dict[str, Tensor]:
+    """ "out", "lse", "dq", "dk", "dv", and "d_bias" and "d_sinks" where those require gradients."""
+    options = dict(inputs.options)
+    leaves = {name: t.detach().to(dtype or t.dtype).requires_grad_() for name, t in zip(("dq", "dk", "dv"), inputs[:3])}
+    for name in ("bias", "sinks", "alibi"):
+        if (tensor := options.get(name)) is not None:
+            options[name] = tensor.detach().to(dtype or tensor.dtype).requires_grad_(tensor.requires_grad)
+            if tensor.requires_grad:
+                leaves[f"d_{name}"] = options[name]
+    with torch.random.fork_rng([inputs.q.device] if inputs.q.is_cuda else []), torch.enable_grad():
+        torch.manual_seed(0)
+        out, lse = attention(leaves["dq"], leaves["dk"], leaves["dv"], return_lse=True, **options)
+    outputs, upstream = [out], [inputs.d_out.to(out.dtype)]
+    if inputs.d_lse is not None:
+        outputs, upstream = [out, lse], [*upstream, inputs.d_lse.to(lse.dtype)]
+    gradients = torch.autograd.grad(outputs, list(leaves.values()), upstream)
+    return {"out": out.detach(), "lse": lse.detach(), **dict(zip(leaves, gradients))}
+
+
+def _exactness_problems(inputs: Inputs, found: dict[str, Tensor], exact: dict[str, Tensor]) -> list[str]:
+    """What must hold to the bit: dtypes, layouts, and zeros in padding and in rows that see no key."""
+    problems = []
+    dtype, empty = inputs.q.dtype, (exact["lse"] == -torch.inf).mT
+    if (found["out"].dtype, found["lse"].dtype) != (dtype, torch.promote_types(dtype, torch.float32)):
+        problems.append(f"out is {found['out'].dtype} and lse {found['lse'].dtype}")
+    problems += [f"{name} is not contiguous" for name in ("out", "dq", "dk", "dv") if not found[name].is_contiguous()]
+    zeros = {"out": empty, "dq": empty, "dk": inputs.k.isnan(), "dv": inputs.v.isnan()}
+    return problems + [f"{name} is not 0 in unused rows" for name, at in zeros.items() if (found[name][at] != 0).any()]
+
+
+def _judge(
+    inputs: Inputs, found: dict[str, Tensor], exact: dict[str, Tensor], yardsticks: dict[str, Tensor]
+) -> dict[str, Error]:
+    dtype, verdict = inputs.q.dtype, {}
+    for name, right in exact.items():
+        size, ours = _norms(right.nan_to_num(0, 0, 0)), _distance(found[name], right)
+        # Where the terms of a gradient cancel, as with a single key, one rounding means one rounding of a term.
+        terms = _term_size(name, inputs, right)
+        if size[0] < 1e-3 * terms[0]:
+            size = terms
+        allowed = 2 * yardsticks[name] + torch.finfo(dtype).eps / 2 * size
+        allowed = torch.maximum(allowed, _RELATIVE.get(dtype, 0) * size) * torch.tensor([1, 2])
+        unit = float(size[0]) or 1.0
+        verdict[name] = Error(float(ours[0]) / unit, float(yardsticks[name][0]) / unit, bool((ours <= allowed).all()))
+    return verdict
+
+
+def _term_size(name: str, inputs: Inputs, right: Tensor) -> Tensor:
+    """The norms that a gradient through the softmax would have if one term of each element were left standing."""
+    if name not in ("dq", "dk", "d_bias"):
+        return torch.zeros(2, dtype=torch.float64)
+    term = _typical(inputs.d_out) * _typical(inputs.v) * inputs.v.shape[-1] ** 0.5
+    if name == "d_bias":
+        term *= max(1, inputs.q[..., 0].numel() / max(1, right.numel())) ** 0.5
+    else:
+        scale = inputs.options.get("scale")
+        term *= abs(inputs.q.shape[-1] ** -0.5 if scale is None else scale)
+        term *= _typical(inputs.k if name == "dq" else inputs.q)
+    return torch.tensor([term * right.numel() ** 0.5, 4 * term], dtype=torch.float64)
+
+
+def _typical(tensor: Tensor) -> float:
+    return float(tensor.detach().double().square().nanmean().nan_to_num().sqrt())
+
+
+def _is_few(tensor: Tensor) -> bool:
+    return int(tensor.count_nonzero()) < _FEW
+
+
+def _distance(found: Tensor, right: Tensor) -> Tensor:
+    """NaN if either holds NaN; equal infinities are at no distance."""
+    assert found.shape == right.shape, f"shape {tuple(found.shape)}, not {tuple(right.shape)}"
+    return _norms((found.double() - right).masked_fill(found == right, 0))
+
+
+def _norms(tensor: Tensor) -> Tensor:
+    """The L2 norm and the largest magnitude."""
+    flat = torch.cat((tensor.flatten(), tensor.new_zeros(1))).abs()
+    return torch.stack((flat.norm(), flat.max())).cpu()

@@ -1,0 +1,116 @@
+"""Dense attention, one sequence at a time, in the dtype of its inputs. It is slow and meant to be read.
+
+It shares nothing with the backends but the dropout hash and the raw fields of `Sequences` and `Mask`.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._features.dropout import draw_seed, kept
+from .._features.sequences import Sequences
+from .._features.visibility import Mask, Rows, as_mask
+from .._problem import Side
+
+
+def attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    causal: bool = False,
+    window: tuple[int | None, int | None] | None = None,
+    seqs: Sequences | None = None,
+    mask: Mask | Tensor | None = None,
+    bias: Tensor | None = None,
+    scale: float | None = None,
+    softcap: float | None = None,
+    alibi: Tensor | None = None,
+    sinks: Tensor | None = None,
+    dropout: float = 0.0,
+    deterministic: bool | None = None,
+    return_lse: bool = False,
+    backend: str | None = None,
+) -> Any:
+    """`anyattn.attention` without its checks. After the same `torch.manual_seed` it drops the same weights."""
+    seqs = Sequences.from_padding() if seqs is None else seqs
+    mask = Mask() if mask is None else as_mask(mask)
+    scale = q.shape[-1] ** -0.5 if scale is None else scale
+    left, right = window or (None, None)
+    seed = draw_seed(q.device) if dropout else None
+    packed = seqs._q.packed
+    q = q[None] if packed else q
+    if seqs._pages is not None:
+        pages = seqs._pages.to(k.device).long().clamp(0, len(k) - 1)
+        k, v = k[pages].flatten(1, 2), v[pages].flatten(1, 2)
+    elif packed:
+        k, v = k[None], v[None]
+    (batch, rows, heads, _), columns, device = q.shape, k.shape[1], q.device
+    k, v = (tensor.repeat_interleave(heads // max(1, k.shape[2]), 2) for tensor in (k, v))
+    out = q.new_zeros((batch, rows, heads, v.shape[3]))
+    lse = q.new_full((batch, heads, rows), -torch.inf, dtype=torch.promote_types(q.dtype, torch.float32))
+    count = len(seqs._q.starts) - 1 if packed and seqs._q.starts is not None else batch
+    head = torch.arange(heads, device=device)[:, None, None]
+
+    for n in range(count):
+        b, kv_b = 0 if packed else n, 0 if seqs._kv.packed else n
+        own_rows, own_columns = _span(seqs._q, n, rows), _span(seqs._kv, n, columns)
+        row, column = (
+            torch.arange(rows, device=device)[own_rows, None],
+            torch.arange(columns, device=device)[own_columns],
+        )
+        i, j = row - own_rows.start, column - own_columns.start
+        position = i + len(j) - len(i)
+        address = (torch.full((1, 1, 1, 1), b, device=device), head[None], row[None, None], column[None, None, None])
+
+        scores = q[b, own_rows].transpose(0, 1) @ k[kv_b, own_columns].permute(1, 2, 0) * scale
+        if softcap is not None:
+            scores = softcap * torch.tanh(scores / softcap)
+        if bias is not None:
+            scores = scores + bias.expand(batch, heads, rows, columns)[b, :, own_rows, own_columns]
+        if alibi is not None:
+            scores = scores - alibi.expand(count, heads)[n, :, None, None] * (position - j).abs()
+
+        visible = torch.ones_like(scores, dtype=torch.bool)
+        if causal:
+            visible &= j <= position
+        if left is not None:
+            visible &= j >= position - left
+        if right is not None:
+            visible &= j <= position + right
+        visible &= (mask._band.top_low <= j - i) & (j - i <= mask._band.top_high)
+        visible &= (mask._band.bottom_low <= j - position) & (j - position <= mask._band.bottom_high)
+        for interval in mask._intervals if len(j) else ():
+            index = (torch.arange(rows, device=device) - own_rows.start).expand(batch, rows)
+            facts = Rows(index * 0 + n, index, index + len(j) - len(i), index * 0 + own_columns.start, count, columns)
+            start, stop = (edge.expand(batch, rows)[b, own_rows, None] for edge in interval(facts))
+            visible &= (start <= j) & (j < stop)
+        for layout, block_q, block_kv in mask._keeps:
+            layout = layout.expand(batch, heads, -(-rows // block_q), -(-columns // block_kv))
+            visible &= layout[b, head, row // block_q, column // block_kv]
+        for predicate in mask._predicates:
+            visible &= predicate(*address).expand(1, *visible.shape)[0]
+        scores = scores.masked_fill(~visible, -torch.inf)
+
+        if sinks is not None:
+            scores = torch.cat((scores, sinks[:, None, None].expand(heads, len(i), 1)), -1)
+        empty = (scores == -torch.inf).all(-1, keepdim=True)
+        scores = scores.masked_fill(empty, 0)
+        weights = scores.softmax(-1).masked_fill(empty, 0)[..., : len(j)]
+        if seed is not None:
+            weights = weights * kept(seed, dropout, *address)[0] / (1 - dropout if dropout < 1 else 1)
+        out[b, own_rows] = (weights.to(v.dtype) @ v[kv_b, own_columns].transpose(0, 1)).transpose(0, 1)
+        lse[b, :, own_rows] = scores.to(lse.dtype).logsumexp(-1).masked_fill(empty[..., 0], -torch.inf)
+
+    out, lse = (out[0], lse[0]) if packed else (out, lse)
+    return (out, lse) if return_lse else out
+
+
+def _span(side: Side, n: int, size: int) -> slice:
+    start = 0 if side.starts is None else int(side.starts[n])
+    if side.used is not None:
+        return slice(start, start + int(side.used[n]))
+    return slice(start, int(side.starts[n + 1]) if side.packed and side.starts is not None else size)

@@ -1,0 +1,111 @@
+"""Every backend against the float64 reference, on the named cases."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+import torch
+
+import anyattn
+from anyattn._testing.cases import CASES, HEAD_DIMS
+from anyattn._testing.compare import check
+
+DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32, "float64": torch.float64}
+INTERPRETING = os.environ.get("TRITON_INTERPRET") == "1"
+named = pytest.mark.parametrize("name", CASES)
+head_dims = pytest.mark.parametrize(("dim", "value_dim"), HEAD_DIMS)
+
+
+def with_dims(dim, value_dim, dtype):
+    return CASES["strides_wider"].at(dim=dim, value_dim=value_dim, dtype=DTYPES[dtype])
+
+
+def check_triton(case, device):
+    """A predicate is Python, which only `blocked` has to run."""
+    q, k, v, options, *_ = case.draw(device)
+    try:
+        anyattn.explain(q, k, v, backend="triton", **options)
+    except ValueError:
+        if "predicate" in case.masks:
+            pytest.skip("triton runs no predicates")
+        raise
+    check(case, "triton", device)
+
+
+def check_hopper(case):
+    """The plan prefers hopper, and pairs a pass that hopper lacks with another backend's."""
+    q, k, v, options, *_ = case.draw("cuda")
+    before = anyattn.explain(q, k, v, **options)
+    if "hopper" not in (before.forward, before.backward):
+        pytest.skip(str(before))
+    check(case, None, "cuda")
+    after = anyattn.explain(q, k, v, **options)
+    assert (after.forward, after.backward) == (before.forward, before.backward), str(after)
+
+
+@named
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_blocked(name, dtype):
+    check(CASES[name].at(dtype=DTYPES[dtype]), "blocked")
+
+
+@head_dims
+def test_blocked_head_dims(dim, value_dim):
+    check(with_dims(dim, value_dim, "bfloat16"), "blocked")
+
+
+@pytest.mark.gpu
+@named
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_blocked_on_gpu(name, dtype):
+    check(CASES[name].at(dtype=DTYPES[dtype]), "blocked", "cuda")
+
+
+@pytest.mark.gpu
+@head_dims
+def test_blocked_head_dims_on_gpu(dim, value_dim):
+    check(with_dims(dim, value_dim, "float16"), "blocked", "cuda")
+
+
+@pytest.mark.gpu
+@named
+@pytest.mark.parametrize(("dtype", "dim"), [("bfloat16", 64), ("float16", 512), ("float32", 128)])
+def test_triton_on_gpu(name, dtype, dim):
+    check_triton(CASES[name].at(dtype=DTYPES[dtype], dim=dim), "cuda")
+
+
+@pytest.mark.gpu
+@head_dims
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
+def test_triton_head_dims_on_gpu(dim, value_dim, dtype):
+    check(with_dims(dim, value_dim, dtype), "triton", "cuda")
+
+
+@pytest.mark.hopper
+@named
+@pytest.mark.parametrize(("dtype", "dim"), [("bfloat16", 64), ("float16", 128), ("float16", 256), ("bfloat16", 512)])
+def test_hopper(name, dtype, dim):
+    check_hopper(CASES[name].at(dtype=DTYPES[dtype], dim=dim))
+
+
+@pytest.mark.hopper
+@head_dims
+def test_hopper_head_dims(dim, value_dim):
+    check_hopper(with_dims(dim, value_dim, "bfloat16"))
+
+
+if INTERPRETING:
+
+    @named
+    def test_triton_interpreted(name):
+        check_triton(CASES[name].at(dtype=torch.float16, dim=32), "cpu")
+
+else:
+
+    def test_triton_interpreted():
+        """Triton reads its switch when it is imported, so these cases get a process of their own."""
+        pytest.importorskip("triton")
+        command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", __file__, "-k", "triton_interpreted"]
+        done = subprocess.run(command, env={**os.environ, "TRITON_INTERPRET": "1"}, capture_output=True, text=True)
+        assert done.returncode == 0, done.stdout[-6000:]
