@@ -1,0 +1,230 @@
+"""torch's `scaled_dot_product_attention` and `varlen_attn`."""
+
+from __future__ import annotations
+
+import math
+import warnings
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+from .. import masks
+from .._api import attention
+from .._features.sequences import Sequences
+from ._offsets import packed
+from ._patching import Patcher
+
+__all__ = ["scaled_dot_product_attention", "varlen_attn"]
+
+_TOP_LEFT = masks.band(None, 0, align="top_left")
+_BOTTOM_RIGHT = masks.band(None, 0)
+
+
+def scaled_dot_product_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Tensor:
+    """As torch's: `[..., heads, len, dim]` of any rank from 2, with `is_causal` aligned top-left.
+
+    `attn_mask` is bool (True keeps), additive, or a `CausalBias`. A mask and `is_causal` are intersected.
+    """
+    band = _TOP_LEFT if is_causal else None
+    if attn_mask is not None and hasattr(attn_mask, "seq_len_kv"):
+        band, attn_mask = _causal_bias(attn_mask, is_causal, query, key), None
+    q_shape, k_shape = query.shape, key.shape
+    usual = (
+        len(q_shape) == 4 == len(k_shape)
+        and q_shape[0] == k_shape[0]
+        and (enable_gqa or q_shape[1] == k_shape[1])
+        and k_shape[:3] == value.shape[:3]
+        and q_shape[3] * value.shape[-1] > 0
+        and value.dim() == 4
+    )
+    try:
+        if usual:
+            return _rank_4(query, key, value, attn_mask, band, dropout_p, scale)
+        return _any_rank(query, key, value, attn_mask, band, dropout_p, scale, enable_gqa)
+    except (TypeError, ValueError) as error:
+        shapes = ", ".join(str(tuple(tensor.shape)) for tensor in (query, key, value))
+        raise RuntimeError(f"scaled_dot_product_attention on {shapes}: {error}") from error
+
+
+def _rank_4(q: Tensor, k: Tensor, v: Tensor, mask: Any, band: Any, dropout: float, scale: float | None) -> Tensor:
+    bias = None
+    if mask is None:
+        mask = band
+    elif mask.dtype != torch.bool:
+        mask, bias = band, mask
+    elif band is not None:
+        mask = band & mask
+    out = attention(
+        q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), mask=mask, bias=bias, dropout=dropout, scale=scale
+    ).transpose(1, 2)
+    # Like torch's, the result is laid out as the query is, and programs rely on that to `view` it.
+    return out.contiguous() if q.is_contiguous() else out
+
+
+def _any_rank(
+    q: Tensor, k: Tensor, v: Tensor, mask: Any, band: Any, dropout: float, scale: float | None, grouped: bool
+) -> Tensor:
+    rank = max(q.dim(), k.dim(), v.dim())
+    if min(q.dim(), k.dim(), v.dim()) < (3 if grouped else 2):
+        raise ValueError("query, key and value need a rank of 2 or more, and with enable_gqa 3 or more")
+    if mask is not None and mask.dim() > rank:
+        raise ValueError(f"attn_mask has shape {tuple(mask.shape)}; it must broadcast to the scores, of rank {rank}")
+    value_dim = v.shape[-1]
+    if q.shape[-1] == k.shape[-1] == 0 or value_dim == 0:
+        scale = max(q.shape[-1], 1) ** -0.5 if scale is None else scale
+        q, k, v = (torch.nn.functional.pad(tensor, (0, 1)) for tensor in (q, k, v))
+    if rank == 3 and not grouped:
+        # As a batch rather than as heads, the result needs no copy.
+        q, k, v = (_raised(tensor, 3).unsqueeze(1) for tensor in (q, k, v))
+        mask = None if mask is None else _raised(mask, 3).unsqueeze(1)
+    q, k, v = (_raised(tensor, max(rank, 4)) for tensor in (q, k, v))
+    batch = torch.broadcast_shapes(q.shape[:-3], k.shape[:-3], v.shape[:-3])
+    counts = q.shape[-3], k.shape[-3], v.shape[-3]
+    heads = counts[0] if grouped else torch.broadcast_shapes(*((count,) for count in counts))[0]
+    kv_heads = math.lcm(*counts[1:])
+    q = _merged(q, batch, heads)
+    k, v = _merged(k, batch, kv_heads), _merged(v, batch, kv_heads)
+    if mask is not None and mask.dim() > 4:
+        alike = all(size == 1 for size in mask.shape[:-3])
+        mask = _merged(mask, mask.shape[:-3] if alike else batch, mask.shape[-3])
+    elif mask is not None and mask.dim() == 4 and len(batch) > 1 and mask.shape[0] != 1:
+        mask = _merged(mask, batch, mask.shape[-3])
+    out = _rank_4(q, k, v, mask, band, dropout, scale)
+    lead = (*batch, heads) if rank > 3 else (batch[0] * heads,)[: rank - 2]
+    return out[..., :value_dim].reshape(*lead, q.shape[2], value_dim).contiguous()
+
+
+def _raised(tensor: Tensor, rank: int) -> Tensor:
+    return tensor[(None,) * (rank - tensor.dim())] if tensor.dim() < rank else tensor
+
+
+def _merged(tensor: Tensor, batch: tuple[int, ...], heads: int) -> Tensor:
+    """`[..., some heads, rows, columns]` -> `[product of batch, heads, rows, columns]`, as a view where one exists."""
+    if tensor.shape[-3] not in (1, heads):
+        tensor = tensor.repeat_interleave(heads // max(tensor.shape[-3], 1), -3)
+    shape = (heads, *tensor.shape[-2:])
+    return tensor.expand(*batch, *shape).reshape(math.prod(batch), *shape)
+
+
+def _causal_bias(bias: Any, is_causal: bool, query: Tensor, key: Tensor) -> masks.Mask:
+    if is_causal:
+        raise ValueError("a CausalBias cannot be combined with is_causal=True")
+    if bias.variant.name == "UPPER_LEFT" or bias.seq_len_q == bias.seq_len_kv:
+        return _TOP_LEFT
+    if (bias.seq_len_q, bias.seq_len_kv) != (query.shape[-2], key.shape[-2]):
+        raise RuntimeError(
+            f"attn_mask is a CausalBias for {bias.seq_len_q} queries and {bias.seq_len_kv} keys, "
+            f"but there are {query.shape[-2]} and {key.shape[-2]}"
+        )
+    return _BOTTOM_RIGHT
+
+
+def varlen_attn(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    cu_seq_q: Tensor,
+    cu_seq_k: Any,
+    max_q: int,
+    max_k: int,
+    is_causal: bool = False,
+    return_aux: Any = None,
+    *,
+    scale: float | None = None,
+    window_size: tuple[int, int] = (-1, -1),
+    enable_gqa: bool = False,
+    seqused_k: Tensor | None = None,
+    block_table: Tensor | None = None,
+    num_splits: int | None = None,
+) -> Any:
+    """As `torch.nn.attention.varlen.varlen_attn` of any release: `[tokens, heads, dim]`, aligned bottom-right.
+
+    Grouped heads work with or without `enable_gqa`. `num_splits=1` asks for reproducible bits.
+    """
+    if seqused_k is None and block_table is None:
+        seqs = packed(cu_seq_q, cu_seq_k, max_q, max_k)
+    else:
+        seqs = Sequences.from_offsets(
+            cu_seq_q, cu_seq_k, kv_used=seqused_k, pages=block_table, max_q_len=max_q, max_kv_len=max_k
+        )
+    left, right = window_size
+    return_lse = return_aux is not None and return_aux.lse
+    result = attention(
+        query,
+        key,
+        value,
+        seqs=seqs,
+        causal=is_causal,
+        window=(None if left < 0 else left, None if right < 0 else right),
+        scale=scale,
+        deterministic=num_splits == 1 or None,
+        return_lse=return_lse,
+    )
+    return (result[0], result[1].detach().masked_fill(result[1] == -math.inf, math.inf)) if return_lse else result
+
+
+def _varlen_attn_out(out: Tensor, *args: Any, **kwargs: Any) -> Any:
+    with torch.no_grad():
+        result = varlen_attn(*args, **kwargs)
+        return (out.copy_(result[0]), result[1]) if isinstance(result, tuple) else out.copy_(result)
+
+
+def _kernel(query: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    """What the operator runs once it is patched."""
+    if _needs_torch(query):
+        return torch.ops.aten.scaled_dot_product_attention.default.decompose(query, *args, **kwargs)
+    return scaled_dot_product_attention(query, *args, **kwargs)
+
+
+def _needs_torch(query: Tensor) -> bool:
+    """Whether the program leans on what only torch's plain operators can do."""
+    return (
+        hasattr(query, "__tensor_flatten__")  # DTensor and the like
+        or torch._C._are_functorch_transforms_active()
+        or forward_ad._current_level >= 0
+        # Choosing the math backend alone is how a program asks for second derivatives.
+        or (
+            not torch._C._get_flash_sdp_enabled()
+            and not torch._C._get_mem_efficient_sdp_enabled()
+            and torch._C._get_math_sdp_enabled()
+            and query.requires_grad
+        )
+    )
+
+
+def _patch(patcher: Patcher) -> None:
+    # Replacing the operator's kernel, not the Python function, reaches every reference to it, C++ callers included.
+    libraries = [torch.library.Library("aten", "IMPL")]
+
+    def remove() -> None:
+        library = libraries.pop()
+        if hasattr(library, "_destroy"):  # before torch 2.1, losing the last reference does it
+            library._destroy()
+
+    patcher.on_undo(remove)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
+        for key in ("CPU", "AutogradCPU", "CUDA", "AutogradCUDA"):
+            libraries[0].impl("scaled_dot_product_attention", _kernel, key)
+
+    def edit_bias(module: ModuleType) -> None:
+        patcher.set(module.CausalBias, "_dispatch", staticmethod(scaled_dot_product_attention))
+
+    def edit_varlen(module: ModuleType) -> None:
+        names = {"varlen_attn": varlen_attn, "varlen_attn_out": _varlen_attn_out}
+        patcher.replace(module, {name: call for name, call in names.items() if hasattr(module, name)})
+
+    patcher.when_imported("torch.nn.attention.bias", edit_bias)
+    patcher.when_imported("torch.nn.attention.varlen", edit_varlen)

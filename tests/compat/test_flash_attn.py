@@ -1,0 +1,293 @@
+"""FlashAttention's calls against a float64 oracle written from its documentation."""
+
+import importlib
+import importlib.metadata
+import math
+
+import pytest
+import torch
+
+import anyattn
+from anyattn.compat import flash_attn
+from anyattn.compat.flash_attn import bert_padding, fa3
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request):
+    torch.manual_seed(0)
+    with torch.device(request.param):
+        yield request.param
+
+
+def oracle(q, k, v, causal=False, window_size=(-1, -1), softmax_scale=None, softcap=0.0, alibi_slopes=None, chunk=0):
+    """One sequence, `[len, heads, dim]`. Rows with no key give zeros and -inf."""
+    q, k, v = (x.double().repeat_interleave(q.shape[1] // x.shape[1], 1).transpose(0, 1) for x in (q, k, v))
+    scores = q @ k.mT * (q.shape[-1] ** -0.5 if softmax_scale is None else softmax_scale)
+    scores = softcap * (scores / softcap).tanh() if softcap else scores
+    key = torch.arange(k.shape[1])
+    position = torch.arange(q.shape[1])[:, None] + k.shape[1] - q.shape[1]
+    distance = position - key
+    if alibi_slopes is not None:
+        scores = scores - alibi_slopes[:, None, None] * distance.abs()
+    left, right = (math.inf if edge < 0 else edge for edge in window_size)
+    keep = (distance <= left) & (distance >= (0 if causal else -right))
+    keep &= position // chunk == key // chunk if chunk else True
+    weights = (scores.masked_fill(~keep, -1e30)).softmax(-1) * keep
+    return (weights @ v).transpose(0, 1), scores.masked_fill(~keep, -math.inf).logsumexp(-1)
+
+
+def randn(*shapes):
+    return [torch.randn(shape, requires_grad=True) for shape in shapes]
+
+
+def int32(*values):
+    return torch.tensor(values, dtype=torch.int32)
+
+
+def same(found, right, inputs=()):
+    assert found.is_contiguous() or not inputs
+    torch.testing.assert_close(found.double(), right, atol=2e-5, rtol=2e-5)
+    if inputs:
+        upstream = torch.randn_like(found)
+        gradients = torch.autograd.grad(found, inputs, upstream), torch.autograd.grad(right, inputs, upstream.double())
+        torch.testing.assert_close(*gradients, atol=5e-5, rtol=5e-5)
+
+
+OPTIONS = [
+    {},
+    {"causal": True},
+    {"window_size": (2, 1)},
+    {"window_size": (3, 5), "causal": True, "softmax_scale": 1.0},
+    {"window_size": (-1, 2), "softcap": 1.5},
+    {"causal": True, "alibi_slopes": (0.5, 0.25, 0.1, 0.0)},
+]
+
+
+def made(options):
+    return {name: torch.tensor(value) if name == "alibi_slopes" else value for name, value in options.items()}
+
+
+@pytest.mark.parametrize("lengths", [(2, 5), (7, 4)])
+@pytest.mark.parametrize("options", OPTIONS)
+def test_batches(options, lengths, device):
+    q, k, v = inputs = randn((2, lengths[0], 4, 16), (2, lengths[1], 2, 16), (2, lengths[1], 2, 16))
+    out, lse, _ = flash_attn.flash_attn_func(q, k, v, return_attn_probs=True, **made(options))
+    right, right_lse = map(torch.stack, zip(*(oracle(*row, **made(options)) for row in zip(q, k, v))))
+    same(out, right, inputs)
+    assert not lse.requires_grad
+    same(lse, right_lse.masked_fill(right_lse.isinf(), math.inf))
+
+
+@pytest.mark.parametrize("options", OPTIONS)
+def test_packed_sequences(options, device):
+    q, k, v = inputs = randn((9, 4, 16), (12, 1, 16), (12, 1, 16))
+    packing = int32(0, 0, 5, 6, 9), int32(0, 2, 5, 12, 12), torch.tensor(5), 7
+    out, lse, _ = flash_attn.flash_attn_varlen_func(q, k, v, *packing, return_attn_probs=True, **made(options))
+    pieces = zip(q.split([0, 5, 1, 3]), k.split([2, 3, 7, 0]), v.split([2, 3, 7, 0]))
+    right, right_lse = zip(*(oracle(*piece, **made(options)) for piece in pieces))
+    same(out, torch.cat(right), inputs)
+    same(lse, torch.cat(right_lse, 1).nan_to_num(neginf=math.inf))
+
+
+def test_offsets_that_are_overwritten_in_place_are_read_again(device):
+    (x,), offsets = randn((8, 1, 16)), int32(0, 3, 8)
+    for middle in (3, 6):
+        offsets[1] = middle
+        right = torch.cat([oracle(piece, piece, piece)[0] for piece in (x[:middle], x[middle:])])
+        same(flash_attn.flash_attn_varlen_func(x, x, x, offsets, offsets, 8, 8), right)
+
+
+def test_joined_operands_and_positional_options(device):
+    (qkv,) = randn((1, 6, 3, 2, 16))
+    q, kv, offsets, tail = qkv[:, :, 0], qkv[:, :, 1:], int32(0, 6), (0.0, 0.3, True, (2, 0))
+    for out in (
+        flash_attn.flash_attn_qkvpacked_func(qkv, *tail)[0],
+        flash_attn.flash_attn_kvpacked_func(q, kv, *tail)[0],
+        flash_attn.flash_attn_varlen_qkvpacked_func(qkv[0], offsets, 6, *tail),
+        flash_attn.flash_attn_varlen_kvpacked_func(q[0], kv[0], offsets, offsets, 6, 6, *tail),
+    ):
+        same(out, oracle(*qkv[0].unbind(1), True, (2, 0), 0.3)[0], [qkv])
+
+
+def test_dropout_drops_and_rescales(device):
+    q, identity = torch.zeros(1, 64, 1, 64), torch.eye(64)[None, :, None]
+    weights = flash_attn.flash_attn_func(q, q, identity, 0.25)
+    assert 0.2 < (weights == 0).float().mean() < 0.3
+    torch.testing.assert_close(weights.max(), torch.tensor(1 / 48))
+
+
+def test_packed_queries_over_pages(device):
+    q, k, v = (x.detach() for x in randn((5, 2, 16), (6, 3, 1, 16), (6, 3, 1, 16)))
+    table = int32(4, 1, 5, 0, 3, 2).view(2, 3)
+    out = flash_attn.flash_attn_varlen_func(q, k, v, int32(0, 2, 5), int32(0, 7, 11), 3, 7, block_table=table)
+    keys = [[x[row.long()].flatten(0, 1)[:used] for x in (k, v)] for row, used in zip(table, (7, 4))]
+    same(out, torch.cat([oracle(piece, *kv)[0] for piece, kv in zip(q.split([2, 3]), keys)]))
+
+
+def rotated(x, positions, angles, interleaved):
+    x, half = x.double().clone(), angles.shape[1]
+    first = torch.arange(half) * (2 if interleaved else 1)
+    second = first + (1 if interleaved else half)
+    turned = torch.complex(x[..., first], x[..., second]) * (1j * angles[positions, None].double()).exp()
+    x[..., first], x[..., second] = turned.real, turned.imag
+    return x
+
+
+@pytest.mark.parametrize("rotary", [None, "interleaved", "halves"])
+@pytest.mark.parametrize("causal", [False, True])
+@pytest.mark.parametrize("storage", ["rows", "one length", "chosen rows", "left padding", "pages"])
+def test_a_cache_is_appended_to_and_read(storage, causal, rotary, device):
+    q, k, v, old_k, old_v = (x.detach() for x in randn((2, 3, 4, 16), *[(2, 3, 2, 16)] * 2, *[(2, 9, 2, 16)] * 2))
+    lengths, starts = (5, 5) if storage == "one length" else (2, 9), (1, 4) if storage == "left padding" else (0, 0)
+    slots = torch.arange(36).view(3, 12)[[2, 0] if storage == "chosen rows" else [0, 1]]
+    options = {"cache_seqlens": 5 if storage == "one length" else int32(*lengths), "causal": causal}
+    if storage == "chosen rows":
+        options["cache_batch_idx"] = int32(2, 0)
+    if storage == "left padding":
+        options["cache_leftpad"] = int32(*starts)
+    if storage == "pages":
+        options["block_table"] = torch.randperm(9)[:6].int().view(2, 3)
+        slots = (options["block_table"][:, :, None] * 4 + torch.arange(4)).flatten(1)
+    caches = torch.full((2, 36, 2, 16), math.nan)
+    for n, (start, length) in enumerate(zip(starts, lengths)):
+        caches[:, slots[n, start:length]] = torch.stack((old_k, old_v))[:, n, start:length]
+    angles = torch.randn(12, 6)
+    if rotary:
+        options.update(rotary_cos=angles.cos(), rotary_sin=angles.sin(), rotary_interleaved=rotary == "interleaved")
+    k_cache, v_cache = caches.unflatten(1, (9, 4) if storage == "pages" else (3, 12))
+    out, lse = flash_attn.flash_attn_with_kvcache(q, k_cache, v_cache, k, v, return_softmax_lse=True, **options)
+    for n, (start, length) in enumerate(zip(starts, lengths)):
+        new, query, key = length + torch.arange(3), q[n], k[n].double()
+        if rotary:
+            query = rotated(query, new if causal else new[:1], angles, rotary == "interleaved")
+            key = rotated(key, new, angles, rotary == "interleaved")
+        same(caches[:, slots[n, new]], torch.stack((key, v[n])))
+        history = torch.cat((old_k[n, start:length], key)), torch.cat((old_v[n, start:length], v[n]))
+        right, right_lse = oracle(query, *history, causal)
+        same(out[n], right)
+        same(lse[n], right_lse)
+    assert (~caches.isnan()).all(-1).all(-1).sum() == 2 * (sum(lengths) - sum(starts) + 6)
+
+
+def test_a_whole_cache_with_nothing_new(device):
+    q, k, v = (x.detach() for x in randn((1, 1, 2, 16), (1, 9, 1, 16), (1, 9, 1, 16)))
+    for module in (flash_attn, fa3):
+        out = module.flash_attn_with_kvcache(q, k, v, window_size=(3, 0))
+        same(out[0], oracle(q[0], k[0], v[0], window_size=(3, 0))[0])
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"cache_seqlens": 7}, "room for 8"),
+        ({"cache_seqlens": int32(0, 7)}, "room for 8"),
+        ({"cache_seqlens": int32(0, 7), "block_table": int32(0, 1, 1, -1).view(2, 2)}, "page -1"),
+        ({"cache_seqlens": int32(0, 0), "cache_batch_idx": int32(0, 2)}, "page 2"),
+        ({"cache_seqlens": 0, "rotary_cos": torch.ones(8, 2)}, "rotary_sin"),
+        ({"cache_seqlens": 0, "rotary_cos": torch.ones(8, 3), "rotary_sin": torch.ones(8, 3)}, "at most 2"),
+        ({"cache_seqlens": 7, "block_table": int32(0, 1).view(2, 1), "cache_batch_idx": int32(0, 1)}, "both"),
+        ({}, "cache_seqlens"),
+    ],
+)
+def test_a_bad_append_leaves_the_cache_alone(options, message):
+    new, cache = torch.ones(2, 2, 1, 4), torch.zeros(2, 8, 1, 4)
+    with pytest.raises(RuntimeError, match=message):
+        flash_attn.flash_attn_with_kvcache(new, cache, cache, new, new, **options)
+    assert not cache.any()
+
+
+def test_fa3_has_its_own_order_lse_chunks_and_qv(device):
+    q, k, v, qv = inputs = randn((1, 9, 2, 16), (1, 7, 1, 16), (1, 7, 1, 32), (1, 9, 2, 32))
+    out, lse = fa3.flash_attn_func(q, k, v, 0.4, True, attention_chunk=3, return_attn_probs=True)
+    right, right_lse = oracle(q[0], k[0], v[0], True, softmax_scale=0.4, chunk=3)
+    same(out[0], right, inputs[:3])
+    same(lse[0], right_lse)
+    weights = ((q[0].transpose(0, 1) @ k[0, :, 0].T + qv[0].transpose(0, 1) @ v[0, :, 0].T).double() / 48**0.5).softmax(
+        -1
+    )
+    same(fa3.flash_attn_func(q, k, v, qv=qv)[0], (weights @ v[0, :, 0].double()).transpose(0, 1), inputs)
+
+
+def test_fa3_used_lengths(device):
+    (x,), offsets = randn((9, 2, 16)), int32(0, 5, 9)
+    out = fa3.flash_attn_varlen_func(x, x, x, offsets, offsets, 5, 5, int32(3, 4), int32(4, 2))
+    right = oracle(x[:3], x[:4], x[:4])[0], torch.zeros(2, 2, 16), oracle(x[5:], x[5:7], x[5:7])[0]
+    same(out, torch.cat(right), [x])
+
+
+def test_refusals_name_the_argument():
+    x = torch.ones(1, 4, 2, 8)
+    with pytest.raises(NotImplementedError, match="k_descale"):
+        fa3.flash_attn_func(x, x, x, k_descale=x)
+    with pytest.raises(NotImplementedError, match="return_attn_probs"):
+        flash_attn.flash_attn_func(x, x, x, 0.1, return_attn_probs=True)
+    with pytest.raises(RuntimeError, match="window_size"):
+        flash_attn.flash_attn_func(x, x, x, window_size=4)
+    with pytest.raises(RuntimeError, match="qkv has shape"):
+        flash_attn.flash_attn_qkvpacked_func(x)
+    with pytest.raises(RuntimeError, match="maximum length"):
+        flash_attn.flash_attn_varlen_func(x[0], x[0], x[0], int32(0, 4), int32(0, 4), 3, 4)
+
+
+def test_bert_padding():
+    (x,), mask = randn((2, 4, 3)), torch.tensor([[1, 1, 0, 0], [0, 1, 1, 1]])
+    tokens, indices, offsets, longest, used = bert_padding.unpad_input(x, mask)
+    assert (indices.tolist(), offsets.tolist(), longest, used.tolist()) == ([0, 1, 5, 6, 7], [0, 2, 5], 3, [2, 3])
+    assert offsets.dtype == used.dtype == torch.int32
+    same(bert_padding.pad_input(tokens, indices, 2, 4), (x * mask[..., None]).double(), [x])
+    _, _, offsets, longest, used = bert_padding.unpad_input(x, mask, 1 - mask)
+    assert (offsets.tolist(), longest, used.tolist()) == ([0, 4, 8], 4, [2, 3])
+    lengths = torch.tensor([[1, 2, 0, 0], [4, 0, 0, 0]])
+    _, indices, offsets, longest = bert_padding.unpad_input_for_concatenated_sequences(x, lengths)
+    assert (indices.tolist(), offsets.tolist(), longest) == ([0, 1, 2, 4, 5, 6, 7], [0, 1, 3, 7], 4)
+
+
+@pytest.mark.parametrize("packed", [False, True])
+def test_the_private_stages_serve_ring_attention(packed, device):
+    q, k, v = inputs = randn((6, 2, 16), (8, 1, 16), (8, 1, 16))
+    right, _ = oracle(q, k, v, True)
+    d_out = torch.randn(6, 2, 16)
+    with anyattn.patch("flash_attn"):
+        module = importlib.import_module("flash_attn.flash_attn_interface")
+    forward, backward = (getattr(module, f"_flash_attn{'_varlen' * packed}_{s}") for s in ("forward", "backward"))
+    lead = ... if packed else None
+    # Every query sees the first two keys; the rest are causal.
+    parts = [(slice(0, 2), False, 2), (slice(2, 8), True, 6)]
+    tails = [(*(int32(0, 6), int32(0, n), 6, n) * packed, 0.0, 0.25, causal) for _, causal, n in parts]
+    outs, lses, _, _ = zip(*(forward(q[lead], k[at][lead], v[at][lead], *t) for (at, *_), t in zip(parts, tails)))
+    out, lse = anyattn.merge(outs, lses)
+    dq, dk, dv = torch.empty(2, 6, 2, 16), torch.empty_like(k), torch.empty_like(v)
+    for (at, *_), tail, own in zip(parts, tails, dq):
+        backward(d_out[lead], q[lead], k[at][lead], v[at][lead], out, lse, own[lead], dk[at][lead], dv[at][lead], *tail)
+    torch.testing.assert_close((dq.sum(0), dk, dv), torch.autograd.grad(right, inputs, d_out.double()))
+
+
+def test_the_patch_supplies_what_clients_import():
+    with anyattn.patch("flash_attn"):
+        package = importlib.import_module("flash_attn")
+        assert package.flash_attn_interface.flash_attn_func is package.flash_attn_func is flash_attn.flash_attn_func
+        assert package.bert_padding.pad_input is bert_padding.pad_input
+        assert importlib.import_module("flash_attn_interface").flash_attn_func is fa3.flash_attn_func
+        assert importlib.metadata.version("flash_attn") == package.__version__
+        with pytest.raises(NotImplementedError, match="varlen_bwd"):
+            importlib.import_module("flash_attn_2_cuda").varlen_bwd()
+
+
+def test_transformers_flash_attention_2_runs_on_it(device, monkeypatch):
+    transformers = pytest.importorskip("transformers")
+    models = []
+    with anyattn.patch("flash_attn"):
+        for name in ("flash_attention_2", "eager"):
+            sizes = dict(hidden_size=64, intermediate_size=32, num_hidden_layers=1, num_attention_heads=4)
+            config = transformers.MistralConfig(
+                vocab_size=64, num_key_value_heads=2, sliding_window=4, initializer_range=0.2, **sizes
+            )
+            torch.manual_seed(0)
+            with monkeypatch.context() as scope:
+                # transformers will not pick FlashAttention without a GPU.
+                scope.setattr(torch.cuda, "is_available", lambda: True)
+                scope.setattr("transformers.utils.import_utils.is_torch_cuda_available", lambda: True)
+                models.append(transformers.AutoModel.from_config(config, attn_implementation=name))
+        ids, mask = torch.randint(64, (2, 9)), torch.arange(9) >= torch.tensor([[0], [3]])
+        found, right = (model(ids, attention_mask=mask).last_hidden_state[mask] for model in models)
+    torch.testing.assert_close(found, right, atol=1e-4, rtol=1e-4)
