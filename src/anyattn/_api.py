@@ -71,23 +71,9 @@ def attention(  # type: ignore[misc]
     Returns:
         A contiguous tensor in q's layout with v's last dim, or that and the LSE.
     """
-    _check_backend(backend)
-    call = normalise(
-        q,
-        k,
-        v,
-        causal=causal,
-        window=window,
-        seqs=seqs,
-        mask=mask,
-        bias=bias,
-        scale=scale,
-        softcap=softcap,
-        alibi=alibi,
-        sinks=sinks,
-        dropout=dropout,
-        deterministic=deterministic,
-    )
+    if backend is not None:
+        _check_backend(backend)
+    call = normalise(q, k, v, causal, window, seqs, mask, bias, scale, softcap, alibi, sinks, dropout, deterministic)
     if call.dropout > 0:
         call = call._replace(seed=draw_seed(q.device))
     out, lse = _ops.attend(call, backend, return_lse)
@@ -120,5 +106,5 @@ def explain(
 
 
 def _check_backend(backend: str | None) -> None:
-    if backend is not None and backend not in select.BACKENDS:
+    if backend is not None and not (isinstance(backend, str) and backend in select.BACKENDS):
         raise ValueError(f"backend is {backend!r}; it must be None or one of {', '.join(select.BACKENDS)}")

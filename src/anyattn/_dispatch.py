@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 from typing import Any
 
 import torch
@@ -10,13 +9,18 @@ from torch import Tensor
 
 from ._backends.base import Unavailable
 from ._device import describe
+from ._features.sequences import in_use
+from ._features.sinks import sink_gradient
 from ._plan import select
 from ._problem import Call, Gradients, Result, Stage, Upstream, problem_of, stats_dtype
+
+_FORWARD, _BACKWARD = Stage.FORWARD, Stage.BACKWARD
+_ONE_AUTOCAST_API = hasattr(torch, "get_autocast_dtype")  # torch 2.4
 
 
 def autocast_dtype(device_type: str) -> torch.dtype | None:
     """The dtype that autocast asks for on that kind of device, if it is on."""
-    if hasattr(torch, "get_autocast_dtype"):
+    if _ONE_AUTOCAST_API:
         on = device_type != "meta" and torch.is_autocast_enabled(device_type)
         return torch.get_autocast_dtype(device_type) if on else None
     if device_type == "cuda" and torch.is_autocast_enabled():
@@ -24,47 +28,66 @@ def autocast_dtype(device_type: str) -> torch.dtype | None:
     return torch.get_autocast_cpu_dtype() if device_type == "cpu" and torch.is_autocast_cpu_enabled() else None
 
 
+def autocast_for(tensor: Tensor) -> torch.dtype | None:
+    """Likewise for a tensor's device, and quick for the usual ones."""
+    if tensor.is_cuda:
+        return autocast_dtype("cuda") if torch.is_autocast_enabled() else None
+    return autocast_dtype("cpu" if tensor.is_cpu else tensor.device.type)
+
+
 def forward(call: Call, forced: str | None) -> Result:
+    """Gradients must be off, or no operand may require one."""
     if not _is_empty(call):
-        return _run(Stage.FORWARD, call, forced, False)
+        return _run(_FORWARD, call, forced, False)
     batch, rows, heads, _ = call.q.shape
     stats = call.q.new_zeros((2, batch, heads, rows), dtype=stats_dtype(call.q.dtype))
-    stats[1] = -torch.inf if call.sinks is None else call.sinks[:, None]
+    stats[1] = -torch.inf
+    if call.sinks is not None and call.sequences:
+        used = in_use(call.q_side, call.sequences, rows, call.q.device)
+        stats[1] = torch.where(used[:, None], call.sinks[:, None], -torch.inf)
     return Result(call.q.new_zeros((batch, rows, heads, call.v.shape[3])), stats)
 
 
 def backward(call: Call, result: Result, upstream: Upstream, forced: str | None) -> Gradients:
     if not _is_empty(call):
-        return _run(Stage.BACKWARD, call, forced, upstream.bias_needs_grad, result, upstream)
+        return _run(_BACKWARD, call, forced, upstream.bias_needs_grad, result, upstream)
     dq, dk, dv = (tensor.new_zeros(tensor.shape) for tensor in (call.q, call.k, call.v))
     d_bias = call.bias.new_zeros(call.bias.shape) if call.bias is not None and upstream.bias_needs_grad else None
     delta = torch.zeros_like(result.stats[0]) if upstream.d_lse is None else -upstream.d_lse
     return Gradients(dq, dk, dv, d_bias, delta)
 
 
-def sink_gradient(sinks: Tensor, stats: Tensor, delta: Tensor) -> Tensor:
-    """A sink is a key with a zero value, so its score's gradient is `-probability * delta`."""
-    shift, log_sum = stats
-    share = (sinks[:, None] - shift - log_sum).exp()
-    return -torch.where(log_sum == -torch.inf, 0, share * delta).sum((0, 2))
+def gradients(
+    call: Call, out: Tensor, stats: Tensor, upstream: Upstream, forced: str | None
+) -> tuple[Tensor, Tensor, Tensor, Tensor | None, Tensor | None]:
+    """Those of q, k, v, bias and sinks. `out` and `stats` may have been through a hook that changed their strides."""
+    dq, dk, dv, d_bias, delta = backward(call, Result(out.contiguous(), stats.contiguous()), upstream, forced)
+    return dq, dk, dv, d_bias, None if call.sinks is None else sink_gradient(call.sinks, stats, delta)
 
 
 def _is_empty(call: Call) -> bool:
-    return call.q.numel() == 0 or call.k.numel() == 0 or call.sequences == 0 or call.columns == 0 or call.q.is_meta
+    if not (call.q.numel() and call.k.numel()) or call.q.is_meta:
+        return True
+    return (call.q_side.packed and call.sequences == 0) or (call.pages is not None and call.columns == 0)
 
 
 def _run(stage: Stage, call: Call, forced: str | None, bias_needs_grad: bool, *arguments: Any) -> Any:
-    device = call.q.device
+    q = call.q
+    device = q.device
+    if q.is_cuda and device.index != torch.cuda.current_device():
+        with torch.cuda.device(device):
+            return _run(stage, call, forced, bias_needs_grad, *arguments)
+    if autocast_for(q) is not None:
+        with torch.autocast(device.type, enabled=False):
+            return _run(stage, call, forced, bias_needs_grad, *arguments)
     problem = problem_of(call, describe(device), bias_needs_grad)
-    with contextlib.ExitStack() as scope:
-        if device.type == "cuda" and device.index != torch.cuda.current_device():
-            scope.enter_context(torch.cuda.device(device))
-        if autocast_dtype(device.type) is not None:
-            scope.enter_context(torch.autocast(device.type, enabled=False))
-        while True:
-            choice = select.choose(problem, stage, forced)
-            select.warn_if_fixable(choice)
-            try:
-                return getattr(select.BACKENDS[choice.backend], stage.value)(call, *arguments, choice.config)
-            except Unavailable as failure:
-                select.record_failure(choice.backend, problem, stage, failure.refusal)
+    while True:
+        choice = select.choose(problem, stage, forced)
+        if choice.fixable:
+            select.warn_once(choice)
+        backend = select.BACKENDS[choice.backend]
+        run: Any = backend.forward if stage is _FORWARD else backend.backward
+        try:
+            return run(call, *arguments, choice.config)
+        except Unavailable as failure:
+            select.record_failure(choice.backend, problem, stage, failure.refusal)

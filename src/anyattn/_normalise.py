@@ -5,20 +5,20 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from ._dispatch import autocast_dtype
+from ._dispatch import autocast_for
 from ._features.arguments import broadcastable, finite, float_tensor, integer, on_device
 from ._features.sequences import Sequences
 from ._features.visibility import Mask, as_mask, interval_table
-from ._problem import MAX_TOKENS, UNLIMITED, Band, Call, Side, stats_dtype
+from ._problem import MAX_TOKENS, NO_BAND, UNLIMITED, Band, Call, Side, stats_dtype
 
-_DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+_DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
+_CAUSAL = Band(bottom_high=0)
 
 
 def normalise(
     q: Tensor,
     k: Tensor,
     v: Tensor,
-    *,
     causal: bool = False,
     window: tuple[int | None, int | None] | None = None,
     seqs: Sequences | None = None,
@@ -33,9 +33,19 @@ def normalise(
 ) -> Call:
     if seqs is not None and not isinstance(seqs, Sequences):
         raise TypeError(f"seqs is a {type(seqs).__name__}; it must be an anyattn.Sequences")
-    q, k, v = _shaped(*_typed(q, k, v), seqs)
-    q_side, kv_side, pages = (Side(q.shape[1]), Side(k.shape[1]), None) if seqs is None else seqs._place(q, k)
-    scale = q.shape[3] ** -0.5 if scale is None else finite("scale", scale)
+    q, k, v = _typed(q, k, v)
+    q_shape, k_shape = _shapes(q, k, v, seqs)
+    rows, columns, pages = q_shape[-3], k_shape[-3], None
+    if seqs is None:
+        q_side, kv_side = Side(rows), Side(columns)
+    else:
+        q = q.unsqueeze(0) if seqs._q.packed else q
+        k, v = (k.unsqueeze(0), v.unsqueeze(0)) if seqs._kv.packed else (k, v)
+        q_side, kv_side, pages = seqs._place(q, k)
+        columns = columns if pages is None else columns * pages.shape[1]
+    if rows > MAX_TOKENS or columns > MAX_TOKENS:
+        raise ValueError(f"q has {rows} tokens a row and k has {columns}; the limit is {MAX_TOKENS}")
+    scale = q_shape[-1] ** -0.5 if scale is None else finite("scale", scale)
     if softcap is not None and (softcap := finite("softcap", softcap)) <= 0:
         raise ValueError(f"softcap is {softcap}; it must be positive, or None for no cap")
     if not 0 <= (dropout := finite("dropout", dropout)) <= 1:
@@ -43,11 +53,11 @@ def normalise(
     if deterministic is None:
         deterministic = torch.are_deterministic_algorithms_enabled()
     band, deterministic = _band(causal, window), _flag("deterministic", deterministic)
+    # By position: keywords would add half a microsecond to every call.
     call = Call(
-        q, k, v, q_side, kv_side, scale, band, pages, softcap=softcap, dropout=dropout, deterministic=deterministic
-    )
-    if max(q.shape[1], call.columns) > MAX_TOKENS:
-        raise ValueError(f"q has {q.shape[1]} tokens a row and k has {call.columns}; the limit is {MAX_TOKENS}")
+        q, k, v, q_side, kv_side, scale, band, pages, None, (), (), softcap, None, None, None, dropout, None,
+        deterministic,
+    )  # fmt: skip
     if mask is not None:
         call = _with_mask(call, as_mask(mask))
     if bias is not None:
@@ -67,55 +77,60 @@ def _typed(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
             raise TypeError(f"{name} is a {type(tensor).__name__}; it must be a tensor")
         if tensor.dtype not in _DTYPES:
             raise TypeError(f"{name} has dtype {tensor.dtype}; it must be float16, bfloat16, float32 or float64")
-        if tensor.is_nested or tensor.layout != torch.strided:
+        if tensor.is_nested or tensor.layout is not torch.strided:
             raise TypeError(f"{name} is nested or sparse; it must be a plain tensor (pack it, and pass seqs=)")
-        on_device(name, tensor, q.device)
-    if (dtype := autocast_dtype(q.device.type)) is not None:
+    if not q.device == k.device == v.device:
+        on_device("k", k, q.device)
+        on_device("v", v, q.device)
+    if (dtype := autocast_for(q)) is not None:
         q, k, v = (tensor if tensor.dtype == torch.float64 else tensor.to(dtype) for tensor in (q, k, v))
     if not q.dtype == k.dtype == v.dtype:
         raise TypeError(f"q, k and v have dtypes {q.dtype}, {k.dtype} and {v.dtype}; they must have the same")
     return q, k, v
 
 
-def _shaped(q: Tensor, k: Tensor, v: Tensor, seqs: Sequences | None) -> tuple[Tensor, Tensor, Tensor]:
-    """Rank-4 views of operands whose shapes fit each other."""
+def _shapes(q: Tensor, k: Tensor, v: Tensor, seqs: Sequences | None) -> tuple[torch.Size, torch.Size]:
+    """Those of q and k, once all three fit each other."""
     q_packed, kv_packed = (False, False) if seqs is None else (seqs._q.packed, seqs._kv.packed)
     paged = seqs is not None and seqs._pages is not None
-    for name, tensor, packed in (("q", q, q_packed), ("k", k, kv_packed), ("v", v, kv_packed)):
-        if tensor.dim() != (3 if packed else 4):
+    q_shape, k_shape, v_shape = q.shape, k.shape, v.shape
+    for name, shape, packed in (("q", q_shape, q_packed), ("k", k_shape, kv_packed), ("v", v_shape, kv_packed)):
+        if len(shape) != (3 if packed else 4):
             layout = "[tokens, heads, dim] with packed seqs" if packed else "[batch, len, heads, dim]"
             layout = "[pages, page_size, heads, dim]" if paged and name != "q" else layout
-            raise ValueError(f"{name} has shape {tuple(tensor.shape)}; it must be {layout}")
-    if k.shape[:-1] != v.shape[:-1]:
-        raise ValueError(f"k has shape {tuple(k.shape)} and v {tuple(v.shape)}; only their last dims may differ")
-    if q.shape[-1] != k.shape[-1]:
-        raise ValueError(f"q has head dim {q.shape[-1]} and k {k.shape[-1]}; they must be equal")
-    if q.shape[-1] == 0 or v.shape[-1] == 0:
-        raise ValueError(f"q has head dim {q.shape[-1]} and v {v.shape[-1]}; both must be 1 or more")
-    heads, kv_heads = q.shape[-2], k.shape[-2]
+            raise ValueError(f"{name} has shape {tuple(shape)}; it must be {layout}")
+    heads, kv_heads, dim = q_shape[-2], k_shape[-2], q_shape[-1]
+    if k_shape[0] != v_shape[0] or k_shape[-3] != v_shape[-3] or kv_heads != v_shape[-2]:
+        raise ValueError(f"k has shape {tuple(k_shape)} and v {tuple(v_shape)}; only their last dims may differ")
+    if dim != k_shape[-1]:
+        raise ValueError(f"q has head dim {dim} and k {k_shape[-1]}; they must be equal")
+    if dim == 0 or v_shape[-1] == 0:
+        raise ValueError(f"q has head dim {dim} and v {v_shape[-1]}; both must be 1 or more")
     if heads != 0 and (kv_heads == 0 or heads % kv_heads != 0):
         raise ValueError(f"q has {heads} heads and k {kv_heads}; q's must be a multiple of k's (heads are dim -2)")
-    if not (q_packed or paged) and q.shape[0] != k.shape[0]:
-        raise ValueError(f"q has a batch of {q.shape[0]} and k of {k.shape[0]}; they must be equal")
-    return (q.unsqueeze(0) if q_packed else q, *((k.unsqueeze(0), v.unsqueeze(0)) if kv_packed else (k, v)))  # type: ignore[return-value]
+    if not (q_packed or paged) and q_shape[0] != k_shape[0]:
+        raise ValueError(f"q has a batch of {q_shape[0]} and k of {k_shape[0]}; they must be equal")
+    return q_shape, k_shape
 
 
 def _flag(name: str, value: object) -> bool:
-    if isinstance(value, Tensor) or value not in (False, True):
+    if value is not True and value is not False and (isinstance(value, Tensor) or value not in (False, True)):
         raise TypeError(f"{name} is {value!r}; it must be True or False")
-    return bool(value)
+    return True if value else False  # noqa: SIM210 (torch.compile must branch on a symbolic flag)
 
 
 def _band(causal: bool, window: tuple[int | None, int | None] | None) -> Band:
-    left = right = UNLIMITED
-    if window is not None:
-        if not isinstance(window, (tuple, list)) or len(window) != 2:
-            raise TypeError(f"window is {window!r}; it must be a pair (left, right), with None for no limit")
-        left, right = (
-            UNLIMITED if edge is None else min(integer("an edge of window (None is no limit)", edge, 0), UNLIMITED)
-            for edge in window
-        )
-    return Band(bottom_low=-left, bottom_high=0 if _flag("causal", causal) else right)
+    causal = _flag("causal", causal)
+    if window is None:
+        return _CAUSAL if causal else NO_BAND
+    if not isinstance(window, (tuple, list)) or len(window) != 2:
+        raise TypeError(f"window is {window!r}; it must be a pair (left, right), with None for no limit")
+    left, right = _edge(window[0]), _edge(window[1])
+    return Band(-UNLIMITED, UNLIMITED, -left, 0 if causal else right)
+
+
+def _edge(edge: int | None) -> int:
+    return UNLIMITED if edge is None else min(integer("an edge of window (None is no limit)", edge, 0), UNLIMITED)
 
 
 def _score_shape(call: Call, block_q: int = 1, block_kv: int = 1) -> tuple[int, int, int, int]:

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import enum
-from typing import Callable, NamedTuple
+from functools import cache
+from typing import Any, Callable, NamedTuple
 
 import torch
 from torch import Tensor
@@ -60,6 +61,9 @@ class Band(NamedTuple):
         return Band(max(self[0], other[0]), min(self[1], other[1]), max(self[2], other[2]), min(self[3], other[3]))
 
 
+NO_BAND = Band()
+
+
 class Keep(NamedTuple):
     """A bool tensor of rank 4, whose element [b, h, r // block_q, c // block_kv] keeps the score [b, h, r, c]."""
 
@@ -83,7 +87,7 @@ class Call(NamedTuple):
     q_side: Side
     kv_side: Side
     scale: float
-    band: Band = Band()
+    band: Band = NO_BAND
     pages: Tensor | None = None  # int32 [sequences, pages a sequence], contiguous
     # int32 [batch, rows, 2], contiguous: a query sees only keys start <= j < stop, counted inside its sequence
     intervals: Tensor | None = None
@@ -146,7 +150,7 @@ class Gradients(NamedTuple):
     delta: Tensor
 
 
-class Stage(enum.Enum):
+class Stage(str, enum.Enum):
     FORWARD = "forward"
     BACKWARD = "backward"
 
@@ -192,34 +196,37 @@ def stats_dtype(dtype: torch.dtype) -> torch.dtype:
 
 
 def problem_of(call: Call, device: Device, bias_needs_grad: bool) -> Problem:
-    q, q_side, kv_side = call.q, call.q_side, call.kv_side
-    present = (
-        (Feature.BAND, call.band != Band()),
-        (Feature.PACKED, q_side.packed),
-        (Feature.PADDED, any(s.used is not None or (s.starts is not None and not s.packed) for s in (q_side, kv_side))),
-        (Feature.PAGED, call.pages is not None),
-        (Feature.INTERVALS, call.intervals is not None),
-        (Feature.DENSE_MASK, any(keep[1:] == (1, 1) for keep in call.keeps)),
-        (Feature.BLOCK_MASK, any(keep[1:] != (1, 1) for keep in call.keeps)),
-        (Feature.PREDICATE, bool(call.predicates)),
-        (Feature.SOFTCAP, call.softcap is not None),
-        (Feature.BIAS, call.bias is not None),
-        (Feature.BIAS_GRAD, bias_needs_grad),
-        (Feature.ALIBI, call.alibi is not None),
-        (Feature.SINKS, call.sinks is not None),
-        (Feature.DROPOUT, call.dropout > 0),
+    q, _, v, q_side, kv_side, _, band, pages, intervals, keeps, predicates, softcap, bias, alibi, sinks, *_ = call
+    dtype, (q_bound, packed, q_starts, q_used), (_, kv_packed, kv_starts, kv_used) = q.dtype, q_side, kv_side
+    offset = (q_starts is not None and not packed) or (kv_starts is not None and not kv_packed)
+    dense_keeps = sum(keep[1:] == (1, 1) for keep in keeps) if keeps else 0
+    present = (  # in the order of Feature
+        band != NO_BAND,
+        packed,
+        offset or q_used is not None or kv_used is not None,
+        pages is not None,
+        intervals is not None,
+        dense_keeps > 0,
+        dense_keeps < len(keeps),
+        predicates != (),
+        softcap is not None,
+        bias is not None,
+        bias_needs_grad,
+        alibi is not None,
+        sinks is not None,
+        call.dropout > 0,
     )
-    return Problem(
-        device,
-        q.dtype,
-        q.shape[3],
-        call.v.shape[3],
-        frozenset(feature for feature, used in present if used),
-        len(call.keeps),
-        q_side.max_len <= FEW_QUERIES,
-        call.deterministic,
-        q.dtype == torch.float32 and q.is_cuda and _tf32_allowed(),
-    )
+    tf32 = dtype is torch.float32 and q.is_cuda and _tf32_allowed()
+    few_queries = q_bound <= FEW_QUERIES
+    return _problem(device, dtype, q.shape[3], v.shape[3], present, len(keeps), few_queries, call.deterministic, tf32)
+
+
+@cache
+def _problem(
+    device: Device, dtype: torch.dtype, dim: int, value_dim: int, present: tuple[bool, ...], *rest: Any
+) -> Problem:
+    features = frozenset(feature for feature, used in zip(Feature, present) if used)
+    return Problem(device, dtype, dim, value_dim, features, *rest)
 
 
 def _tf32_allowed() -> bool:

@@ -10,6 +10,8 @@ from torch import Tensor
 
 
 def integer(name: str, value: object, least: int | None = None) -> int:
+    if type(value) is int and (least is None or value >= least):
+        return value
     if isinstance(value, bool) or not isinstance(value, (int, numbers.Integral, torch.SymInt)):
         raise TypeError(f"{name} is {value!r}; it must be an integer")
     number: int = value if isinstance(value, (int, torch.SymInt)) else int(value)  # type: ignore[assignment]
@@ -19,6 +21,8 @@ def integer(name: str, value: object, least: int | None = None) -> int:
 
 
 def finite(name: str, value: object) -> float:
+    if type(value) is float and -math.inf < value < math.inf:
+        return value
     if isinstance(value, bool) or not isinstance(value, (float, int, numbers.Real, torch.SymFloat)):
         raise TypeError(f"{name} is {value!r}; it must be a Python number")
     number = float(value)

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Sequence
-from typing import Union
+from typing import Callable, Union
 
 import torch
 from torch import Tensor
 
 from .. import _settings
-from .._problem import MAX_TOKENS, Side
+from .._problem import MAX_TOKENS, Call, Side
 from .arguments import integer, integer_tensor
 
 Integers = Union[Tensor, Sequence[int]]
@@ -109,9 +109,11 @@ class Sequences:
             raise ValueError(f"seqs describes {self._count} sequences, but q has a batch of {q.shape[0]}")
         rows, columns = q.shape[1], k.shape[1] * (1 if self._pages is None else self._pages.shape[1])
         # Symbolic sizes cannot be keys, and checking mode looks at the values again at each call.
-        key = None if is_compiling() or _settings.checking() else (q.device, rows, columns, k.shape[0])
-        if key in self._placed:
-            return self._placed[key]
+        key = None
+        if not (is_compiling() or type(q) is not Tensor or _settings.checking()):
+            key = (q.device, rows, columns, k.shape[0], torch.is_inference_mode_enabled())
+            if key in self._placed:
+                return self._placed[key]
         q_side = _place_side("q", self._q, rows, q.device)
         same = self._kv is self._q and rows == columns
         kv_side = q_side if same else _place_side("k", self._kv, columns, q.device)
@@ -123,8 +125,11 @@ class Sequences:
         return placed
 
 
-def is_compiling() -> bool:
-    return hasattr(torch, "compiler") and hasattr(torch.compiler, "is_compiling") and torch.compiler.is_compiling()
+def _never() -> bool:
+    return False
+
+
+is_compiling: Callable[[], bool] = getattr(getattr(torch, "compiler", None), "is_compiling", _never)
 
 
 def extents(side: Side, count: int, size: int, device: torch.device) -> tuple[Tensor, Tensor]:
@@ -135,9 +140,33 @@ def extents(side: Side, count: int, size: int, device: torch.device) -> tuple[Te
     return starts, (lengths if side.used is None else torch.minimum(lengths, side.used)).clamp(min=0)
 
 
+def in_use(side: Side, count: int, size: int, device: torch.device) -> Tensor:
+    """Which stored tokens belong to a sequence: bool `[batch, size]`."""
+    (starts, lengths), stored = extents(side, count, size, device), torch.arange(size, device=device)
+    if not side.packed:
+        return (stored >= starts[:, None]) & (stored < (starts + lengths)[:, None])
+    return (stored < (starts + lengths)[owners(starts, stored)])[None] & (stored >= starts[0])
+
+
+def owners(starts: Tensor, tokens: Tensor) -> Tensor:
+    """The packed sequence in whose slot each token lies."""
+    return (torch.searchsorted(starts.contiguous(), tokens, right=True) - 1).clamp(min=0)
+
+
+def check_placed(call: Call) -> None:
+    """What `Sequences` could not check while a call was being traced."""
+    for name, side, size in (("q", call.q_side, call.q.shape[1]), ("k", call.kv_side, call.columns)):
+        if not side.plain and all(t is None or _readable(t) for t in (side.starts, side.used)):
+            _check_side(name, side, size)
+    if call.pages is not None and _readable(call.pages):
+        _check_pages(call.pages, call.kv_side, call.k)
+
+
 def _readable(tensor: Tensor) -> bool:
     """Whether the values are to be looked at on the host."""
-    return not is_compiling() and (tensor.device.type == "cpu" or (_settings.checking() and not tensor.is_meta))
+    if is_compiling() or type(tensor) is not Tensor:
+        return False
+    return tensor.is_cpu or (_settings.checking() and not tensor.is_meta)
 
 
 def _integers(name: str, values: Integers, rank: int = 1) -> Tensor:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from .._problem import UNLIMITED, Band, Call, Keep, Predicate
-from .sequences import extents
+from .sequences import extents, owners
 
 
 class Rows(NamedTuple):
@@ -78,7 +78,7 @@ def _rows(call: Call) -> Rows:
     kv_start, kv_len = extents(call.kv_side, count, call.columns, device)
     stored = torch.arange(size, device=device)
     if call.q_side.packed:
-        sequence = (torch.searchsorted(q_start.contiguous(), stored, right=True) - 1).clamp(min=0)[None]
+        sequence = owners(q_start, stored)[None]
     else:
         sequence = torch.arange(batch, device=device)[:, None].expand(batch, size)
     index = stored - q_start[sequence]

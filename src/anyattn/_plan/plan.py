@@ -13,6 +13,7 @@ class Choice(NamedTuple):
     backend: str
     config: Any
     refusals: tuple[tuple[str, Refusal], ...]  # of the faster backends
+    fixable: bool = False  # one of those has a remedy
 
 
 @dataclass(frozen=True)

@@ -24,7 +24,8 @@ def choose(problem: Problem, stage: Stage, forced: str | None) -> Choice:
         failure = _failures.get((name, problem, stage))
         refusals = [failure] if failure else BACKENDS[name].refusals(problem, stage)
         if not refusals:
-            return Choice(name, BACKENDS[name].configure(problem, stage), tuple(refused))
+            within_reach = any(refusal.remedy for _, refusal in refused)
+            return Choice(name, BACKENDS[name].configure(problem, stage), tuple(refused), within_reach)
         # A remedy that would leave another refusal standing is no remedy.
         fixable = all(refusal.remedy for refusal in refusals)
         refused += [(name, refusal if fixable else Refusal(refusal.reason)) for refusal in refusals]
@@ -42,7 +43,7 @@ def record_failure(name: str, problem: Problem, stage: Stage, refusal: Refusal) 
     choose.cache_clear()
 
 
-def warn_if_fixable(choice: Choice) -> None:
+def warn_once(choice: Choice) -> None:
     """Say, once for each cause, that a faster backend is within the user's reach."""
     for entry in choice.refusals:
         if entry[1].remedy is not None and entry not in _warned:

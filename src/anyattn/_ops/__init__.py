@@ -1,0 +1,36 @@
+"""Autograd, written once for all backends: `eager` for real tensors, `traced` for tracers such as torch.compile."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+from .. import _dispatch
+from .._features.sequences import is_compiling
+from .._problem import Call
+from . import eager, traced
+
+_dispatch_modes = torch._C._len_torch_dispatch_stack
+
+
+def attend(call: Call, forced: str | None, return_lse: bool) -> tuple[Tensor, Tensor | None]:
+    """The output `[batch, rows, heads, value_dim]` and, if asked for, the LSE `[batch, heads, rows]`."""
+    if is_compiling():
+        if traced.takes(call):
+            return traced.attend(call, forced, return_lse)
+        return torch.compiler.disable(_attend_now)(call, forced, return_lse)
+    # Fake tensors, make_fx and selective checkpointing must see one operator, not the kernels behind it.
+    if _dispatch_modes() and traced.takes(call):
+        return traced.attend(call, forced, return_lse)
+    return _attend_now(call, forced, return_lse)
+
+
+def _attend_now(call: Call, forced: str | None, return_lse: bool) -> tuple[Tensor, Tensor | None]:
+    q, k, v, bias, sinks = call.q, call.k, call.v, call.bias, call.sinks
+    learned = (bias is not None and bias.requires_grad) or (sinks is not None and sinks.requires_grad)
+    wanted = torch.is_grad_enabled() and (q.requires_grad or k.requires_grad or v.requires_grad or learned)
+    if wanted or forward_ad._current_level >= 0:  # in forward mode it raises, where a kernel would drop the tangents
+        return eager.Attention.apply(q, k, v, bias, sinks, (call, forced, return_lse))
+    out, stats = _dispatch.forward(call, forced)
+    return out, stats.sum(0) if return_lse else None
