@@ -1,0 +1,123 @@
+// The forward pass at head dims up to 256.
+//
+// A block owns 64 queries for each of its WARPGROUPS and streams BLOCK_KV keys at a time, from the last to the first.
+// One more warpgroup holds the scheduler, the loader and two warps that fill idle rows. A computing warpgroup starts
+// S = Q K' of one block together with O += P V of the block before, and takes S's exponentials under the latter.
+#include "forward.cuh"
+
+constexpr int BLOCK_Q = 64 * WARPGROUPS, Q_STEPS = ceil_div(DIM, 16);
+
+struct Shared {
+  Ring<Tile<BLOCK_Q, DIM>, Q_STAGES> q;
+  Ring<Tile<BLOCK_KV, DIM>, STAGES> k;
+  Ring<Tile<BLOCK_KV, VALUE_DIM>, STAGES> v;
+  Gate<Q_STAGES> q_gate;
+  Gate<STAGES> k_gate, v_gate;
+  Queue<Work> queue;
+};
+
+template <class Buffers, class Barriers>
+DEVICE void fill(Buffers& ring, Barriers& gate, unsigned use, const Source& source, const Tokens& from, int row) {
+  ring[use].load(source, gate.await_empty(use).expect(sizeof(ring[use])), from, row);
+}
+
+DEVICE void load(const Forward& call, Shared& shared) {
+  call.q.prefetch_map(), call.k.prefetch_map(), call.v.prefetch_map();
+  for (unsigned number = 0, use = 0;; number++) {
+    const Work work = shared.queue.get(number);
+    if (work.blocks == 0) return;
+    const Tokens keys = work.sequence.keys(work.head / call.layout.group);
+    int column = work.column + (work.blocks - 1) * BLOCK_KV;
+    if (work.blocks <= 2) shared.queue.ask();
+    fill(shared.k, shared.k_gate, use, call.k, keys, column);
+    fill(shared.q, shared.q_gate, number, call.q, work.sequence.queries(work.head), work.row);
+    NO_UNROLL for (int left = work.blocks - 1; left >= 0; left--, use++, column -= BLOCK_KV) {
+      if (left > 0) fill(shared.k, shared.k_gate, use + 1, call.k, keys, column - BLOCK_KV);
+      if (left == 2) shared.queue.ask();
+      fill(shared.v, shared.v_gate, use, call.v, keys, column);
+    }
+  }
+}
+
+DEVICE void compute(const Forward& call, Shared& shared, int group) {
+  const Turns<WARPGROUPS, TAKE_TURNS> turns(group);
+  for (unsigned number = 0, use = 0;; number++, use++) {
+    const Work& work = shared.queue.get(number);
+    const int blocks = uniform(work.blocks);
+    if (blocks == 0) return;
+    const Band band = work.sequence.band;
+    const int row = work.row + 64 * group;
+    int column = work.column + (blocks - 1) * BLOCK_KV;
+
+    float out[round_up(VALUE_DIM, 16) / 2], s[BLOCK_KV / 2];
+    Pair p[BLOCK_KV / 4], q[4 * Q_STEPS];
+    OnlineSoftmax softmax;
+    const auto start_scores = [&](unsigned use) {
+      if constexpr (Q_IN_REGISTERS) start_product(s, q, shared.k[use].by_columns(), false);
+      else start_product<Q_STEPS>(s, shared.q[number].by_columns(64 * group), shared.k[use].by_columns(), false);
+    };
+    const auto weigh_scores = [&](unsigned use, bool is_last) {
+      shared.k_gate.release(use);
+      if (Q_IN_REGISTERS ? false : is_last) shared.q_gate.release(number);
+      call.scores.cap(s);
+      hide(s, band, row, column);
+      return softmax.advance(s, call.scores);
+    };
+
+    shared.q_gate.await_full(number);
+    if constexpr (Q_IN_REGISTERS) shared.q[number].read(q, 64 * group);
+    shared.k_gate.await_full(use);
+    start_scores(use);
+    clear(out);
+    await_products<0>(s);
+    if constexpr (Q_IN_REGISTERS) shared.q_gate.release(number);
+    weigh_scores(use, blocks == 1);
+    pack(p, s);
+
+    NO_UNROLL for (int left = blocks - 1; left > 0; left--, use++) {
+      column -= BLOCK_KV;
+      shared.k_gate.await_full(use + 1);
+      turns.take();
+      start_scores(use + 1);
+      shared.v_gate.await_full(use);
+      start_product(out, p, shared.v[use].by_rows(), true);
+      turns.pass();
+      await_products<1>(s);
+      const bool grew = weigh_scores(use + 1, left == 1);
+      pin(s);
+      await_products<0>(out);
+      shared.v_gate.release(use);
+      pack(p, s);
+      if (grew) scale_rows(out, softmax.factor);
+      pin(out);
+    }
+
+    shared.v_gate.await_full(use);
+    start_product(out, p, shared.v[use].by_rows(), true);
+    const Tokens queries = work.sequence.queries(work.head);
+    shared.queue.release(number);
+    call.finish(softmax, queries, row);
+    await_products<0>(out);
+    shared.v_gate.release(use);
+    call.out.store(out, softmax.factor, call.layout.q, queries, row);
+  }
+}
+
+extern "C" __global__ void __launch_bounds__(128 * WARPGROUPS + 128, 1) forward(const __grid_constant__ Forward call) {
+  Shared& shared = shared_memory<Shared>();
+  if (threadIdx.x == 0) {
+    shared.q_gate.init(WARPGROUPS), shared.k_gate.init(WARPGROUPS), shared.v_gate.init(WARPGROUPS);
+    shared.queue.init(4 * WARPGROUPS);
+  }
+  __syncthreads();
+  const int warp = uniform(threadIdx.x / 32);
+  if (warp < 4) {
+    shrink_registers<WARPGROUPS == 2 ? 40 : 32>();
+    if (warp == 0) call.schedule.run<false, BLOCK_Q, BLOCK_KV>(call.layout, shared.queue);
+    else if (warp > 1) call.fill_idle_rows(warp - 2);
+    else if (elected()) load(call, shared);
+  } else {
+    grow_registers<WARPGROUPS == 2 ? 232 : 160>();
+    compute(call, shared, warp / 4 - 1);
+  }
+}

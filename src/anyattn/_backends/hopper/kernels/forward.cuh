@@ -1,0 +1,39 @@
+// What the two forward kernels share: their parameters, and how a row ends.
+#pragma once
+#include "mask.cuh"
+#include "schedule.cuh"
+#include "softmax.cuh"
+#include "store.cuh"
+
+struct Forward {
+  Source q, k, v;
+  Layout layout;
+  Scores scores;
+  Schedule schedule;
+  Target<VALUE_DIM> out;
+  float *shift, *log_sum;
+  const float* sinks;  // may be null
+
+  // Writes the statistics of a warpgroup's rows, from this one on, and leaves their normalisers in `softmax.factor`.
+  DEVICE void finish(OnlineSoftmax& softmax, const Tokens& queries, int row) const {
+    UNROLL for (int half = 0; half < 2; half++) {
+      const float2 stats = softmax.finish(half, scores, sinks ? sinks + queries.head : nullptr);
+      const int own_row = row + thread_row() + 8 * half;
+      const Offset at = layout.q.head_major(queries.batch, queries.start + own_row, queries.head);
+      if (lane() % 4 == 0 && own_row < queries.length) shift[at] = stats.x, log_sum[at] = stats.y;
+    }
+  }
+
+  // Padding, and queries that see no key. Run by two spare warps of each block, numbered 0 and 1.
+  DEVICE void fill_idle_rows(int warp) const {
+    layout.for_idle_tokens<false>(2 * blockIdx.x + warp, 2 * gridDim.x, [&](int batch, int token, bool is_padding) {
+      out.clear(layout.q, batch, token);
+      NO_UNROLL for (int head = lane(); head < layout.q.heads; head += 32) {
+        const Offset at = layout.q.head_major(batch, token, head);
+        const bool has_sink = sinks && !is_padding && sinks[head] != -INFINITY;
+        shift[at] = has_sink ? sinks[head] : 0;
+        log_sum[at] = has_sink ? 0 : -INFINITY;
+      }
+    });
+  }
+};

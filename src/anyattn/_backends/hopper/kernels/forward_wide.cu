@@ -1,0 +1,176 @@
+// The forward pass at head dims up to 512.
+//
+// 64 rows of such an output take the registers of two warpgroups, so the work is split by role: one warpgroup computes
+// S = Q K' and its exponentials for 128 keys at a time and leaves P in shared memory; two add P V to their halves of O.
+// A cluster of two blocks owns 128 queries, and each block loads half of K and V for both.
+//
+// K and V pass through the same eight slots, in the order K0 K1 V0 K2 V1 ..., on from one tile to the next. That
+// order puts the product with V of one block under the exponentials of the next.
+#include "forward.cuh"
+
+constexpr int BLOCK_KV = 128, SLOTS = 8, K_PANELS = ceil_div(DIM, 64), HALF = round_up(VALUE_DIM, 128) / 2;
+
+union Slot {
+  Tile<BLOCK_KV, 64> k;  // slot i: all keys, panel i
+  Tile<32, HALF> v;      // slot i: quarter i / 2 of the keys, half i % 2 of the columns
+};
+
+// What the scoring warpgroup hands over with a block of P.
+struct Factors {
+  float earlier[64];  // for what was summed before this block
+  float final[64];    // the normaliser, with a tile's last block
+};
+
+struct Shared {
+  Tile<64, 64> q[K_PANELS];
+  Slot slots[SLOTS];
+  Ring<BlockTile<64, BLOCK_KV>, 2> p;
+  Ring<Factors, 2> factors;
+  Gate<1> k_gates[SLOTS], v_gates[SLOTS];
+  Gate<2> p_gate;
+  Queue<Work, 2> queue;
+};
+
+DEVICE int block_rank() { return blockIdx.x % 2; }
+
+// Both blocks write to a slot, so both must learn that it is free.
+DEVICE void release_slot(Gate<1>& gate) {
+  if (threadIdx.x % 128 < 2) gate.empty[0].arrive_in_block(threadIdx.x % 2);
+}
+
+// Before block `use` of K come `use - 1` blocks of V. A panel of Q is free when that of the K before is.
+DEVICE void load_keys(const Forward& call, Shared& shared, unsigned use, const Work& work, int column, bool with_q) {
+  NO_UNROLL for (int i = 0; i < K_PANELS; i++) {
+    if (use > 0) shared.v_gates[i].await_empty(use - 1);
+    Barrier& full = shared.k_gates[i].await_empty(use).expect(sizeof(Slot::k) + with_q * sizeof(shared.q[0]));
+    const Tokens keys = work.sequence.keys(work.head / call.layout.group);
+    call.k.copy<true>(shared.slots[i].k.panels[0][64 * block_rank()], full, keys, column + 64 * block_rank(), 64 * i);
+    if (with_q) shared.q[i].load(call.q, full, work.sequence.queries(work.head), work.row + 64 * block_rank(), 64 * i);
+  }
+}
+
+DEVICE void load_values(const Forward& call, Shared& shared, unsigned use, unsigned k_uses, const Tokens& keys,
+                        int column) {
+  NO_UNROLL for (int i = 0; i < SLOTS; i++) {
+    if (i < K_PANELS) shared.k_gates[i].await_empty(k_uses);
+    Barrier& full = shared.v_gates[i].await_empty(use).expect(sizeof(Slot::v));
+    NO_UNROLL for (int panel = block_rank(); panel < HALF / 64; panel += 2)
+      call.v.copy<true>(shared.slots[i].v.panels[panel], full, keys, column + i / 2 * 32, i % 2 * HALF + 64 * panel);
+  }
+}
+
+DEVICE void load(const Forward& call, Shared& shared) {
+  call.q.prefetch_map(), call.k.prefetch_map(), call.v.prefetch_map();
+  Tokens waiting;  // the block whose V is still to come
+  int waiting_column;
+  for (unsigned number = 0, use = 0;; number++) {
+    const Work& work = shared.queue.get(number);
+    if (work.blocks == 0) {
+      if (use > 0) load_values(call, shared, use - 1, use, waiting, waiting_column);
+      return;
+    }
+    NO_UNROLL for (int left = work.blocks - 1; left >= 0; left--, use++) {
+      const int column = work.column + left * BLOCK_KV;
+      if (left == 0) shared.queue.ask();
+      load_keys(call, shared, use, work, column, left == work.blocks - 1);
+      if (use > 0) load_values(call, shared, use - 1, use + 1, waiting, waiting_column);
+      waiting = work.sequence.keys(work.head / call.layout.group), waiting_column = column;
+    }
+  }
+}
+
+DEVICE void score(const Forward& call, Shared& shared) {
+  for (unsigned number = 0, use = 0;; number++) {
+    const Work& work = shared.queue.get(number);
+    const int blocks = uniform(work.blocks);
+    if (blocks == 0) return;
+    const Band band = work.sequence.band;
+    const int row = work.row + 64 * block_rank(), first_column = work.column;
+    OnlineSoftmax softmax;
+    NO_UNROLL for (int left = blocks - 1; left >= 0; left--, use++) {
+      float s[BLOCK_KV / 2];
+      UNROLL for (int i = 0; i < K_PANELS; i++) {
+        shared.k_gates[i].await_full(use);
+        start_product<4>(s, shared.q[i].by_columns(), shared.slots[i].k.by_columns(), i > 0);
+        if (i > 0) await_products<1>(), release_slot(shared.k_gates[i - 1]);
+      }
+      await_products<0>(s);
+      release_slot(shared.k_gates[K_PANELS - 1]);
+
+      call.scores.cap(s);
+      hide(s, band, row, first_column + left * BLOCK_KV);
+      const bool grew = softmax.advance(s, call.scores) && left < blocks - 1;
+      Pair p[BLOCK_KV / 4];
+      pack(p, s);
+
+      Barrier& full = shared.p_gate.await_empty(use);
+      shared.p[use].write(p);
+      Factors& factors = shared.factors[use];
+      const bool writes = lane() % 4 == 0;
+      UNROLL for (int half = 0; half < 2; half++)
+        if (writes) factors.earlier[thread_row() + 8 * half] = grew ? softmax.factor[half] : 1;
+      if (left == 0) {
+        call.finish(softmax, work.sequence.queries(work.head), row);
+        UNROLL for (int half = 0; half < 2; half++)
+          if (writes) factors.final[thread_row() + 8 * half] = softmax.factor[half];
+      }
+      full.arrive_as_warp();
+    }
+    shared.queue.release(number);
+  }
+}
+
+DEVICE void accumulate(const Forward& call, Shared& shared, int half) {
+  for (unsigned number = 0, use = 0;; number++) {
+    const Work& work = shared.queue.get(number);
+    const int blocks = uniform(work.blocks);
+    if (blocks == 0) return;
+    float out[HALF / 2], factor[2];
+    clear(out);
+    NO_UNROLL for (int left = blocks - 1; left >= 0; left--, use++) {
+      shared.p_gate.await_full(use);
+      const Factors& factors = shared.factors[use];
+      factor[0] = factors.earlier[thread_row()], factor[1] = factors.earlier[thread_row() + 8];
+      if (__any_sync(WARP, factor[0] != 1 || factor[1] != 1)) scale_rows(out, factor);
+      pin(out);
+      UNROLL for (int quarter = 0; quarter < 4; quarter++) {
+        const int i = 2 * quarter + half;
+        shared.v_gates[i].await_full(use);
+        start_product<2>(out, shared.p[use].by_columns(32 * quarter), shared.slots[i].v.by_rows(), true);
+        await_products<0>();
+        release_slot(shared.v_gates[i]);
+      }
+      pin(out);
+      if (left == 0) factor[0] = factors.final[thread_row()], factor[1] = factors.final[thread_row() + 8];
+      shared.p_gate.empty[use % 2].arrive_as_warp();
+    }
+    const int row = work.row + 64 * block_rank();
+    call.out.store(out, factor, call.layout.q, work.sequence.queries(work.head), row, half * HALF);
+    shared.queue.release(number);
+  }
+}
+
+extern "C" __global__ void __cluster_dims__(2, 1, 1) __launch_bounds__(512, 1)
+    forward_wide(const __grid_constant__ Forward call) {
+  Shared& shared = shared_memory<Shared>();
+  if (threadIdx.x == 0) {
+    for (int i = 0; i < SLOTS; i++) shared.k_gates[i].init(2), shared.v_gates[i].init(2);
+    shared.p_gate.init(8, 4);
+    shared.queue.init(12);
+  }
+  cluster_sync();
+  const int warp = uniform(threadIdx.x / 32);
+  if (warp < 4) {
+    shrink_registers<32>();
+    if (warp > 1) call.fill_idle_rows(warp - 2);
+    else if (warp == 0 && block_rank() == 0) call.schedule.run<false, 128, BLOCK_KV>(call.layout, shared.queue);
+    else if (warp == 1 && elected()) load(call, shared);
+    __syncwarp();
+    cluster_sync();  // a block's shared memory must outlive the other's last signal
+  } else {
+    grow_registers<160>();
+    if (warp < 8) score(call, shared);
+    else accumulate(call, shared, warp / 4 - 2);
+    cluster_sync();
+  }
+}

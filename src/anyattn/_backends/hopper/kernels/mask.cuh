@@ -1,0 +1,24 @@
+// Hides the scores outside a band. Only a tile that crosses an edge pays for it.
+#pragma once
+#include "sequences.cuh"
+
+// The warpgroup's accumulator starts at this row and column of the band. Rows past the band's end are hidden only
+// with WHOLE_ROWS: most kernels never use them.
+template <bool WHOLE_ROWS = false, int N>
+DEVICE void hide(float (&s)[N], const Band& band, int row, int column) {
+  const int own_row = row + thread_row(), own_column = column + thread_column();
+  if (column + 2 * N > min(band.columns, row + band.high + 1) || (WHOLE_ROWS && row + 64 > band.rows)) {
+    int last[2];
+    UNROLL for (int half = 0; half < 2; half++) {
+      last[half] = min(band.columns - 1, own_row + 8 * half + band.high) - own_column;
+      if (WHOLE_ROWS && own_row + 8 * half >= band.rows) last[half] = -1;
+    }
+    UNROLL for (int i = 0; i < N; i++)
+      if (column_of(i) > last[half_of(i)]) s[i] = -INFINITY;
+  }
+  if (column < row + 63 + band.low) {
+    const int first = own_row + band.low - own_column;
+    UNROLL for (int i = 0; i < N; i++)
+      if (column_of(i) - 8 * half_of(i) < first) s[i] = -INFINITY;
+  }
+}

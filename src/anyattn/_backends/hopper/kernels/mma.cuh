@@ -1,0 +1,72 @@
+// Asynchronous matrix products of one warpgroup.
+//
+// An accumulator of 64 rows and W columns is `float[W / 2]` in each thread. Element i lies in row
+// `thread_row() + 8 * half_of(i)` and column `thread_column() + column_of(i)`. Packed into `Pair[W / 4]`, the same
+// order is a left operand.
+#pragma once
+#include "wgmma.cuh"
+
+DEVICE int thread_row() { return threadIdx.x % 128 / 32 * 16 + lane() / 4; }
+DEVICE int thread_column() { return lane() % 4 * 2; }
+constexpr int half_of(int i) { return i / 2 % 2; }
+constexpr int column_of(int i) { return i / 4 * 8 + i % 2; }
+
+// A matrix in shared memory as the tensor cores address it. A step is 16 along the summed dimension: STEP bytes,
+// and JUMP bytes for four of them.
+template <bool SUMS_ROWS, bool SWIZZLED, int LEADING, int STRIDE, int STEP, int JUMP = 4 * STEP>
+struct Operand {
+  static constexpr int TRANSPOSED = SUMS_ROWS, HIGH = STRIDE / 16 | SWIZZLED << 30;
+  static constexpr unsigned low(int k) { return (k / 4 * JUMP + k % 4 * STEP) / 16 + (LEADING / 16 << 16); }
+  unsigned base;
+  DEVICE Operand(const void* start) : base((shared_address(start) & 0x3ffff) / 16) {}
+};
+
+// Keeps the compiler from moving work on these registers across an issue or a wait.
+template <int N>
+DEVICE void pin(float (&x)[N]) {
+  UNROLL for (int i = 0; i < N; i++) asm volatile("" : "+f"(x[i])::"memory");
+}
+
+template <int N>
+DEVICE void pin(Pair (&x)[N]) {
+  UNROLL for (int i = 0; i < N; i++) asm volatile("" : "+r"(x[i])::"memory");
+}
+
+// Starts d = a b, or d += a b, over STEPS steps.
+template <int STEPS, int N, class A, class B>
+DEVICE void start_product(float (&d)[N], A a, B b, bool add) {
+  asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
+  UNROLL for (int k = 0; k < STEPS; k++) Wgmma<2 * N>::issue(d, a, b, k, add || k > 0);
+  asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
+}
+
+template <int N, int PAIRS, class B>
+DEVICE void start_product(float (&d)[N], Pair (&a)[PAIRS], B b, bool add) {
+  pin(a);
+  asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
+  UNROLL for (int k = 0; k < PAIRS / 4; k++) Wgmma<2 * N>::issue_from_registers(d, a, b, k, add || k > 0);
+  asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
+}
+
+// Waits until only the latest RUNNING products are unfinished; the named accumulators may then be read.
+template <int RUNNING, class... Accumulators>
+DEVICE void await_products(Accumulators&... finished) {
+  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(RUNNING) : "memory");
+  (pin(finished), ...);
+}
+
+template <int N>
+DEVICE void clear(float (&d)[N]) {
+  UNROLL for (int i = 0; i < N; i++) d[i] = 0;
+  pin(d);
+}
+
+template <int N>
+DEVICE void scale_rows(float (&d)[N], const float (&factor)[2]) {
+  UNROLL for (int i = 0; i < N; i++) d[i] *= factor[half_of(i)];
+}
+
+template <int N>
+DEVICE void pack(Pair (&to)[N], const float (&from)[2 * N]) {
+  UNROLL for (int i = 0; i < N; i++) to[i] = pack(from[2 * i], from[2 * i + 1]);
+}

@@ -1,0 +1,147 @@
+// How warps wait for each other.
+#pragma once
+#include "ptx.cuh"
+
+// With WATCHDOG, a wait that would hang the card traps instead.
+template <class Condition>
+DEVICE void spin_until(Condition holds) {
+#if WATCHDOG
+  for (const long long start = clock64(); !holds();)
+    if (clock64() - start > 4000000000) __trap();
+#else
+  while (!holds()) {}
+#endif
+}
+
+struct Barrier {
+  unsigned long long state;
+
+  DEVICE unsigned address() const { return shared_address(this); }
+
+  DEVICE void init(int arrivals) {
+    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(address()), "r"(arrivals) : "memory");
+  }
+
+  DEVICE void arrive() { asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address()) : "memory"); }
+
+  DEVICE void arrive_in_block(int rank) {
+    asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(cluster_address(this, rank)) : "memory");
+  }
+
+  // One arrival for the whole warp, after all that its lanes did.
+  DEVICE void arrive_as_warp() {
+    __syncwarp();
+    if (lane() == 0) arrive();
+  }
+
+  // Arrives, and holds the phase open until copies have brought that many bytes.
+  DEVICE Barrier& expect(int bytes) {
+    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address()), "r"(bytes) : "memory");
+    return *this;
+  }
+
+  // Phases count from 0. Phase -1 has ended from the start.
+  DEVICE void await(unsigned phase) {
+    spin_until([&] {
+      unsigned ended;
+      asm volatile("{.reg .pred p; mbarrier.try_wait.parity.shared::cta.b64 p, [%1], %2; selp.u32 %0, 1, 0, p;}"
+                   : "=r"(ended) : "r"(address()), "r"(phase & 1) : "memory");
+      return ended;
+    });
+  }
+};
+
+// A ring of buffers that a loader fills and warpgroups drain. Both sides number the uses from 0.
+template <class Buffer, int STAGES>
+struct Ring {
+  Buffer buffers[STAGES];
+  DEVICE Buffer& operator[](unsigned use) { return buffers[use % STAGES]; }
+};
+
+// The barriers of a ring. They are kept apart from it because buffers are aligned to 1024 bytes.
+template <int STAGES>
+struct Gate {
+  Barrier full[STAGES], empty[STAGES];
+
+  DEVICE void init(int warpgroups, int fillers = 1) {
+    for (int stage = 0; stage < STAGES; stage++) full[stage].init(fillers), empty[stage].init(warpgroups);
+  }
+
+  DEVICE Barrier& await_empty(unsigned use) {
+    empty[use % STAGES].await(use / STAGES - 1);
+    return full[use % STAGES];
+  }
+
+  DEVICE void await_full(unsigned use) { full[use % STAGES].await(use / STAGES); }
+
+  // After the products that read the buffer have finished. They finish for a whole warpgroup at once.
+  DEVICE void release(unsigned use) {
+    if (threadIdx.x % 128 == 0) empty[use % STAGES].arrive();
+  }
+};
+
+// Hands items of work from the scheduler, in block 0 of a cluster, to the other warps of all its blocks.
+// The scheduler claims an item only once the loader asks, so that no block sits on work that another could start.
+template <class Item, int BLOCKS = 1>
+struct Queue {
+  static constexpr int SLOTS = 4, WORDS = sizeof(Item) / 4;
+  alignas(16) Item items[SLOTS];
+  Barrier full[SLOTS], empty[SLOTS], asked;
+
+  DEVICE void init(int releases) {
+    for (int slot = 0; slot < SLOTS; slot++) full[slot].init(1), empty[slot].init(releases * BLOCKS);
+    asked.init(1);
+  }
+
+  DEVICE void ask() { asked.arrive(); }
+  DEVICE void await_request(unsigned number) { asked.await(number - 1); }
+
+  // The whole warp calls this, and lane `owner` holds the item.
+  DEVICE void put(unsigned number, const Item& item, int owner) {
+    const int slot = number % SLOTS;
+    empty[slot].await(number / SLOTS - 1);
+    if (lane() != owner) return;
+    items[slot] = item;
+    if constexpr (BLOCKS > 1) {
+      static_assert(sizeof(Item) % 16 == 0);
+      publish_shared();
+      for (int rank = 1; rank < BLOCKS; rank++)
+        asm volatile("mbarrier.arrive.expect_tx.shared::cluster.b64 _, [%2], %3;"
+                     "cp.async.bulk.shared::cluster.shared::cta.mbarrier::complete_tx::bytes [%0], [%1], %3, [%2];"
+                     ::"r"(cluster_address(items + slot, rank)), "r"(shared_address(items + slot)),
+                     "r"(cluster_address(full + slot, rank)), "n"(WORDS * 4) : "memory");
+    }
+    full[slot].arrive();
+  }
+
+  DEVICE const Item& get(unsigned number) {
+    full[number % SLOTS].await(number / SLOTS);
+    return items[number % SLOTS];
+  }
+
+  // Each computing warp, once it is done with the item. The loader is done before them.
+  DEVICE void release(unsigned number) {
+    __syncwarp();
+    if (lane() != 0) return;
+    if constexpr (BLOCKS > 1) empty[number % SLOTS].arrive_in_block(0);
+    else empty[number % SLOTS].arrive();
+  }
+};
+
+// Warpgroups take turns to issue their products, so that one's exponentials run under another's products.
+template <int WARPGROUPS, bool ENABLED>
+struct Turns {
+  int group;
+
+  DEVICE Turns(int group) : group(group) {
+    if (group == WARPGROUPS - 1) pass();
+  }
+
+  DEVICE void take() const {
+    if (ENABLED) asm volatile("bar.sync %0, 256;" ::"r"(1 + group) : "memory");
+  }
+
+  DEVICE void pass() const {
+    if (ENABLED) asm volatile("bar.arrive %0, 256;" ::"r"(1 + (group + 1) % WARPGROUPS) : "memory");
+  }
+};

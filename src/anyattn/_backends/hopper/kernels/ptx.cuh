@@ -1,0 +1,121 @@
+// Scalar and warp-level instructions. NVRTC gets no CUDA headers, so 16-bit floats travel as bits.
+// Every kernel is compiled with FLOAT16 (else bfloat16), DIM and VALUE_DIM (multiples of 8) and SOFTCAP.
+#pragma once
+
+#define DEVICE __device__ __forceinline__
+#define UNROLL _Pragma("unroll")
+#define NO_UNROLL _Pragma("unroll 1")
+#define INFINITY __int_as_float(0x7f800000)
+
+#if FLOAT16
+#define ELEMENT "f16"
+#else
+#define ELEMENT "bf16"
+#endif
+
+using Element = unsigned short;
+using Pair = unsigned;  // two elements, the first in the low half
+using Offset = long long;
+
+constexpr float LOG2E = 1.4426950408889634f;
+constexpr unsigned WARP = 0xffffffff;
+
+constexpr int ceil_div(int a, int b) { return (a + b - 1) / b; }
+constexpr int round_up(int a, int b) { return ceil_div(a, b) * b; }
+DEVICE int clamp(int x, int low, int high) { return min(max(x, low), high); }
+
+DEVICE int lane() { return threadIdx.x % 32; }
+
+// Tells the compiler that a warp's lanes agree, so that what follows from the value stays in uniform registers.
+DEVICE int uniform(int x) { return __shfl_sync(WARP, x, 0); }
+
+// True in one lane of the warp.
+DEVICE bool elected() {
+  unsigned chosen;
+  asm volatile("{.reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p;}" : "=r"(chosen));
+  return chosen;
+}
+
+// The sum of x over this lane and those below it.
+DEVICE int running_sum(int x) {
+  UNROLL for (int distance = 1; distance < 32; distance *= 2) {
+    const int below = __shfl_up_sync(WARP, x, distance);
+    if (lane() >= distance) x += below;
+  }
+  return x;
+}
+
+// A quad is the four lanes that share a row of an accumulator.
+DEVICE float quad_max(float x) {
+  x = fmaxf(x, __shfl_xor_sync(WARP, x, 1));
+  return fmaxf(x, __shfl_xor_sync(WARP, x, 2));
+}
+
+DEVICE float quad_sum(float x) {
+  x += __shfl_xor_sync(WARP, x, 1);
+  return x + __shfl_xor_sync(WARP, x, 2);
+}
+
+DEVICE float fast_exp2(float x) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+DEVICE float fast_tanh(float x) {
+  asm("tanh.approx.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+DEVICE Pair pack(float first, float second) {
+  Pair pair;
+  asm("cvt.rn." ELEMENT "x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(second), "f"(first));
+  return pair;
+}
+
+DEVICE float2 unpack(Pair pair) {
+#if FLOAT16
+  float2 x;
+  asm("{.reg .f16 a, b; mov.b32 {a, b}, %2; cvt.f32.f16 %0, a; cvt.f32.f16 %1, b;}" : "=f"(x.x), "=f"(x.y) : "r"(pair));
+  return x;
+#else
+  return {__uint_as_float(pair << 16), __uint_as_float(pair & 0xffff0000)};
+#endif
+}
+
+DEVICE unsigned shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
+
+template <class Shared>
+DEVICE Shared& shared_memory() {
+  static_assert(sizeof(Shared) <= 227 * 1024, "the tiles do not fit shared memory");
+  extern __shared__ __align__(1024) char dynamic_shared[];
+  return *reinterpret_cast<Shared*>(dynamic_shared);
+}
+
+// Makes this thread's writes to shared memory visible to the tensor cores and the copy engine.
+DEVICE void publish_shared() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
+DEVICE unsigned load_acquire(const unsigned* from) {
+  unsigned x;
+  asm volatile("ld.acquire.gpu.global.u32 %0, [%1];" : "=r"(x) : "l"(from) : "memory");
+  return x;
+}
+
+// Warpgroups that only move data hand their registers to those that compute.
+template <int REGISTERS>
+DEVICE void shrink_registers() {
+  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(REGISTERS));
+}
+
+template <int REGISTERS>
+DEVICE void grow_registers() {
+  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(REGISTERS));
+}
+
+DEVICE void cluster_sync() { asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory"); }
+
+// The address that `pointer` has in block `rank` of this cluster.
+DEVICE unsigned cluster_address(const void* pointer, int rank) {
+  unsigned address;
+  asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(address) : "r"(shared_address(pointer)), "r"(rank));
+  return address;
+}

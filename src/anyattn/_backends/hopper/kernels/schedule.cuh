@@ -1,0 +1,74 @@
+// Shares the tiles of a call among persistent blocks.
+//
+// Blocks draw tickets from one counter. Tickets run through the sequences, then through sections of heads whose
+// streamed operands fit the L2 cache together, then through a section's tiles from the longest to the shortest.
+#pragma once
+#include "sequences.cuh"
+
+struct alignas(16) Work {
+  Sequence sequence;
+  int head, row;       // the tile starts at this row of the band
+  int column, blocks;  // it streams this many blocks of the other side, from this column on; none ends the kernel
+};
+
+struct Schedule {
+  unsigned* tickets;  // zero before the kernel and after it
+  int heads;          // as the tiles count them
+  int sharers;        // how many of those heads stream the same operands
+  int cached_tokens;  // how many streamed tokens fit the cache
+  int unused;
+
+  DEVICE int draw() const { return uniform(lane() == 0 ? atomicAdd(tickets, 1) : 0); }
+
+  // Ticket `index` of a run of `units` heads with `tiles` tiles each -> (head, rank of the tile by length).
+  DEVICE int2 place(int index, int units, int tiles, int streamed, int workers) const {
+    const int section = min(ceil_div(units, sharers), max(1, cached_tokens / streamed)) * sharers;
+    // The last section must be large enough for its short tiles to even out the blocks.
+    const int last = min(units, max(section, ceil_div(2 * workers, tiles)));
+    const int from_end = units - 1 - index / tiles;
+    const int stop = from_end < last ? units : units - last - (from_end - last) / section * section;
+    const int start = max(0, stop - (from_end < last ? last : section));
+    index -= start * tiles;
+    return {start + index % (stop - start), index / (stop - start)};
+  }
+
+  // Run by one warp. A tile is ROWS queries that stream blocks of BLOCK keys, or with BY_KEYS the converse.
+  template <bool BY_KEYS, int ROWS, int BLOCK, int BLOCKS>
+  DEVICE void run(const Layout& layout, Queue<Work, BLOCKS>& queue) const {
+    // Sequences of one length form a single run, so that sections can span them.
+    const int runs = layout.plain ? 1 : layout.count, units = layout.plain ? layout.count * heads : heads;
+    const int workers = gridDim.x / BLOCKS;
+    int first_run = 0, first_ticket = 0;
+    for (unsigned number = 0;; number++) {
+      queue.await_request(number);
+      const int ticket = draw();
+      for (;; first_run += 32) {
+        if (first_run >= runs) {
+          if (lane() == 0 && ticket == first_ticket + workers - 1) *tickets = 0;
+          return queue.put(number, Work{}, 0);
+        }
+        Work work = {layout.sequence(min(first_run + lane(), runs - 1))};
+        const Band band = BY_KEYS ? work.sequence.band.transposed() : work.sequence.band;
+        const int tiles = first_run + lane() < runs ? ceil_div(band.rows, ROWS) : 0;
+        const int stop = first_ticket + running_sum(tiles * units);
+        const int owner = __ffs(__ballot_sync(WARP, ticket < stop)) - 1;
+        if (owner < 0) {
+          first_ticket = __shfl_sync(WARP, stop, 31);
+          continue;
+        }
+        if (lane() == owner) {
+          const int2 found = place(ticket - (stop - tiles * units), units, tiles, band.columns, workers);
+          if (layout.plain) work.sequence.batch = work.sequence.number = found.x / heads;
+          work.head = found.x % heads;
+          work.row = (BY_KEYS ? found.y : tiles - 1 - found.y) * ROWS;
+          // Blocks of queries keep to a grid, which their gradients' sums share. Blocks of keys start anywhere.
+          const Range seen = band.seen(work.row, ROWS);
+          work.column = BY_KEYS ? seen.start / BLOCK * BLOCK : seen.start;
+          work.blocks = ceil_div(seen.stop - work.column, BLOCK);
+        }
+        queue.put(number, work, owner);
+        break;
+      }
+    }
+  }
+};

@@ -1,0 +1,117 @@
+// Where the sequences lie, and which keys their queries see.
+#pragma once
+#include "tiles.cuh"
+
+struct Range {
+  int start, stop;
+};
+
+// A part of the scores. Row r sees the columns from r + low to r + high.
+struct Band {
+  int rows, columns, low, high;
+
+  DEVICE Band transposed() const { return {columns, rows, -high, -low}; }
+
+  // The columns that some of `count` rows from `row` on see.
+  DEVICE Range seen(int row, int count) const {
+    return {max(0, row + low), min(columns, min(row + count, rows) + high)};
+  }
+
+  // The same, in whole blocks.
+  DEVICE Range blocks_seen(int row, int count, int block) const {
+    const Range range = seen(row, count);
+    return {range.start / block, ceil_div(range.stop, block)};
+  }
+};
+
+// A sequence without the queries that see no key and the keys that no query sees, so no tile is ever empty.
+struct Sequence {
+  Band band;  // rows are queries
+  int q_start, kv_start, batch, number;
+
+  DEVICE Tokens queries(int head) const { return {q_start, band.rows, head, batch}; }
+  DEVICE Tokens keys(int head) const { return {kv_start, band.columns, head, batch}; }
+};
+
+// The tokens of q, or of k and v. `starts` and `used` may be null, and may hold anything.
+struct Side {
+  const int *starts, *used;
+  int size, heads;
+
+  DEVICE int start(int number) const { return starts ? clamp(starts[number], 0, size) : 0; }
+
+  DEVICE Range extent(int number, bool packed) const {
+    const int first = start(number), room = max(0, (packed ? start(number + 1) : size) - first);
+    return {first, first + (used ? clamp(used[number], 0, room) : room)};
+  }
+
+  // Where a token lies in a contiguous [batch, size, heads] and in a contiguous [batch, heads, size].
+  DEVICE Offset token_major(int batch, int token, int head) const { return ((Offset)batch * size + token) * heads + head; }
+  DEVICE Offset head_major(int batch, int token, int head) const { return ((Offset)batch * heads + head) * size + token; }
+};
+
+struct Layout {
+  Side q, kv;
+  int top_low, top_high, bottom_low, bottom_high;
+  int count, packed, group, plain;  // plain: every batch row is one whole sequence
+
+  DEVICE int batches() const { return packed ? 1 : count; }
+
+  DEVICE Sequence sequence(int number) const {
+    const Range queries = q.extent(number, packed), keys = kv.extent(number, packed);
+    const int q_len = queries.stop - queries.start, kv_len = keys.stop - keys.start;
+    const int low = clamp(max(top_low, bottom_low + kv_len - q_len), -q_len, kv_len);
+    const int high = clamp(min(top_high, bottom_high + kv_len - q_len), -q_len, kv_len);
+    const int q_skip = max(0, -high), kv_skip = max(0, low);
+    int rows = min(q_len, kv_len - low) - q_skip, columns = min(kv_len, q_len + high) - kv_skip;
+    if (low > high || rows <= 0 || columns <= 0) rows = columns = 0;
+    const Band band = {rows, columns, low + q_skip - kv_skip, high + q_skip - kv_skip};
+    return {band, queries.start + q_skip, keys.start + kv_skip, packed ? 0 : number, number};
+  }
+
+  // The last sequence whose `position` is at most x, or the first.
+  template <class Position>
+  DEVICE int search(int x, Position position) const {
+    int found = 0;
+    for (int stop = count; stop - found > 1;) {
+      const int middle = (found + stop) / 2;
+      if (position(middle) <= x) found = middle;
+      else stop = middle;
+    }
+    return found;
+  }
+
+  // Scratch memory gives each sequence whole slots of `unit` queries. This numbering needs no running sum, and
+  // leaves at most one slot unused for each sequence.
+  DEVICE int first_slot(int number, int unit) const {
+    return packed ? q.start(number) / unit + number : number * ceil_div(q.size, unit);
+  }
+
+  DEVICE int slots(int unit) const { return packed ? q.size / unit + count : count * ceil_div(q.size, unit); }
+
+  DEVICE int owner_of_slot(int slot, int unit) const {
+    return packed ? search(slot, [&](int number) { return first_slot(number, unit); }) : slot / ceil_div(q.size, unit);
+  }
+
+  // Calls visit(batch, token, is_padding) with a whole warp for each query, or key, that is in no tile.
+  // The work is shared by `warps` warps, of which this is number `warp`.
+  template <bool KEYS, class Visit>
+  DEVICE void for_idle_tokens(int warp, int warps, Visit visit) const {
+    const Side& side = KEYS ? kv : q;
+    if (plain && (KEYS ? sequence(0).band.columns : sequence(0).band.rows) == side.size) return;
+    const int runs = ceil_div(side.size, 32);
+    for (int run = warp; run < runs * batches(); run += warps) {
+      const int batch = run / runs, first = run % runs * 32, token = first + lane();
+      const int number = packed ? search(token, [&](int n) { return side.start(n); }) : batch;
+      const Range extent = side.extent(number, packed);
+      const unsigned padding = __ballot_sync(WARP, token < extent.start || token >= extent.stop);
+      const Sequence found = sequence(number);
+      const unsigned place = token - (KEYS ? found.kv_start : found.q_start);
+      unsigned idle = __ballot_sync(WARP, token < side.size && place >= (KEYS ? found.band.columns : found.band.rows));
+      NO_UNROLL for (; idle; idle &= idle - 1) {
+        const int i = __ffs(idle) - 1;
+        visit(batch, first + i, padding >> i & 1);
+      }
+    }
+  }
+};

@@ -1,0 +1,93 @@
+// From products q.k to probabilities: online in the forward pass, from the saved statistics in the backward.
+#pragma once
+#include "mma.cuh"
+
+// Above this size, in log2 units, one fused multiply-add no longer takes a row's maximum out of its scores exactly
+// enough, and a slower form takes over.
+constexpr float HUGE_SCORE = 2048;
+
+// A score is `scale * x`, where x is q.k, or with SOFTCAP tanh(squash * q.k). `scale` is positive.
+struct Scores {
+  float scale, scale_log2, squash;
+  float slack;  // how far x may pass a row's running maximum before the row is rescaled
+
+  template <int N>
+  DEVICE void cap(float (&s)[N]) const {
+    if (SOFTCAP) UNROLL for (int i = 0; i < N; i++) s[i] = fast_tanh(s[i] * squash);
+  }
+};
+
+// The two rows of each thread. Sums are partial until `finish`.
+struct OnlineSoftmax {
+  float row_max[2] = {-3e38f, -3e38f}, row_sum[2] = {0, 0}, offset[2] = {0, 0};
+  float factor[2];
+  bool huge = true;
+
+  // Turns x into weights. If it returns true, all that was summed before must be multiplied by `factor`.
+  template <int N>
+  DEVICE bool advance(float (&s)[N], const Scores& scores) {
+    float top[4] = {s[0], s[1], s[2], s[3]};
+    UNROLL for (int i = 4; i < N; i++) top[i % 4] = fmaxf(top[i % 4], s[i]);
+    const float tops[2] = {fmaxf(top[0], top[1]), fmaxf(top[2], top[3])};
+    const bool grew = __any_sync(WARP, fmaxf(tops[0] - row_max[0], tops[1] - row_max[1]) > scores.slack);
+    if (grew) {
+      UNROLL for (int half = 0; half < 2; half++) {
+        const float new_max = fmaxf(row_max[half], quad_max(tops[half]));
+        factor[half] = fast_exp2((row_max[half] - new_max) * scores.scale_log2);
+        row_max[half] = new_max;
+        row_sum[half] *= factor[half];
+        offset[half] = is_huge(half, scores) ? 0 : new_max * scores.scale_log2;
+      }
+      huge = __any_sync(WARP, is_huge(0, scores) || is_huge(1, scores));
+    }
+    if (huge) {
+      const float base[2] = {is_huge(0, scores) ? row_max[0] : 0, is_huge(1, scores) ? row_max[1] : 0};
+      UNROLL for (int i = 0; i < N; i++) s[i] -= base[half_of(i)];
+    }
+    UNROLL for (int i = 0; i < N; i++) s[i] = fast_exp2(fmaf(s[i], scores.scale_log2, -offset[half_of(i)]));
+    UNROLL for (int i = 0; i < N; i++) row_sum[half_of(i)] += s[i];
+    return grew;
+  }
+
+  // Sets `factor` to what normalises the output, and returns a row's statistics: its shift and the log of its sum.
+  DEVICE float2 finish(int half, const Scores& scores, const float* sink) {
+    float shift = __fmul_rn(row_max[half], scores.scale), sum = quad_sum(row_sum[half]), kept = 1;
+    if (sink) {
+      const float top = fmaxf(shift, *sink);
+      kept = __expf(shift - top);
+      sum = sum * kept + __expf(*sink - top);
+      shift = top;
+    }
+    factor[half] = sum == 0 ? 0 : __fdividef(kept, sum);
+    return {sum == 0 ? 0 : shift, __logf(sum)};
+  }
+
+ private:
+  DEVICE bool is_huge(int half, const Scores& scores) const {
+    return fabsf(row_max[half] * scores.scale_log2) > HUGE_SCORE;
+  }
+};
+
+// What the forward pass saved for each query, laid out [batch, heads, rows].
+struct Statistics {
+  const float *shift, *log_sum;
+  const float *lse_log2, *delta;  // from prepare.cu
+
+  // log2 of a probability. It holds at any size, since the largest score rounds as it did when it became the shift.
+  DEVICE float exact_exponent(float x, Offset query, const Scores& scores) const {
+    return fminf(__fmul_rn(x, scores.scale) - shift[query] - log_sum[query], 0) * LOG2E;
+  }
+};
+
+// Rebuilds the probabilities p from x, given their log2 as exponent(i), and the weights that turn dP - delta into
+// the gradient of q.k, short of a constant factor. Without SOFTCAP the two are the same.
+template <int N, class Exponent>
+DEVICE void rebuild(Pair (&p)[N], Pair (&weights)[N], const float (&x)[2 * N], Exponent exponent) {
+  UNROLL for (int i = 0; i < N; i++) {
+    const float a = x[2 * i], b = x[2 * i + 1];
+    const float first = fast_exp2(exponent(2 * i)), second = fast_exp2(exponent(2 * i + 1));
+    p[i] = pack(first, second);
+    // Saturation also gives a hidden score, which is -inf, the slope 0.
+    if (SOFTCAP) weights[i] = pack(first * __saturatef(1 - a * a), second * __saturatef(1 - b * b));
+  }
+}

@@ -1,0 +1,86 @@
+// Matrices in shared memory, and the copies that fill them.
+#pragma once
+#include "mma.cuh"
+#include "pipeline.cuh"
+
+// One head of one sequence.
+struct Tokens {
+  int start, length, head, batch;
+};
+
+// q, k, v or dO as the copy engine sees it: (column, row, end, head, batch), where a step in `row` and a step in
+// `end` are both one token. Rows are counted so that a sequence ends where the dimension does. The engine then reads
+// zeros past the sequence and past the head dim, whatever lies there.
+struct alignas(64) Source {
+  char map[128];
+  int tokens;
+
+  // Copies 64 columns of as many rows as the map was made for: to this block, or to both of a cluster.
+  template <bool BOTH = false>
+  DEVICE void copy(void* to, Barrier& barrier, const Tokens& from, int row, int column) const {
+#define COPY_BOX(SUFFIX, MASK)                                                                              \
+  asm volatile("cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes" SUFFIX         \
+               " [%0], [%1, {%3, %4, %5, %6, %7}], [%2]" MASK ";"                                           \
+               ::"r"(shared_address(to)), "l"(map), "r"(barrier.address()), "r"(column),                    \
+               "r"(tokens - from.length + row), "r"(from.start + from.length), "r"(from.head), "r"(from.batch), \
+               "h"((unsigned short)3) : "memory")
+    if constexpr (BOTH) COPY_BOX(".multicast::cluster", ", %8");
+    else COPY_BOX("", "");
+  }
+
+  DEVICE void prefetch_map() const { asm volatile("prefetch.tensormap [%0];" ::"l"(map) : "memory"); }
+};
+
+// Panels of 64 columns with the 128-byte swizzle, as the copy engine writes them.
+template <int ROWS, int COLUMNS>
+struct alignas(1024) Tile {
+  static constexpr int PANELS = ceil_div(COLUMNS, 64);
+  Element panels[PANELS][ROWS][64];
+
+  DEVICE void load(const Source& source, Barrier& barrier, const Tokens& from, int row, int column = 0) {
+    UNROLL for (int i = 0; i < PANELS; i++) source.copy(panels[i], barrier, from, row, column + 64 * i);
+  }
+
+  // For a product that sums over the columns, from this row on.
+  DEVICE Operand<false, true, 16, 1024, 32, ROWS * 128> by_columns(int row = 0) const { return panels[0][row]; }
+
+  // For a product that sums over the rows, from this panel on.
+  DEVICE Operand<true, true, ROWS * 128, 1024, 2048> by_rows(int panel = 0) const { return panels[panel]; }
+
+  // The 64 rows from this one on, as a warpgroup's left operand.
+  template <int N>
+  DEVICE void read(Pair (&to)[N], int row) const {
+    row += threadIdx.x % 128 / 32 * 16 + lane() % 16;
+    UNROLL for (int k = 0; k < N / 4; k++)
+      asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+                   : "=r"(to[4 * k]), "=r"(to[4 * k + 1]), "=r"(to[4 * k + 2]), "=r"(to[4 * k + 3])
+                   : "r"(shared_address(&panels[k / 4][row][((k % 4 * 2 + lane() / 16) ^ row % 8) * 8])) : "memory");
+  }
+};
+
+// Blocks of 8 x 8, each 128 contiguous bytes. One register of a warp's packed accumulator is one block.
+template <int ROWS, int COLUMNS>
+struct alignas(128) BlockTile {
+  Element blocks[COLUMNS / 8][ROWS][8];
+
+  DEVICE Operand<false, false, ROWS * 16, 128, ROWS * 32> by_columns(int column = 0) const {
+    return blocks[column / 8];
+  }
+
+  DEVICE Operand<true, false, 128, ROWS * 16, 256> by_rows(int column = 0) const { return blocks[column / 8]; }
+
+  // Writes a warpgroup's packed accumulator to shared memory, from this row on.
+  DEVICE void write(const Pair (&from)[COLUMNS / 4], int row = 0) {
+    const unsigned to = shared_address(blocks[lane() / 16][row + threadIdx.x % 128 / 32 * 16 + lane() % 16]);
+    UNROLL for (int k = 0; k < COLUMNS / 16; k++)
+      asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};"
+                   ::"r"(to + k * ROWS * 32), "r"(from[4 * k]), "r"(from[4 * k + 1]), "r"(from[4 * k + 2]),
+                   "r"(from[4 * k + 3]) : "memory");
+    publish_shared();
+  }
+
+  DEVICE void load(const BlockTile* from, Barrier& barrier) {
+    asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
+                 ::"r"(shared_address(this)), "l"(from), "n"(ROWS * COLUMNS * 2), "r"(barrier.address()) : "memory");
+  }
+};
