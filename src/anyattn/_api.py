@@ -72,7 +72,7 @@ def attention(  # type: ignore[misc]
         A contiguous tensor in q's layout with v's last dim, or that and the LSE.
     """
     if backend is not None:
-        _check_backend(backend)
+        check_backend(backend)
     call = normalise(q, k, v, causal, window, seqs, mask, bias, scale, softcap, alibi, sinks, dropout, deterministic)
     if call.dropout > 0:
         call = call._replace(seed=draw_seed(q.device))
@@ -96,7 +96,7 @@ def explain(
 
     `device` names a card, such as "v100" or "h100", to plan for in place of q's. Meta tensors will do then.
     """
-    _check_backend(backend)
+    check_backend(backend)
     if device is not None and device not in CARDS:
         raise ValueError(f"device is {device!r}; it must be one of {', '.join(CARDS)}")
     call = normalise(q, k, v, **options)
@@ -105,6 +105,6 @@ def explain(
     return select.plan(problem_of(call, facts, bias_needs_grad), backend)
 
 
-def _check_backend(backend: str | None) -> None:
+def check_backend(backend: str | None) -> None:
     if backend is not None and not (isinstance(backend, str) and backend in select.BACKENDS):
         raise ValueError(f"backend is {backend!r}; it must be None or one of {', '.join(select.BACKENDS)}")

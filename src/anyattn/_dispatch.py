@@ -10,7 +10,7 @@ from torch import Tensor
 from ._backends.base import Unavailable
 from ._device import describe
 from ._features.sequences import in_use
-from ._features.sinks import sink_gradient
+from ._features.statistics import sink_gradient
 from ._plan import select
 from ._problem import Call, Gradients, Result, Stage, Upstream, problem_of, stats_dtype
 

@@ -15,6 +15,11 @@ def draw_seed(device: torch.device) -> Tensor:
     return torch.randint(0, _LOW_32 + 1, (2,), dtype=torch.int64, device=device)
 
 
+def salted(seed: Tensor, salt: int) -> Tensor:
+    """Another seed for each salt, for launches that count their rows and columns from 0 again."""
+    return _mix(_mix(seed) + salt)
+
+
 def threshold(probability: float) -> int:
     """A score is kept when the top 24 bits of its hash are at least this."""
     return round(probability * (1 << 24))

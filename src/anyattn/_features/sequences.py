@@ -157,7 +157,7 @@ def check_placed(call: Call) -> None:
     """What `Sequences` could not check while a call was being traced."""
     for name, side, size in (("q", call.q_side, call.q.shape[1]), ("k", call.kv_side, call.columns)):
         if not side.plain and all(t is None or _readable(t) for t in (side.starts, side.used)):
-            _check_side(name, side, size)
+            check_side(name, side, size)
     if call.pages is not None and _readable(call.pages):
         _check_pages(call.pages, call.kv_side, call.k)
 
@@ -210,11 +210,11 @@ def _move(tensor: Tensor | None, device: torch.device) -> Tensor | None:
 def _place_side(name: str, side: Side, size: int, device: torch.device) -> Side:
     max_len = min(side.max_len, size)
     if not side.plain and all(t is None or _readable(t) for t in (side.starts, side.used)):
-        max_len = _check_side(name, side, size)
+        max_len = check_side(name, side, size)
     return Side(max_len, side.packed, _move(side.starts, device), _move(side.used, device))
 
 
-def _check_side(name: str, side: Side, size: int) -> int:
+def check_side(name: str, side: Side, size: int) -> int:
     """Raise unless the sequences fit `size` tokens; return the longest one's length."""
     starts = torch.zeros(1, dtype=torch.int64, device="cpu") if side.starts is None else side.starts.cpu().long()
     if starts.numel() and int(starts.max()) > size:

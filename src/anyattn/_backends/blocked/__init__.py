@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import torch
 
-from ..._features.sinks import add_sinks
+from ..._features.statistics import add_sinks
 from ..._problem import Call, Feature, Gradients, Problem, Result, Stage, Upstream, stats_dtype
 from ..base import Refusal, dtype_name
 from . import fused, unfused

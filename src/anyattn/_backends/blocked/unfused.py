@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ..._features import dropout
-from ..._features.sinks import add_sinks
+from ..._features.statistics import add_sinks
 from ..._problem import stats_dtype
 from .. import scratch
 from .groups import Given, Group
