@@ -1,0 +1,88 @@
+"""Trading tokens for heads: each rank attends over the whole row with its share of the heads, so any option works."""
+
+from __future__ import annotations
+
+import functools
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .. import _ops
+from .._features.arguments import broadcastable, float_tensor
+from .._features.sequences import Sequences
+from .._features.visibility import Mask, as_mask
+from .._normalise import normalise
+from .._problem import Call, Predicate
+from ._link import Link
+from ._order import joined, parted
+from ._tokens import Tokens
+
+
+def own_options(call: Call, link: Link, mask: Any, bias: Any, alibi: Any) -> dict[str, Any]:
+    """Options that are given for the whole row and all heads, cut down to this rank's heads."""
+    batch, rows, heads, _ = call.q.shape
+    own = slice(link.rank * heads // link.ranks, (link.rank + 1) * heads // link.ranks)
+
+    def by_score(name: str, tensor: Tensor, block_q: int = 1, block_kv: int = 1) -> Tensor:
+        shape = (batch, heads, -(-rows * link.ranks // block_q), -(-call.k.shape[1] * link.ranks // block_kv))
+        tensor = broadcastable(name, tensor, shape)
+        return tensor if tensor.shape[1] == 1 else tensor[:, own]
+
+    options: dict[str, Any] = {"sinks": None if call.sinks is None else call.sinks[own]}
+    if mask is not None:
+        mask = as_mask(mask)
+        keeps = tuple(keep._replace(tensor=by_score("mask", *keep)) for keep in mask._keeps)
+        predicates = tuple(functools.partial(_from_head, predicate, own.start) for predicate in mask._predicates)
+        options["mask"] = Mask(mask._band, mask._intervals, keeps, predicates)
+    if bias is not None:
+        options["bias"] = by_score("bias", float_tensor("bias", bias, call.q.device))
+    if alibi is not None:
+        if float_tensor("alibi", alibi, call.q.device).shape[-1:] != (heads,):
+            raise ValueError(f"alibi has shape {tuple(alibi.shape)}; it must end in the number of heads, {heads}")
+        options["alibi"] = alibi[..., own]
+    return options
+
+
+def attend(
+    call: Call,
+    link: Link,
+    q_tokens: Tokens,
+    kv_tokens: Tokens,
+    seqs: Sequences | None,
+    options: dict[str, Any],
+    backend: str | None,
+    return_lse: bool,
+) -> tuple[Tensor, Tensor | None]:
+    k, v, kv_heads = call.k, call.v, call.k.shape[2]
+    if (copies := link.ranks // math.gcd(kv_heads, link.ranks)) > 1:
+        k, v = k.repeat_interleave(copies, 2), v.repeat_interleave(copies, 2)
+    operands = [_Trade.apply(t, link, tokens, True) for t, tokens in ((call.q, q_tokens), (k, kv_tokens), (v, kv_tokens))]
+    q, k, v = operands if q_tokens.offsets is None else (tensor.squeeze(0) for tensor in operands)
+    whole = normalise(q, k, v, seqs=seqs, scale=call.scale, deterministic=call.deterministic, **options)
+    whole = whole._replace(band=call.band, softcap=call.softcap, dropout=call.dropout, seed=call.seed)
+    out, lse = _ops.attend(whole, backend, return_lse)
+    out = _Trade.apply(out, link, q_tokens, False)
+    return out, None if lse is None else _Trade.apply(lse.mT[..., None], link, q_tokens, False)[..., 0].mT.contiguous()
+
+
+class _Trade(torch.autograd.Function):
+    """`[batch, local, heads, dim]` to `[batch, ranks * local, heads / ranks, dim]`, or back."""
+
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor, link: Link, tokens: Tokens, to_heads: bool) -> Tensor:
+        ctx.back = link, tokens, not to_heads
+        if to_heads:
+            shares = tensor.unflatten(2, (link.ranks, tensor.shape[2] // link.ranks)).movedim(2, 0)
+            return joined(link.transpose(shares), tokens)
+        shares = link.transpose(parted(tensor, tokens)).movedim(0, 2)
+        return shares.clone(memory_format=torch.contiguous_format).flatten(2, 3).detach()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None, None]:
+        return _Trade.apply(gradient, *ctx.back), None, None, None
+
+
+def _from_head(predicate: Predicate, first: int, batch: Tensor, head: Tensor, row: Tensor, column: Tensor) -> Tensor:
+    return predicate(batch, head + first, row, column)

@@ -1,0 +1,112 @@
+"""`attention` and `explain`."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from .._features.dropout import draw_seed, salted
+from .._features.sequences import Sequences, is_compiling
+from .._features.visibility import Mask
+from . import _all_to_all, _blockwise
+from ._link import Link
+from ._request import Request, agreed, request
+from ._routes import AllGather, Ring
+from ._tokens import Pick
+
+
+def attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    group: dist.ProcessGroup | None,
+    layout: str = "contiguous",
+    strategy: str | None = None,
+    causal: bool = False,
+    window: tuple[int | None, int | None] | None = None,
+    seqs: Sequences | None = None,
+    mask: Mask | Tensor | None = None,
+    bias: Tensor | None = None,
+    scale: float | None = None,
+    softcap: float | None = None,
+    alibi: Tensor | None = None,
+    sinks: Tensor | None = None,
+    dropout: float = 0.0,
+    deterministic: bool | None = None,
+    return_lse: bool = False,
+    backend: str | None = None,
+) -> Any:
+    """`anyattn.attention` over the tokens of all ranks. Each passes its own tokens and gets their rows of the result.
+
+    Every rank of the group must make the same call, and run its backward. The options describe the whole input.
+    The gradients of `sinks` and `bias` are this rank's share, to be summed over the group.
+
+    Args:
+        group: the ranks that share the tokens, or None for all.
+        layout: "contiguous": rank r holds the r-th part of the row. "zigzag": each sequence is cut into `2 * ranks`
+            chunks, and rank r holds chunk r and then chunk `2 * ranks - 1 - r`, which evens out causal work.
+        strategy: "ring", "all_to_all" or "all_gather". By default it is chosen from the shapes; `explain` says why.
+            `bias`, `alibi` and masks other than bands need "all_to_all".
+        seqs: packed or padded sequences. Padding that describes one row holds for every row of the batch.
+    """
+    if not isinstance(return_lse, bool):
+        raise TypeError(f"return_lse is {return_lse!r}; it must be True or False")
+    options = {"causal": causal, "window": window, "mask": mask, "bias": bias, "scale": scale, "softcap": softcap}
+    options.update(alibi=alibi, sinks=sinks, dropout=dropout, deterministic=deterministic)
+    run = torch.compiler.disable(_attention) if is_compiling() else _attention
+    return run(q, k, v, group, seqs, backend, return_lse, layout=layout, strategy=strategy, **options)
+
+
+def explain(q: Tensor, k: Tensor, v: Tensor, *, group: dist.ProcessGroup | None, **options: Any) -> str:
+    """The strategy that `attention` would use with these arguments, and why. It sends nothing."""
+    options.pop("return_lse", None)
+    made = request(Link(group), q, k, v, **options)
+    return f"{made.strategy}: {made.reason}"
+
+
+def run_blockwise(link: Link, made: Request, backend: str | None) -> tuple[Tensor, Tensor]:
+    call, tokens = made.call, made.q_tokens
+    route = (Ring if made.strategy == "ring" else AllGather)(link, tokens, made.kv_tokens, call.band, call.q.device)
+    in_use = None
+    if call.sinks is not None:
+        in_use = Pick((run.stored for part in tokens.runs(link.rank) for run in part), call.q.device)
+    if tokens.offsets is not None or len(tokens.sequences) <= 1:
+        return _blockwise.attend(call, route, in_use, backend)
+    # Rows with different padding become packed sequences.
+    q, k, v = (tensor.flatten(0, 1).unsqueeze(0) for tensor in (call.q, call.k, call.v))
+    out, lse = _blockwise.attend(call._replace(q=q, k=k, v=v), route, in_use, backend)
+    rows = call.q.shape[:2]
+    return out.squeeze(0).unflatten(0, rows), lse.squeeze(0).unflatten(1, rows).transpose(0, 1).contiguous()
+
+
+def _attention(
+    q: Tensor, k: Tensor, v: Tensor, group: Any, seqs: Any, backend: str | None, return_lse: bool, **options: Any
+) -> Any:
+    link = Link(group)
+    made = agreed(link, functools.partial(request, link, q, k, v, seqs=seqs, backend=backend, **options), return_lse)
+    if made.call.dropout > 0:  # ranks often share a seed
+        made = made._replace(call=made.call._replace(seed=salted(draw_seed(q.device), link.rank)))
+    if made.strategy == "all_to_all":
+        seqs = None if seqs is None else _for_each_row(seqs, len(made.call.q))
+        out, lse = _all_to_all.attend(
+            made.call, link, made.q_tokens, made.kv_tokens, seqs, made.whole_row, backend, return_lse
+        )
+    else:
+        out, lse = run_blockwise(link, made, backend)
+    if made.q_tokens.offsets is not None:
+        out, lse = out.squeeze(0), None if lse is None else lse.squeeze(0)
+    return (out, lse) if return_lse else out
+
+
+def _for_each_row(seqs: Sequences, batch: int) -> Sequences:
+    if seqs._q.packed or seqs._count in (None, batch):
+        return seqs
+    q_starts, q_used, kv_starts, kv_used = (
+        None if tensor is None else tensor.expand(batch) for tensor in (*seqs._q[2:], *seqs._kv[2:])
+    )
+    return Sequences.from_padding(q_starts=q_starts, q_used=q_used, kv_starts=kv_starts, kv_used=kv_used)

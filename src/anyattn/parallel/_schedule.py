@@ -1,0 +1,147 @@
+"""What a rank computes and sends at each step. Only visible scores become blocks, and only their keys travel."""
+
+from __future__ import annotations
+
+import bisect
+import itertools
+from collections import defaultdict
+from collections.abc import Iterator
+from functools import lru_cache
+from typing import NamedTuple
+
+import torch
+
+from .._problem import UNLIMITED, Band, Side
+from ._tokens import Pick, Span, Tokens, united
+
+_MOST_BANDS = 2  # launches for one pair of parts, before rows are cut so that at most four bands remain
+
+
+class Block(NamedTuple):
+    """One launch: some local queries against some of the keys at hand, packed if several sequences take part."""
+
+    rows: Pick
+    keys: Pick
+    q_side: Side
+    kv_side: Side
+    band: Band
+
+
+class Step(NamedTuple):
+    """The keys of rank `source` are used here, while ours are used by rank `target`."""
+
+    source: int
+    target: int
+    sent: Pick
+    received: int  # tokens
+    blocks: list[Block]
+
+
+class _Patch(NamedTuple):
+    """Row i of `rows` sees the keys `i + low` to `i + high` of `keys`."""
+
+    rows: Span
+    keys: Span
+    low: int
+    high: int
+
+    def trimmed(self, first: int = 0, end: int = UNLIMITED) -> _Patch | None:
+        """Rows `first : end`, less any row or key that takes no part."""
+        (row, row_stop), (key, key_stop), low, high = self
+        first, end = max(first, 0, -high), min(end, row_stop - row, key_stop - key - low)
+        start, stop = max(0, first + low), min(key_stop - key, end + high)
+        if low > high or first >= end or start >= stop:
+            return None
+        moved = first - start
+        return _Patch(Span(row + first, row + end), Span(key + start, key + stop), low + moved, high + moved)
+
+    def band(self) -> Band:
+        """Its edges, tied to the corners where they are 0 for most patches."""
+        rows, keys = self.rows.stop - self.rows.start, self.keys.stop - self.keys.start
+        return Band(
+            top_low=self.low if rows - 1 + self.low > 0 else -UNLIMITED,
+            bottom_high=self.high - (keys - rows) if self.high < keys - 1 else UNLIMITED,
+        )
+
+    def cut(self) -> Iterator[_Patch]:
+        """Cut where an edge enters or leaves the keys. Each edge of each piece is then 0 or absent."""
+        cuts = sorted((0, -self.low, self.keys.stop - self.keys.start - self.high, UNLIMITED))
+        return filter(None, map(self.trimmed, cuts, cuts[1:]))
+
+
+@lru_cache(maxsize=16)
+def ring_steps(q: Tokens, kv: Tokens, band: Band, rank: int, device: torch.device) -> list[Step]:
+    """Our own keys first, then by distance round the ring. Every rank has the same distances in the same order."""
+    steps = [Step(rank, rank, Pick((), device), 0, _blocks(_patches(q, rank, kv, rank, band), None, device))]
+    for distance in sorted(range(1, q.ranks), key=lambda distance: min(distance, q.ranks - distance)):
+        source, target = (rank - distance) % q.ranks, (rank + distance) % q.ranks
+        ours, theirs = _patches(q, rank, kv, source, band), _patches(q, target, kv, rank, band)
+        received = united(patch.keys for patches in ours for patch in patches)
+        sent = Pick((patch.keys for patches in theirs for patch in patches), device)
+        count = sum(span.stop - span.start for span in received)
+        steps.append(Step(source, target, sent, count, _blocks(ours, received, device)))
+    return steps
+
+
+@lru_cache(maxsize=16)
+def gathered_blocks(q: Tokens, kv: Tokens, band: Band, rank: int, device: torch.device) -> list[Block]:
+    """Against the keys of all ranks, in their true order."""
+    return _blocks(_patches(q, rank, kv.whole(), 0, band), None, device)
+
+
+def _patches(q: Tokens, q_rank: int, kv: Tokens, kv_rank: int, band: Band) -> list[list[_Patch]]:
+    """For each pair of a query part and a key part, what is visible of each sequence."""
+    limits = [band.limits(a.stop - a.start, b.stop - b.start) for a, b in zip(q.sequences, kv.sequences)]
+    found = []
+    for q_runs, kv_runs in itertools.product(q.runs(q_rank), kv.runs(kv_rank)):
+        patches = (
+            _Patch(a.stored, b.stored, low + a.position - b.position, high + a.position - b.position).trimmed()
+            for a, b, (low, high) in zip(q_runs, kv_runs, limits)
+        )
+        found.append([patch for patch in patches if patch is not None])
+    return found
+
+
+def _blocks(pairs: list[list[_Patch]], received: list[Span] | None, device: torch.device) -> list[Block]:
+    """Patches with one band share a launch. `received` are the only keys at hand, if they came from another rank."""
+    starts = [span.start for span in received or ()]
+    arrived = list(itertools.accumulate((span.stop - span.start for span in received or ()), initial=0))
+
+    def at_hand(keys: Span) -> Span:
+        n = bisect.bisect_right(starts, keys.start) - 1
+        moved = 0 if received is None else arrived[n] - starts[n]
+        return Span(keys.start + moved, keys.stop + moved)
+
+    blocks = []
+    for patches in pairs:
+        if len({patch.band() for patch in patches}) > _MOST_BANDS:
+            patches = [piece for patch in patches for piece in patch.cut()]
+        by_band = defaultdict(list)
+        for patch in patches:
+            by_band[patch.band()].append(patch)
+        for band, alike in by_band.items():
+            for launch in _without_shared_keys(alike):
+                rows, keys = [patch.rows for patch in launch], [at_hand(patch.keys) for patch in launch]
+                sides = _side(rows, device), _side(keys, device)
+                blocks.append(Block(Pick(rows, device), Pick(keys, device), *sides, band))
+    return blocks
+
+
+def _without_shared_keys(patches: list[_Patch]) -> list[list[_Patch]]:
+    """Packed sequences own their keys, but two pieces of one patch can have the same band and overlap."""
+    launches: list[list[_Patch]] = []
+    for patch in patches:
+        free = next((launch for launch in launches if launch[-1].keys.stop <= patch.keys.start), None)
+        if free is None:
+            launches.append([patch])
+        else:
+            free.append(patch)
+    return launches
+
+
+def _side(spans: list[Span], device: torch.device) -> Side:
+    lengths = [span.stop - span.start for span in spans]
+    if len(lengths) == 1:
+        return Side(lengths[0])
+    offsets = torch.tensor(list(itertools.accumulate(lengths, initial=0)), dtype=torch.int32, device="cpu")
+    return Side(max(lengths), True, offsets.to(device, non_blocking=device.type == "cuda"))

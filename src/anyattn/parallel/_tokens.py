@@ -1,0 +1,114 @@
+"""Which tokens each rank holds. Everything here is integers on the host, and the same on every rank."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+LAYOUTS = ("contiguous", "zigzag")
+
+
+class Span(NamedTuple):
+    start: int
+    stop: int
+
+
+class Run(NamedTuple):
+    """Consecutive tokens of one sequence on one rank."""
+
+    position: int  # of the first, inside its sequence
+    stored: Span
+
+
+class Tokens(NamedTuple):
+    """The queries, or the keys, of all ranks."""
+
+    layout: str
+    ranks: int
+    local: int  # tokens in a row of each rank
+    sequences: tuple[Span, ...]  # in the whole row. Unpacked: one for each row of the batch, or one for all rows.
+    offsets: tuple[int, ...] | None  # of the slots of packed sequences
+
+    def whole(self) -> Tokens:
+        """The same sequences, all on one rank."""
+        return self._replace(layout="contiguous", ranks=1, local=self.local * self.ranks)
+
+    def runs(self, rank: int) -> list[list[Run]]:
+        """For each of a rank's one or two parts, its run of each sequence. Rows that differ count as one long row."""
+        parts: list[list[Run]] = [[] for _ in range(2 if self.layout == "zigzag" else 1)]
+        slots = self._slots()
+        for n, (start, stop) in enumerate(self.sequences):
+            slot = slots[n + 1] if len(slots) > 1 else slots[0]
+            stored = slot.start // self.ranks + (n * self.local if self.offsets is None else 0)
+            for part, piece in zip(parts, self._pieces(slot, rank)):
+                first = max(start, piece.start)
+                at = stored + first - piece.start
+                part.append(Run(first - start, Span(at, at + max(0, min(stop, piece.stop) - first))))
+                stored += piece.stop - piece.start
+        return parts
+
+    def held(self, rank: int) -> list[Span]:
+        """A rank's tokens in the whole row, in the order in which it stores them."""
+        return [piece for slot in self._slots() for piece in self._pieces(slot, rank)]
+
+    def _slots(self) -> list[Span]:
+        """What is cut on its own: the row, or in packed zigzag each sequence's slot and the tokens around them."""
+        inner = self.offsets if self.layout == "zigzag" and self.offsets is not None else ()
+        edges = (0, *inner, self.local * self.ranks)
+        return list(map(Span, edges, edges[1:]))
+
+    def _pieces(self, slot: Span, rank: int) -> list[Span]:
+        size = (slot.stop - slot.start) // self.ranks
+        if self.layout == "contiguous":
+            return [Span(slot.start + rank * size, slot.start + (rank + 1) * size)]
+        # Only the tokens after the last packed sequence may have halves that differ.
+        front, back = size // 2, size - size // 2
+        return [
+            Span(slot.start + rank * front, slot.start + (rank + 1) * front),
+            Span(slot.stop - (rank + 1) * back, slot.stop - rank * back),
+        ]
+
+
+def united(spans: Iterable[Span]) -> list[Span]:
+    """The same tokens as the fewest spans, in order."""
+    found: list[Span] = []
+    for span in sorted(span for span in spans if span.start < span.stop):
+        if found and span.start <= found[-1].stop:
+            found[-1] = Span(found[-1].start, max(found[-1].stop, span.stop))
+        else:
+            found.append(span)
+    return found
+
+
+def indices(spans: list[Span]) -> Tensor:
+    """The tokens of the spans, one after another, on the CPU."""
+    starts, stops = torch.tensor(spans, dtype=torch.int64, device="cpu").view(-1, 2).T
+    lengths = stops - starts
+    return torch.arange(int(lengths.sum()), device="cpu") + (stops - lengths.cumsum(0)).repeat_interleave(lengths)
+
+
+class Pick:
+    """Some tokens, in rising order, of tensors that have their tokens on `dim`. Neighbours are taken as a view."""
+
+    def __init__(self, spans: Iterable[Span], device: torch.device) -> None:
+        spans = united(spans)
+        self.count = sum(span.stop - span.start for span in spans)
+        self._start = spans[0].start if spans else 0
+        self._index = indices(spans).to(device, non_blocking=device.type == "cuda") if len(spans) > 1 else None
+
+    def take(self, tensor: Tensor, dim: int = 1) -> Tensor:
+        if self._index is None:
+            return tensor.narrow(dim, self._start, self.count)
+        return tensor.index_select(dim, self._index)
+
+    def put(self, tensor: Tensor, part: Tensor, dim: int = 1) -> None:
+        if self._index is None:
+            self.take(tensor, dim).copy_(part)  # free if `part` is that view
+        else:
+            tensor.index_copy_(dim, self._index, part)
+
+    def add(self, tensor: Tensor, part: Tensor) -> None:
+        self.put(tensor, self.take(tensor).add_(part))
