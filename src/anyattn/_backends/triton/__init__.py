@@ -1,5 +1,72 @@
-from ..base import Refusal
+"""The `triton` backend: every option, dtype and head dim up to 1024, on sm80 and later."""
+
+from __future__ import annotations
+
+import importlib.metadata
+import importlib.util
+import os
+from functools import cache
+from types import ModuleType
+
+import torch
+
+from ..._problem import Call, Feature, Gradients, Problem, Result, Stage, Upstream
+from ..base import Refusal, Support, Unavailable
+from .config import Config, configure
+
+__all__ = ["SUPPORT", "backward", "configure", "forward", "refusals"]
+
+SUPPORT = Support((torch.float16, torch.bfloat16, torch.float32), range(1, 1025), frozenset(Feature))
+
+_OLDEST = (3, 4)
+_UPGRADE = "use torch 2.8 or later for CUDA or ROCm, which brings a Triton that fits it"
 
 
-def refusals(problem, stage):
-    return [Refusal("not written yet")]
+def refusals(problem: Problem, stage: Stage) -> list[Refusal]:
+    device, found = problem.device, SUPPORT.refusals(problem)
+    if device.kind == "cuda" and device.capability < (8, 0):
+        found.append(Refusal(f"needs sm80 or later, not {device}"))
+    elif device.kind not in ("cuda", "rocm") and not (device.kind == "cpu" and os.environ.get("TRITON_INTERPRET") == "1"):
+        found.append(Refusal(f"needs a GPU, not {device}"))
+    elif refusal := _installation():
+        found.append(refusal)
+    return found
+
+
+def forward(call: Call, config: Config) -> Result:
+    return _passes().run_forward(call, config)
+
+
+def backward(call: Call, result: Result, upstream: Upstream, config: Config) -> Gradients:
+    return _passes().run_backward(call, result, upstream, config)
+
+
+@cache
+def _installation() -> Refusal | None:
+    """Judged without importing Triton."""
+    if importlib.util.find_spec("triton") is None:
+        return Refusal("Triton is not installed", _UPGRADE)
+    try:
+        version = importlib.metadata.version("triton")
+    except importlib.metadata.PackageNotFoundError:
+        return None  # it goes by another name, as in torch's nightly and ROCm builds
+    return _too_old(version)
+
+
+def _too_old(version: str) -> Refusal | None:
+    if tuple(int(number) for number in version.split(".")[:2]) >= _OLDEST:
+        return None
+    return Refusal(f"needs Triton {_OLDEST[0]}.{_OLDEST[1]} or later, not {version}", _UPGRADE)
+
+
+@cache
+def _passes() -> ModuleType:
+    try:
+        import triton
+
+        if refusal := _too_old(triton.__version__):
+            raise Unavailable(*refusal)
+        from . import passes
+    except (ImportError, OSError) as error:
+        raise Unavailable(f"Triton does not import: {error}", _UPGRADE) from error
+    return passes

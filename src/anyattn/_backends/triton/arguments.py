@@ -1,0 +1,101 @@
+"""`Call` -> the records that kernels take."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ... import _problem
+from ..._features import dropout
+from ..._problem import Call
+from .records import Alibi, Dropout, Grid, Operand, Output, Pages, Planes, Scene, Side, Traits
+
+
+class Job(NamedTuple):
+    """A call, or a stripe of its rows, ready to launch."""
+
+    call: Call
+    scene: Scene
+    traits: Traits
+    device: torch.device
+
+
+def prepare(call: Call, parts: int, origin: int, whole: int) -> Job:
+    """`call.q` holds the rows from `origin` of `whole`, and so do its bias and masks."""
+    q, bias, alibi, scale = call.q, call.bias, call.alibi, call.scale
+    _, rows, heads, _ = q.shape
+    count, columns = call.sequences, call.columns
+    raw = parts == 0 and 1e-30 < scale < 1e30 and call.softcap is None and bias is None and alibi is None
+    drop = None
+    if call.dropout > 0:
+        drop = Dropout(call.seed, dropout.threshold(call.dropout), dropout.keep_scale(call.dropout))
+    scene = Scene(
+        _side(call.q_side, count, rows, origin, whole),
+        _side(call.kv_side, count, columns, 0, columns),
+        heads,
+        heads // call.k.shape[2],
+        *call.band,
+        scale,
+        scale if raw else 1.0,
+        call.softcap,
+        None if bias is None else _grid(bias),
+        None if alibi is None else Alibi(alibi, 0 if alibi.shape[0] == 1 else heads),
+        call.sinks,
+        call.intervals,
+        tuple(_grid(keep.tensor.view(torch.uint8)) for keep in call.keeps) if call.keeps else None,
+        drop,
+    )
+    traits = Traits(
+        q.dtype,
+        parts,
+        (_side_kind(call.q_side), _side_kind(call.kv_side)),
+        0 if call.pages is None else call.k.shape[1],
+        raw,
+        tuple(keep[1:] for keep in call.keeps) if call.keeps else (),
+        (
+            None if bias is None else bias.dtype,
+            call.softcap is None,
+            alibi is None,
+            call.sinks is None,
+            call.intervals is None,
+            drop is None,
+        ),
+    )
+    return Job(call, scene, traits, q.device)
+
+
+def operand(x: Tensor, pages: Tensor | None = None) -> Operand:
+    """A tensor whose rows cannot be read in 16-byte vectors is copied."""
+    batch, row, head, feature = x.stride()
+    count, size, heads, dim = x.shape
+    if feature != 1 or (batch | row | head | dim) & 7 or x.data_ptr() & 15:
+        padded = x.new_zeros((count, size, heads, -(-dim // 8) * 8))
+        padded[..., :dim] = x
+        x, (batch, row, head, _) = padded, padded.stride()
+    return Operand(x, batch, row, head, size, heads, None, None if pages is None else Pages(pages, pages.shape[1], count))
+
+
+def output(x: Tensor) -> Output:
+    return Output(x, x.shape[1], x.shape[2])
+
+
+def planes(x: Tensor) -> Planes:
+    return Planes(x, x.stride(0))
+
+
+def _side(side: _problem.Side, count: int, size: int, origin: int, whole: int) -> Side:
+    if side.packed:
+        return Side(side.starts, None, side.used, count, size, origin, whole)
+    return Side(None, side.starts, side.used, count, size, origin, whole)
+
+
+def _side_kind(side: _problem.Side) -> int:
+    return side.packed + 2 * (side.starts is None) + 4 * (side.used is None)
+
+
+def _grid(x: Tensor) -> Grid:
+    batch, head, row, column = (0 if size == 1 else stride for size, stride in zip(x.shape, x.stride()))
+    regular = column == 1 and (batch | head | row) % max(8, 16 // x.element_size()) == 0 and x.data_ptr() % 16 == 0
+    return Grid(x, x, int(regular), batch, head, row, column)

@@ -1,0 +1,150 @@
+"""Problem -> Config: which kernels run, in which tiles. Imports no Triton."""
+
+from __future__ import annotations
+
+import enum
+from typing import NamedTuple
+
+import torch
+
+from ..._problem import Feature, Problem, Stage
+from .records import Dims, Tiles
+
+_KIB = 1024
+
+
+class Method(enum.Enum):
+    FUSED = "fused"
+    SLAB = "slab"
+    DECODE = "split keys"
+
+
+class Config(NamedTuple):
+    """`tiles` has an entry for each kernel, in the order of launch; a backward's last is for the bias gradient."""
+
+    method: Method
+    parts: int
+    tiles: tuple[Tiles, ...]
+
+    def __str__(self) -> str:
+        shapes = " and ".join(dict.fromkeys(f"{tiles.block_q}x{tiles.block_kv}" for tiles in self.tiles[:2]))
+        precision = ("", ", float32 at TF32's precision", ", float32 as three float16 products")[self.parts]
+        return f"{self.method.value}, {shapes} tiles{precision}"
+
+
+# Shapes are (block_q, block_kv, warps, stages), by the width of the head dim. A launch drops stages that do not fit.
+Shape = tuple[int, int, int, int]
+
+
+class _Card(NamedTuple):
+    forward: dict[int, Shape]
+    backward_q: dict[int, Shape]
+    backward_kv: dict[int, Shape]
+    split_forward: dict[int, Shape]
+    decode: dict[int, Shape]  # by the bytes of a key
+    scores: tuple[int, int, int, int]  # a slab's score pass: block, slice, warps, stages
+    products: tuple[int, int, int, int]  # its products: slice, step, warps, stages
+    split_scores: tuple[int, int, int, int]
+    split_products: tuple[int, int, int, int]
+    tma: bool = False
+
+
+_HOPPER = _Card(
+    forward={64: (128, 64, 4, 3), 128: (128, 128, 8, 3), 256: (128, 64, 8, 2)},
+    backward_q={64: (128, 64, 8, 3), 128: (128, 64, 8, 3)},
+    backward_kv={64: (64, 128, 8, 3), 128: (64, 128, 8, 3)},
+    split_forward={64: (128, 64, 8, 3), 128: (128, 64, 8, 2)},
+    decode={256: (16, 64, 4, 3), 512: (16, 64, 4, 3), 1024: (16, 32, 4, 3), 2048: (16, 16, 4, 3)},
+    scores=(128, 64, 8, 3),
+    products=(256, 64, 8, 4),
+    split_scores=(128, 64, 8, 3),
+    split_products=(128, 64, 8, 3),
+    tma=True,
+)
+_LARGE = _Card(
+    forward={64: (128, 64, 4, 3), 128: (128, 64, 8, 3), 256: (128, 32, 8, 2)},
+    backward_q={64: (128, 64, 8, 3), 128: (128, 32, 8, 3)},
+    backward_kv={64: (32, 128, 8, 3), 128: (32, 128, 8, 2)},
+    split_forward={64: (128, 32, 8, 2), 128: (64, 32, 4, 2)},
+    decode={256: (16, 64, 4, 3), 512: (16, 32, 4, 3), 1024: (16, 32, 4, 2), 2048: (16, 16, 4, 2)},
+    scores=(128, 32, 8, 3),
+    products=(128, 32, 4, 4),
+    split_scores=(64, 32, 4, 3),
+    split_products=(128, 32, 4, 3),
+)
+_SMALL = _LARGE._replace(
+    forward={64: (128, 64, 4, 3), 128: (64, 64, 4, 2), 256: (64, 32, 4, 2)},
+    backward_q={64: (64, 64, 4, 3), 128: (64, 32, 4, 3)},
+    backward_kv={64: (32, 64, 4, 3), 128: (32, 64, 4, 2)},
+    decode={256: (16, 64, 4, 3), 512: (16, 32, 4, 3), 1024: (16, 16, 4, 3)},
+)
+# Small tiles let short sequences reach every path.
+_INTERPRETER = _Card(
+    forward={256: (64, 32, 4, 1)},
+    backward_q={128: (64, 32, 4, 1)},
+    backward_kv={128: (32, 64, 4, 1)},
+    split_forward={128: (64, 32, 4, 1)},
+    decode={2048: (16, 32, 4, 1)},
+    scores=(64, 256, 4, 1),
+    products=(256, 32, 4, 1),
+    split_scores=(64, 64, 4, 1),
+    split_products=(256, 32, 4, 1),
+    tma=True,
+)
+
+
+def configure(problem: Problem, stage: Stage) -> Config:
+    card = _card(problem)
+    parts = 0 if problem.dtype != torch.float32 else 1 if problem.tf32 else 2
+    key, value = whole(problem.dim), whole(problem.value_dim)
+    width = (key.main + key.tail + value.main + value.tail) // 2
+    widest = max(problem.dim, problem.value_dim)
+
+    def fused(table: dict[int, Shape], size: int, tma: bool = card.tma) -> Tiles | None:
+        shape = next((shape for limit, shape in table.items() if size <= limit and widest <= 2 * limit), None)
+        return None if shape is None else Tiles(*shape[:2], key, value, *shape[2:], tma)
+
+    block, piece, warps, stages = card.split_scores if parts else card.scores
+    key_piece, value_piece = (_sliced(dim, piece, parts) for dim in (problem.dim, problem.value_dim))
+    scores = Tiles(block, block, key_piece, value_piece, warps, stages, card.tma)
+    piece, step, warps, stages = card.split_products if parts else card.products
+    key_piece, value_piece = (_sliced(dim, piece, 0) for dim in (problem.dim, problem.value_dim))
+    products = Tiles(block, block, key_piece, value_piece, warps, stages, card.tma, step)
+    if stage is Stage.FORWARD:
+        if problem.few_queries and (tiles := fused(card.decode, width * (4 if parts else 2), False)):
+            return Config(Method.DECODE, parts, (tiles,))
+        if value.main + value.tail <= 256 and (tiles := fused(card.split_forward if parts else card.forward, width)):
+            return Config(Method.FUSED, parts, (tiles,))
+        return Config(Method.SLAB, parts, (scores, products._replace(stages=min(stages, 3))))
+    bias = (scores._replace(block_kv=min(block, 64)),) if Feature.BIAS_GRAD in problem.features else ()
+    if not parts and (for_q := fused(card.backward_q, width)) and (for_kv := fused(card.backward_kv, width)):
+        return Config(Method.FUSED, parts, (for_q, for_kv, *bias))
+    return Config(Method.SLAB, parts, (scores, products, *bias))
+
+
+def whole(dim: int) -> Dims:
+    """The narrowest one or two powers of two that hold a head dim."""
+    cover = _power_above(dim)
+    tail = _power_above(dim - cover // 2)
+    return Dims(dim, cover // 2, tail) if tail < cover // 2 else Dims(dim, cover)
+
+
+def _sliced(dim: int, widest: int, parts: int) -> Dims:
+    """Slices of half the width, where that saves a fifth. They divide a split row's parts, if the sum runs over them."""
+    width = min(widest, _power_above(dim))
+    if width > 64 and -(-dim // width) * width >= 1.25 * (-(-dim // (width // 2)) * (width // 2)):
+        width //= 2
+    return Dims(dim, min(width, 64) if parts else width)
+
+
+def _power_above(number: int) -> int:
+    return max(16, 1 << max(0, number - 1).bit_length())
+
+
+def _card(problem: Problem) -> _Card:
+    device = problem.device
+    if device.kind == "cpu":
+        return _INTERPRETER
+    if device.kind == "cuda" and device.capability[0] == 9:
+        return _HOPPER
+    return _LARGE if device.shared_memory >= 160 * _KIB else _SMALL

@@ -1,0 +1,1 @@
+"""One kernel a file, each beside the function that launches it."""

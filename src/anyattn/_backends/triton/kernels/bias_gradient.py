@@ -1,0 +1,130 @@
+"""The gradient of the bias: a program owns one stored tile of it, and sums dS over all that the bias broadcasts to.
+
+Rebuilding dS costs two products, and buys a deterministic sum in float32 with no buffer beside the result.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from ..arguments import Job
+from ..launch import launch, rows_descriptor
+from ..records import Aligned, Inputs, Planes, Scene, Tiles
+from ..tile.mask import visible
+from ..tile.memory import streamed_pair
+from ..tile.products import narrow
+from ..tile.ranges import is_whole
+from ..tile.sequence import Sequence, locate, sequence_at
+from ..tile.softmax import gradient, row_terms
+
+
+class Target(NamedTuple):
+    """A contiguous [batches, heads, rows, columns]."""
+
+    data: Aligned
+    batches: int
+    heads: int
+
+
+class _Summing(NamedTuple):
+    over_rows: bool
+
+
+@triton.jit
+def _any_visible(
+    scene: Scene, seq: Sequence, head: tl.tensor, i: tl.tensor, j: tl.tensor, spec: tl.constexpr
+) -> tl.tensor:
+    """For the tile whose corner is (i, j), which may lie before the sequence."""
+    some = (i + spec.block_q > 0) & (i < seq.q.length) & (j + spec.block_kv > 0) & (j < seq.kv.length)
+    some &= (j + spec.block_kv - 1 - i >= seq.low) & (j - i - spec.block_q + 1 <= seq.high)
+    if scene.keeps is not None or scene.intervals is not None:  # noqa: SIM102 (the outer test is made at compile time)
+        if some:
+            rows = (i + tl.arange(0, spec.block_q))[:, None]
+            shown = visible(scene, seq, head, rows, (j + tl.arange(0, spec.block_kv))[None, :], spec)
+            some = tl.max(shown.to(tl.int32)) > 0
+    return some
+
+
+@triton.jit
+def bias_gradient(
+    x: Inputs,
+    q_tma: tl.tensor,
+    k_tma: tl.tensor,
+    v_tma: tl.tensor,
+    d_out_tma: tl.tensor,
+    terms: Planes,
+    target: Target,
+    scene: Scene,
+    spec: tl.constexpr,
+) -> None:
+    column_tiles = tl.cdiv(scene.kv.size, spec.block_kv)
+    row_tiles = 1 if spec.over_rows else tl.cdiv(scene.q.size, spec.block_q)
+    column = tl.program_id(0) % column_tiles * spec.block_kv
+    row = tl.program_id(0) // column_tiles % row_tiles * spec.block_q
+    owner = tl.program_id(0) // column_tiles // row_tiles
+    if scene.kv.offsets is not None:
+        first = sequence_at(scene.kv, column)
+        count = sequence_at(scene.kv, column + spec.block_kv - 1) + 1 - first
+    else:
+        count = scene.q.sequences // target.batches
+        first = owner // target.heads
+    heads = scene.heads // target.heads
+    total = tl.zeros((spec.block_q, spec.block_kv), tl.float32)
+    for n in range(count * heads):
+        seq = locate(scene, first + n // heads)
+        head = owner % target.heads + n % heads
+        top = row * 0 if spec.over_rows else row - seq.q.start
+        left = column - seq.kv.start
+        for at in range(top, seq.q.length if spec.over_rows else top + 1, spec.block_q):
+            if _any_visible(scene, seq, head, at, left, spec):
+                queries = (x.q, q_tma, seq.q, head, at)
+                keys = (x.k, k_tma, seq.kv, head // scene.group, left)
+                values = (x.v, v_tma, seq.kv, head // scene.group, left)
+                products, d_weights = streamed_pair(queries, keys, (x.d_out, d_out_tma, seq.q, head, at), values, spec)
+                i = (at + tl.arange(0, spec.block_q))[:, None]
+                rows = row_terms(terms, scene, seq, head, i, True)
+                plain: tl.constexpr = scene.keeps is None and scene.intervals is None
+                if is_whole(scene, seq, at, left, spec.block_q, spec.block_kv) & (at >= 0) & (left >= 0) & plain:
+                    j = (left // 8 * 8 + tl.arange(0, spec.block_kv))[None, :]
+                    total += gradient(products, d_weights, rows, scene, seq, head, i, j, False, spec)[1]
+                else:
+                    j = (left + tl.arange(0, spec.block_kv))[None, :]
+                    total += gradient(products, d_weights, rows, scene, seq, head, i, j, True, spec)[1]
+    columns = column + tl.arange(0, spec.block_kv)
+    if spec.over_rows:
+        sums = tl.sum(total, 0)
+        tl.store(target.data + owner.to(tl.int64) * scene.kv.size + columns, sums, mask=columns < scene.kv.size)
+    else:
+        stored = (row + tl.arange(0, spec.block_q))[:, None]
+        starts = (owner.to(tl.int64) * scene.q.size + stored) * scene.kv.size
+        result = narrow(total, target.data.dtype.element_ty, spec)
+        if (scene.kv.size % 8 == 0) & (column + spec.block_kv <= scene.kv.size):
+            tl.store(target.data + starts // 8 * 8 + columns[None, :], result, mask=stored < scene.q.size)
+        else:
+            real = (stored < scene.q.size) & (columns < scene.kv.size)[None, :]
+            tl.store(target.data + starts + columns[None, :], result, mask=real)
+
+
+def run(job: Job, tiles: Tiles, x: Inputs, terms: Planes, bias: Tensor) -> Tensor:
+    """In the bias's dtype; or in float32, where the bias has one row."""
+    scene, batch = job.scene, job.call.q.shape[0]
+    over_rows = bias.shape[2] == 1
+    if over_rows:  # a sum for each batch row and head keeps the card busy, and is linear in length
+        found = bias.new_empty((batch, scene.heads, 1, scene.kv.size), dtype=torch.float32)
+    else:
+        found = bias.new_empty(bias.shape)
+    programs = found.shape[0] * found.shape[1] * -(-found.shape[2] // tiles.block_q) * -(-scene.kv.size // tiles.block_kv)
+    descriptors = (
+        rows_descriptor(x.q, tiles, tiles.block_q, tiles.k_dims),
+        rows_descriptor(x.k, tiles, tiles.block_kv, tiles.k_dims),
+        rows_descriptor(x.v, tiles, tiles.block_kv, tiles.v_dims),
+        rows_descriptor(x.d_out, tiles, tiles.block_q, tiles.v_dims),
+    )
+    arguments = (x, *descriptors, terms, Target(found, *found.shape[:2]), scene)
+    launch(bias_gradient, job.device, programs, (tiles, job.traits, _Summing(over_rows)), *arguments)
+    return found.sum_to_size(bias.shape)

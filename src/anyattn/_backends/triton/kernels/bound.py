@@ -1,0 +1,40 @@
+"""A bound on dS, by which a float16 slab scales it into range: `|dS| <= |dO| * |v| + |delta|`."""
+
+from __future__ import annotations
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from ..arguments import Job
+from ..launch import launch
+from ..records import Inputs, Operand, Side
+from ..tile.memory import load
+from ..tile.sequence import extent, find_tile, slot_count
+from ..tile.softmax import INF
+from .rowwise import rowwise
+
+
+@triton.jit
+def largest_norm(x: Operand, side: Side, found: tl.tensor, spec: tl.constexpr) -> None:
+    n, tile = find_tile(side, tl.program_id(0) // x.heads, spec.block)
+    head = tl.program_id(0) % x.heads
+    rows = load(x, None, extent(side, n), head, tile * spec.block, spec.block, 0, True, spec.dims, spec)
+    values = rows.high.to(tl.float32)
+    norms = tl.sqrt(tl.sum(values * values, 1))
+    # A row that is not finite spoils its own gradients, and must not flush everyone else's to zero.
+    largest = tl.max(tl.where(norms < INF, norms, 0.0), 0)
+    if largest > tl.load(found):
+        tl.atomic_max(found, largest)
+
+
+def d_scores_bound(job: Job, x: Inputs, delta: Tensor, dim: int) -> Tensor:
+    scene = job.scene
+    norms = torch.zeros(2, dtype=torch.float32, device=job.device)
+    for n, (operand, side) in enumerate(((x.d_out, scene.q), (x.v, scene.kv))):
+        shape = rowwise(dim, job.traits.dtype, job.traits.sides[n])
+        programs = slot_count(side, shape.block) * operand.heads
+        launch(largest_norm, job.device, programs, (shape,), operand, side, norms[n:])
+    gain = 1.0 if scene.dropout is None else scene.dropout.gain
+    return delta.nan_to_num(0, 0, 0).abs().amax().addcmul_(norms[0], norms[1], value=gain)

@@ -1,0 +1,145 @@
+"""The forward for few queries: a program takes one share of a sequence's keys, for all the heads that read them.
+
+A tile's rows are (query, head of the group) pairs, so the cache is read once. With several shares, each leaves its
+running total, maximum and sum, and `merge_shares` finishes the softmax.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+
+from ...._device import describe
+from ... import scratch
+from ..arguments import Job
+from ..launch import launch
+from ..records import Operand, Output, Planes, Scene, Tiles
+from ..tile.mask import key_interval
+from ..tile.memory import load, load_rows, read, store
+from ..tile.products import inner, narrow, scaled
+from ..tile.ranges import covering
+from ..tile.sequence import locate, row_address
+from ..tile.softmax import INF, LOG2E, absorb, begin, conclude, masked_scores, store_pair
+
+WAVES = 4  # programs for each processor
+_LEAST_TILES = 4  # in a share
+_INVARIANT_SHARES = 16
+
+
+class _Merging(NamedTuple):
+    dim: int
+    width: int = 128
+    chunk: int = 32
+    warps: int = 4
+    stages: int = 1
+
+
+@triton.jit
+def attention_decode(
+    q: Operand,
+    k: Operand,
+    v: Operand,
+    out: Output,
+    stats: Planes,
+    totals: Output,
+    sums: Planes,
+    scene: Scene,
+    row_tiles: tl.tensor,
+    shares: tl.tensor,
+    spec: tl.constexpr,
+) -> None:
+    kv_head = tl.program_id(0) // row_tiles % k.heads
+    rest = tl.program_id(0) // row_tiles // k.heads
+    share = rest % shares
+    seq = locate(scene, rest // shares)
+    # One turn, unless the stated maximum length is too small.
+    for tile in range(tl.program_id(0) % row_tiles, tl.cdiv(seq.q.length * scene.group, spec.block_q), row_tiles):
+        pair = tile * spec.block_q + tl.arange(0, spec.block_q)
+        i = pair // scene.group
+        head = kv_head * scene.group + pair % scene.group
+        queries = load_rows(q, None, seq.q, head, tile * 0, i, i < seq.q.length, 0, spec.k_dims, spec)
+        starts, stops = key_interval(scene, seq, i)
+        start = tl.min(tl.where(starts < stops, starts, seq.kv.length), 0)
+        first, end = covering(start, tl.max(tl.where(starts < stops, stops, 0), 0), spec.block_kv)
+        each = tl.cdiv(end - first, shares)
+        state = begin(spec.block_q, spec.v_dims)
+        for n in range(first + share * each, tl.minimum(first + share * each + each, end)):
+            j = (n * spec.block_kv + tl.arange(0, spec.block_kv))[None, :]
+            keys = load(k, None, seq.kv, kv_head, n * spec.block_kv, spec.block_kv, 0, True, spec.k_dims, spec)
+            products = inner(queries, keys, spec.k_dims, spec)
+            x = masked_scores(products, scene, seq, head[:, None], i[:, None], j, True, spec)
+            values = load(v, None, seq.kv, kv_head, n * spec.block_kv, spec.block_kv, 0, True, spec.v_dims, spec)
+            state = absorb(state, x, values, scene, seq, head[:, None], i[:, None], j, spec)
+        if shares == 1:
+            factor, shift, log_sum = conclude(state.row_max, state.row_sum, scene, head)
+            store(out, seq.q, head, i, 0, scaled(state.total, factor[:, None]), spec.v_dims, spec)
+            store_pair(stats, row_address(scene, seq, head, i), i < seq.q.length, shift, log_sum)
+        else:
+            column = head * shares + share
+            store(totals, seq.q, column, i, 0, state.total, spec.v_dims, spec)
+            address = (seq.q.batch.to(tl.int64) * totals.size + seq.q.start + i) * totals.heads + column
+            store_pair(sums, address, i < seq.q.length, state.row_max, state.row_sum)
+
+
+@triton.jit
+def merge_shares(
+    out: Output, stats: Planes, totals: Output, sums: Planes, scene: Scene, shares: tl.tensor, spec: tl.constexpr
+) -> None:
+    slices: tl.constexpr = (spec.dim + spec.width - 1) // spec.width
+    feature = tl.program_id(0) % slices * spec.width
+    row = (tl.program_id(0) // slices).to(tl.int64)  # of [batch, rows, heads]
+    first = row * shares
+    chunk = tl.arange(0, spec.chunk)
+    maxima = tl.full((spec.chunk,), -INF, tl.float32)
+    for at in range(0, shares, spec.chunk):
+        maxima = tl.maximum(maxima, tl.load(sums.data + first + at + chunk, mask=at + chunk < shares, other=-INF))
+    row_max = tl.max(maxima, 0, keep_dims=True)
+    shift = tl.where(row_max == -INF, 0.0, row_max)
+    row_sum = tl.zeros((1,), tl.float32)
+    total = tl.zeros((spec.width,), tl.float32)
+    for at in range(0, shares, spec.chunk):
+        real = at + chunk < shares
+        maxima = tl.load(sums.data + first + at + chunk, mask=real, other=-INF)
+        weights = tl.exp2((maxima - shift) * (scene.unit * LOG2E))
+        row_sum += tl.sum(weights * tl.load(sums.data + sums.plane + first + at + chunk, mask=real, other=0.0), 0)
+        parts = read(totals.data + (first + at + chunk) * spec.dim, real, feature, spec.width, spec.dim)
+        total += tl.sum(weights[:, None] * parts, 0)
+    head = row % scene.heads
+    token = row // scene.heads
+    factor, shift, log_sum = conclude(row_max, row_sum, scene, head)
+    features = feature + tl.arange(0, spec.width)
+    result = narrow(total * factor, out.data.dtype.element_ty, spec)
+    tl.store(out.data + row * spec.dim + features, result, mask=features < spec.dim)
+    address = (token // out.size * scene.heads + head) * out.size + token % out.size + tl.arange(0, 1)
+    store_pair(stats, address, feature == 0, shift, log_sum)
+
+
+def run(job: Job, tiles: Tiles, q: Operand, k: Operand, v: Operand, out: Output, stats: Planes) -> None:
+    """Leaves anything in padding."""
+    scene, dim = job.scene, tiles.v_dims.dim
+    row_tiles = max(1, -(-job.call.q_side.max_len * scene.group // tiles.block_q))
+    programs = scene.q.sequences * k.heads * row_tiles
+    rows = out.data.shape[0] * out.size * out.heads
+    shares = _shares(job, tiles, programs, rows * dim * 4)
+    if shares == 1:
+        totals, sums = Output(stats.data, 0, 0), stats
+    else:
+        memory = torch.empty(rows * shares * (dim + 2), dtype=torch.float32, device=job.device)
+        totals = Output(memory, out.size, out.heads * shares)
+        sums = Planes(memory[rows * shares * dim :], rows * shares)
+    results = (out, stats, totals, sums, scene)
+    launch(attention_decode, job.device, programs * shares, (tiles, job.traits), q, k, v, *results, row_tiles, shares)
+    if shares > 1:
+        shape = _Merging(dim)
+        launch(merge_shares, job.device, rows * -(-dim // shape.width), (shape, job.traits), *results, shares)
+
+
+def _shares(job: Job, tiles: Tiles, programs: int, bytes_each: int) -> int:
+    if job.call.batch_invariant:
+        return _INVARIANT_SHARES
+    keys = min(job.call.kv_side.max_len, job.call.band.width())
+    wanted = min(WAVES * (describe(job.device).processors or 4) // programs, keys // (_LEAST_TILES * tiles.block_kv))
+    return 1 if wanted < 2 else max(1, min(wanted, scratch.cap(job.device) // bytes_each))

@@ -1,0 +1,30 @@
+"""The shape of the small kernels that pass once over a tensor, whole rows at a time."""
+
+from __future__ import annotations
+
+from functools import cache
+from typing import NamedTuple
+
+import torch
+import triton
+
+from ..records import Dims
+
+
+class Rowwise(NamedTuple):
+    """It names no option of the call, so that one compilation serves them all."""
+
+    block: int
+    dims: Dims
+    dtype: torch.dtype
+    side: int
+    page_size: int
+    parts: int
+    warps: int = 4
+    stages: int = 1
+
+
+@cache
+def rowwise(dim: int, dtype: torch.dtype, side: int, page_size: int = 0, parts: int = 0) -> Rowwise:
+    width = max(32, triton.next_power_of_2(dim))
+    return Rowwise(4096 // width, Dims(dim, width), dtype, side, page_size, parts)

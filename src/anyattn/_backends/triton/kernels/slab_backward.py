@@ -1,0 +1,232 @@
+"""The slab backward: after a score pass, dK, dV and dQ are plain matrix products over the stored tiles, in one launch.
+
+Each result tile has one owner in each slab, and sums that span slabs are carried in float32. Nothing is atomic.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from ..arguments import Job, output, planes
+from ..launch import descriptor, launch, rows_descriptor
+from ..records import Inputs, Lists, Operand, Output, Scene, Slab, Store, Tiles
+from ..slabs import cut
+from ..tile.memory import carried, load, store
+from ..tile.products import add_weighted, power_below, scaled, zeros
+from ..tile.sequence import Extent, find_tile, first_slot, locate, slot_count
+from ..tile.slab import key_piece, poison, query_piece, read_stored, stored_at, tile_in, visible_run
+from . import slab_scores
+from .bound import d_scores_bound
+from .tile_lists import key_lists, query_lists
+
+
+class Target(NamedTuple):
+    out: Output
+    carry: Output
+
+
+class Keys(NamedTuple):
+    """The key slots and KV heads that a slab may touch."""
+
+    slot_first: int
+    slots: int
+    heads: int
+
+
+@triton.jit
+def _query_product(
+    program: tl.tensor,
+    k: Operand,
+    k_tma: tl.tensor,
+    stored: Store,
+    store_tma: tl.tensor,
+    factor: tl.tensor,
+    target: Target,
+    scene: Scene,
+    lists: Lists,
+    slab: Slab,
+    spec: tl.constexpr,
+) -> None:
+    """One tile of `dS @ K`."""
+    block: tl.constexpr = spec.block_q
+    steps: tl.constexpr = block // spec.step
+    feature = program % spec.k_dims.slices * spec.k_dims.main
+    rest = program // spec.k_dims.slices
+    head = slab.head_first + rest % slab.heads
+    slot = slab.slot_first + slab.slots - 1 - rest // slab.heads
+    number, tile = find_tile(scene.q, slot, block)
+    seq = locate(scene, number)
+    piece = key_piece(slab, seq, tile, block)
+    if piece.due:
+        run = visible_run(piece, lists, slot, head, seq.kv.length, block)
+        rows = tl.arange(0, block)
+        own = Extent(rest, 0, block)
+        total = zeros(block, spec.k_dims)
+        if not piece.opens:
+            total = carried(target.carry, own, 0, rows, feature, spec.k_dims)
+        for ragged in tl.static_range(2):
+            whole_steps = (run.tiles - run.ragged) * steps
+            for n in range(whole_steps if ragged else 0, run.tiles * steps if ragged else whole_steps):
+                kv_tile = tile_in(run.first, lists, n // steps)
+                first = kv_tile * block + n % steps * spec.step
+                row = stored_at(slab, seq, head, slot, tile, kv_tile, block) * block
+                weights = read_stored(stored.memory, store_tma, row, n % steps * spec.step, block, spec.step, block)
+                keys = load(k, k_tma, seq.kv, head // scene.group, first, spec.step, feature, ragged, spec.k_dims, spec)
+                total = add_weighted(total, weights, keys, spec.k_dims, spec)
+        if piece.closes:
+            total = scaled(total, factor * poison(slab, seq))
+            store(target.out, seq.q, head, tile * block + rows, feature, total, spec.k_dims, spec)
+        else:
+            store(target.carry, own, 0, rows, feature, total, spec.k_dims, spec)
+
+
+@triton.jit
+def _key_product(
+    program: tl.tensor,
+    feature: tl.tensor,
+    x: Operand,
+    x_tma: tl.tensor,
+    stored: Store,
+    store_tma: tl.tensor,
+    plane: tl.constexpr,
+    factor: tl.tensor,
+    target: Target,
+    scene: Scene,
+    lists: Lists,
+    slab: Slab,
+    keys: Keys,
+    dims: tl.constexpr,
+    spec: tl.constexpr,
+) -> None:
+    """One tile of `dS.T @ Q` or `P.T @ dO`, summed over the group's heads."""
+    block: tl.constexpr = spec.block_q
+    steps: tl.constexpr = block // spec.step
+    kv_head = slab.head_first // scene.group + program % keys.heads
+    slot = keys.slot_first + program // keys.heads
+    number, tile = find_tile(scene.kv, slot, block)
+    seq = locate(scene, number)
+    piece = query_piece(slab, scene, seq, tile, block)
+    if piece.due:
+        j = tile * block + tl.arange(0, block)
+        base = first_slot(scene.q, number, block)
+        total = zeros(block, dims)
+        if not piece.opens:
+            total = carried(target.carry, seq.kv, 0, j, feature, dims)
+        heads = tl.minimum(slab.heads, scene.group)
+        # Heads that visit the same tiles share one pipelined loop.
+        together = heads if lists is None else tl.where(lists.heads == 1, heads, 1)
+        for ragged in tl.static_range(2):
+            for turn in range(1 if lists is None else heads // together):
+                head = tl.maximum(kv_head * scene.group, slab.head_first) + turn
+                run = visible_run(piece, lists, slot, head, seq.q.length, block)
+                start = (run.tiles - run.ragged) * steps if ragged else run.tiles * 0
+                stop = (run.tiles if ragged else run.tiles - run.ragged) * steps
+                n = start
+                for _ in range((stop - start) * together):
+                    q_tile = tile_in(run.first, lists, n // steps)
+                    index = plane * stored.tiles + stored_at(slab, seq, head, base + q_tile, q_tile, tile, block)
+                    row = index * block + n % steps * spec.step
+                    weights = read_stored(stored.memory, store_tma, row, 0, spec.step, block, block)
+                    first = q_tile * block + n % steps * spec.step
+                    rows = load(x, x_tma, seq.q, head, first, spec.step, feature, ragged, dims, spec)
+                    total = add_weighted(total, weights.T, rows, dims, spec)
+                    head = tl.where(n + 1 == stop, head + 1, head)
+                    n = tl.where(n + 1 == stop, start, n + 1)
+        if piece.closes:
+            store(target.out, seq.kv, kv_head, j, feature, scaled(total, factor * poison(slab, seq)), dims, spec)
+        else:
+            store(target.carry, seq.kv, 0, j, feature, total, dims, spec)
+
+
+@triton.jit
+def slab_products(
+    x: Inputs,
+    q_tma: tl.tensor,
+    k_tma: tl.tensor,
+    d_out_tma: tl.tensor,
+    rows_tma: tl.tensor,
+    columns_tma: tl.tensor,
+    stored: Store,
+    dq: Target,
+    dk: Target,
+    dv: Target,
+    scene: Scene,
+    by_query: Lists,
+    by_key: Lists,
+    slab: Slab,
+    keys: Keys,
+    rotation: tl.tensor,
+    spec: tl.constexpr,
+) -> None:
+    scale = scene.scale
+    gain = 1.0 if scene.dropout is None else scene.dropout.gain
+    if stored.bound is not None:
+        scale *= power_below(tl.load(stored.bound))[0] * 2.0**-14
+        gain *= 2.0**-14
+    slices: tl.constexpr = spec.k_dims.slices + spec.v_dims.slices
+    program = (tl.program_id(0) + rotation) % tl.num_programs(0)
+    key_programs = keys.slots * keys.heads * slices
+    owner = program // slices
+    part = program % slices
+    if program >= key_programs:
+        _query_product(program - key_programs, x.k, k_tma, stored, columns_tma, scale, dq, scene, by_query, slab, spec)
+    elif part < spec.k_dims.slices:
+        at = part * spec.k_dims.main
+        _key_product(owner, at, x.q, q_tma, stored, rows_tma, 0, scale, dk, scene, by_key, slab, keys, spec.k_dims, spec)
+    else:
+        at = (part - spec.k_dims.slices) * spec.v_dims.main
+        _key_product(
+            owner, at, x.d_out, d_out_tma, stored, rows_tma, 1, gain, dv, scene, by_key, slab, keys, spec.v_dims, spec
+        )
+
+
+def run(job: Job, score_tiles: Tiles, tiles: Tiles, x: Inputs, terms: Tensor, outs: tuple[Output, ...]) -> None:
+    scene, block, dtype = job.scene, tiles.block_q, job.traits.dtype
+    by_query = by_key = None
+    if scene.keeps is not None or scene.intervals is not None:
+        by_query, by_key = key_lists(job, tiles, one_list=True), query_lists(job, tiles, one_list=True)
+    bound = d_scores_bound(job, x, terms[2], tiles.v_dims.dim) if dtype == torch.float16 else None
+    pieces = cut(job, block, 2, dtype)
+    stored = Store(pieces.memory, pieces.tiles, bound)
+    rows, tokens = pieces.slabs[0].heads * pieces.slabs[0].slots, outs[1].data.shape[:2]
+    carries = (
+        pieces.carry(pieces.rows_span_slabs, rows, block, 1, tiles.k_dims.dim),
+        pieces.carry(pieces.keys_span_slabs, *tokens, 1, tiles.k_dims.dim),
+        pieces.carry(pieces.keys_span_slabs, *tokens, 1, tiles.v_dims.dim),
+    )
+    fixed = (
+        x,
+        rows_descriptor(x.q, tiles, tiles.step, tiles.k_dims),
+        rows_descriptor(x.k, tiles, tiles.step, tiles.k_dims),
+        rows_descriptor(x.d_out, tiles, tiles.step, tiles.v_dims),
+        descriptor(pieces.memory, [tiles.step, block]) if tiles.tma else None,
+        descriptor(pieces.memory, [block, tiles.step]) if tiles.tma else None,
+        stored,
+        *(Target(out, output(carry)) for out, carry in zip(outs, carries)),
+        scene,
+        by_query,
+        by_key,
+    )
+    for slab in pieces.slabs:
+        slab_scores.run(job, score_tiles, x, stored, planes(terms), by_query, slab)
+        keys = _keys(scene, slab, block)
+        key_programs = keys.slots * keys.heads * (tiles.k_dims.slices + tiles.v_dims.slices)
+        programs = key_programs + slab.heads * slab.slots * tiles.k_dims.slices
+        # The kind with the longer sums goes first.
+        longest = min(slab.slots, slab.columns) * min(slab.heads, scene.group)
+        rotation = 0 if longest >= slab.columns else key_programs
+        launch(slab_products, job.device, programs, (tiles, job.traits), *fixed, slab, keys, rotation)
+
+
+def _keys(scene: Scene, slab: Slab, block: int) -> Keys:
+    heads = -(-slab.heads // scene.group)
+    if scene.q.offsets is not None or slab.slot_first == 0:  # the first slab also zeroes the keys that nobody sees
+        return Keys(0, slot_count(scene.kv, block), heads)
+    q_each, kv_each = -(-scene.q.size // block), -(-scene.kv.size // block)
+    first, last = slab.slot_first // q_each, (slab.slot_first + slab.slots - 1) // q_each
+    return Keys(first * kv_each, (last + 1 - first) * kv_each, heads)

@@ -1,0 +1,135 @@
+"""Lists of the tiles that masks leave visible: of key tiles for each query tile, or the other way round.
+
+Both directions judge a tile by the same test, so what a slab's score pass skips, its products skip too.
+"""
+
+from __future__ import annotations
+
+from functools import cache
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+
+from ..arguments import Job
+from ..launch import launch
+from ..records import Grid, Lists, Scene, Tiles
+from ..tile.mask import grid_row, keep_row, key_interval
+from ..tile.ranges import band_keys, band_queries, covering, is_whole, list_of
+from ..tile.sequence import Sequence, find_tile, locate, slot_count
+
+_ELEMENTS = 16384  # that a program looks at in one step
+
+
+class _Survey(NamedTuple):
+    block_q: int
+    block_kv: int
+    by_key: bool
+    one_list: bool  # every visible tile goes to the front list, in ascending order
+    chunk: int  # tiles a step
+    reach: tuple[tuple[int, int], ...]  # the most rows and columns of each mask tensor under one tile
+    warps: int = 8
+    stages: int = 1
+
+
+@triton.jit
+def _survey_keep(
+    keep: Grid,
+    scene: Scene,
+    seq: Sequence,
+    head: tl.tensor,
+    i: tl.tensor,
+    j: tl.tensor,
+    n: tl.constexpr,
+    spec: tl.constexpr,
+) -> tl.tuple:
+    """Whether a mask tensor keeps any, and all, of each tile whose corner is (i, j)."""
+    i_last = tl.minimum(i + spec.block_q, seq.q.length) - 1
+    j_last = tl.minimum(j + spec.block_kv, seq.kv.length) - 1
+    rows = keep_row(scene, seq, i, spec.keep_blocks[n][0])[:, None] + tl.arange(0, spec.reach[n][0])[None, :]
+    rows = tl.minimum(rows, keep_row(scene, seq, i_last, spec.keep_blocks[n][0])[:, None])
+    starts = grid_row(keep, seq, head, rows)[:, :, None]
+    across = tl.arange(0, spec.reach[n][1])[None, None, :]
+    vectors = (keep.regular != 0) & (seq.kv.start % 16 == 0) & (tl.max(j, 0) + spec.block_kv <= seq.kv.length)
+    if spec.keep_blocks[n][1] == 1 and vectors:
+        flags = tl.load(keep.vectors + (starts + seq.kv.start + j[:, None, None]) // 16 * 16 + across)
+        some, every = tl.max(tl.max(flags, 2), 1), tl.min(tl.min(flags, 2), 1)
+    else:
+        columns = ((seq.kv.start + j) // spec.keep_blocks[n][1])[:, None, None] + across
+        columns = tl.minimum(columns, ((seq.kv.start + j_last) // spec.keep_blocks[n][1])[:, None, None])
+        flags = tl.load(keep.data + starts + columns.to(tl.int64) * keep.column)
+        some, every = tl.max(tl.max(flags, 2), 1), tl.min(tl.min(flags, 2), 1)
+    return some != 0, every != 0
+
+
+@triton.jit
+def list_tiles(lists: Lists, scene: Scene, spec: tl.constexpr) -> None:
+    slot = tl.program_id(0) // lists.heads
+    head = tl.program_id(0) % lists.heads
+    if spec.by_key:
+        number, own = find_tile(scene.kv, slot, spec.block_kv)
+        seq = locate(scene, number)
+        start, stop = band_queries(seq, own * spec.block_kv, spec.block_kv)
+        first, end = covering(start, tl.where(own * spec.block_kv < seq.kv.length, stop, 0), spec.block_q)
+    else:
+        number, own = find_tile(scene.q, slot, spec.block_q)
+        seq = locate(scene, number)
+        start, stop = band_keys(seq, own * spec.block_q, spec.block_q)
+        first, end = covering(start, tl.where(own * spec.block_q < seq.q.length, stop, 0), spec.block_kv)
+    entries = list_of(lists, slot, head)
+    wholes = slot * 0
+    edges = slot * 0
+    for at in range(first, end, spec.chunk):
+        real = at + tl.arange(0, spec.chunk) < end
+        tile = tl.minimum(at + tl.arange(0, spec.chunk), end - 1)
+        i = (tile if spec.by_key else tl.zeros_like(tile) + own) * spec.block_q
+        j = (tl.zeros_like(tile) + own if spec.by_key else tile) * spec.block_kv
+        shown = real
+        whole = is_whole(scene, seq, i, j, spec.block_q, spec.block_kv)
+        if scene.intervals is not None:
+            starts, stops = key_interval(scene, seq, i[:, None] + tl.arange(0, spec.block_q)[None, :])
+            seen = tl.minimum(stops, j[:, None] + spec.block_kv) - tl.maximum(starts, j[:, None])
+            shown &= tl.max(seen, 1) > 0
+            whole &= tl.min(seen, 1) == spec.block_kv
+        if scene.keeps is not None:
+            for n in tl.static_range(len(scene.keeps)):
+                some, every = _survey_keep(scene.keeps[n], scene, seq, head, i, j, n, spec)
+                shown &= some
+                whole &= every
+        front = shown if spec.one_list else shown & whole
+        back = shown & ~front
+        tl.store(entries + 1 + wholes + tl.cumsum(front.to(tl.int32), 0), tile, mask=front)
+        tl.store(entries + 2 + lists.width - edges - tl.cumsum(back.to(tl.int32), 0), tile, mask=back)
+        wholes += tl.sum(front.to(tl.int32), 0)
+        edges += tl.sum(back.to(tl.int32), 0)
+    tl.store(entries, wholes)
+    tl.store(entries + 1, edges)
+
+
+def key_lists(job: Job, tiles: Tiles, one_list: bool = False) -> Lists:
+    slots, width = slot_count(job.scene.q, tiles.block_q), -(-job.scene.kv.size // tiles.block_kv)
+    return _run(job, _survey(tiles.block_q, tiles.block_kv, False, one_list, job.traits.keep_blocks), slots, width)
+
+
+def query_lists(job: Job, tiles: Tiles, one_list: bool = False) -> Lists:
+    slots, width = slot_count(job.scene.kv, tiles.block_kv), -(-job.scene.q.size // tiles.block_q)
+    return _run(job, _survey(tiles.block_q, tiles.block_kv, True, one_list, job.traits.keep_blocks), slots, width)
+
+
+def _run(job: Job, survey: _Survey, slots: int, width: int) -> Lists:
+    heads = job.scene.heads if any(keep.head for keep in job.scene.keeps or ()) else 1
+    lists = Lists(torch.empty((slots, heads, width + 2), dtype=torch.int32, device=job.device), heads, width)
+    launch(list_tiles, job.device, slots * heads, (survey, job.traits), lists, job.scene)
+    return lists
+
+
+@cache
+def _survey(block_q: int, block_kv: int, by_key: bool, one_list: bool, blocks: tuple[tuple[int, int], ...]) -> _Survey:
+    reach = tuple((_reach(block_q, rows), _reach(block_kv, columns)) for rows, columns in blocks)
+    largest = max([block_q * 4, *(rows * columns for rows, columns in reach)])
+    return _Survey(block_q, block_kv, by_key, one_list, max(1, _ELEMENTS // largest), reach)
+
+
+def _reach(tile: int, block: int) -> int:
+    return int(triton.next_power_of_2(-(-(tile - 1) // block) + 1))

@@ -1,0 +1,135 @@
+"""Compiling and launching. Signatures are spelt out, because `triton.jit` would specialise on the values of integers."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Hashable
+from typing import Any, Callable
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+from triton.compiler import ASTSource
+from triton.runtime.jit import mangle_type
+from triton.tools.tensor_descriptor import TensorDescriptor
+
+from ..._device import describe
+from ..base import Unavailable
+from .records import Dims, Operand, Tiles
+
+INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
+
+_loaded: dict[Hashable, Any] = {}
+
+
+class Spec:
+    """A kernel's compile-time argument: the fields and properties of some records, as attributes."""
+
+    def __init__(self, *records: Any, **facts: Any) -> None:
+        for record in records:
+            derived = [name for name, member in vars(type(record)).items() if isinstance(member, property)]
+            facts.update({name: getattr(record, name) for name in (*record._fields, *derived)})
+        self._text = "_".join(f"{name}{value}" for name, value in facts.items())
+        for name, value in facts.items():
+            value = Spec(value) if isinstance(value, Dims) else value
+            setattr(self, name, value if INTERPRETED else tl.constexpr(value))
+
+    def __repr__(self) -> str:
+        return self._text
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Spec) and self._text == other._text
+
+    def __hash__(self) -> int:
+        return hash(self._text)
+
+
+class _Descriptor(TensorDescriptor):
+    def __post_init__(self) -> None:
+        """Operands are aligned by construction, and Triton's checks take longer than the launch."""
+
+
+def descriptor(tensor: Tensor, block: list[int]) -> Any:
+    return _Descriptor(tensor, tensor.shape, tensor.stride(), block)
+
+
+def rows_descriptor(operand: Operand, tiles: Tiles, rows: int, dims: Dims) -> Any:
+    """What lets the tensor memory accelerator fetch `rows` tokens of one head, where the kernel uses it."""
+    return descriptor(operand.data, [1, rows, 1, dims.main]) if tiles.tma and operand.pages is None else None
+
+
+def launch(kernel: Any, device: torch.device, programs: int, facts: tuple[Any, ...], *arguments: Any) -> None:
+    """Run `kernel(*arguments, spec)`. `facts` are records, `Tiles` first, that settle the types of the arguments."""
+    key = (id(kernel), device, facts)
+    run = _loaded.get(key)
+    if run is None:
+        run = _loaded[key] = load(kernel, device, facts, arguments)
+    run(programs, arguments)
+
+
+def load(kernel: Any, device: torch.device, facts: tuple[Any, ...], arguments: tuple[Any, ...]) -> Callable[..., None]:
+    if INTERPRETED:
+        return _interpreted(kernel, facts, arguments)
+    try:
+        driver = triton.runtime.driver.active
+        compiled = build(kernel, facts, arguments, driver.get_current_target(), describe(device).shared_memory)
+        compiled[1, 1, 1]  # builds the launcher and loads the binary
+    except Exception as error:
+        cause = str(error).strip().splitlines()[-1:] or [type(error).__name__]
+        raise Unavailable(
+            f"Triton {triton.__version__} could not build {kernel.__name__}: {cause[0]}",
+            "install a C compiler, Python's headers and the Triton version that your torch requires, "
+            "and point TRITON_CACHE_DIR at a writable folder",
+        ) from error
+    stream, index = driver.get_current_stream, device.index
+    return lambda programs, values: compiled[programs, 1, 1](*values, None, stream=stream(index))
+
+
+def build(kernel: Any, facts: tuple[Any, ...], arguments: tuple[Any, ...], target: Any, shared_memory: int) -> Any:
+    """Compile for a target, which need not be present, with as many of the pipeline's stages as fit."""
+    signature, constants, attributes = _signature(kernel, arguments)
+    signature["spec"] = "constexpr"
+    constants[(len(arguments),)] = Spec(*facts, nvidia=target.backend == "cuda", interpreted=False)
+    source, tiles = ASTSource(kernel, signature, constants, attributes), facts[0]
+    for stages in range(tiles.stages, 0, -1):
+        compiled = triton.compile(source, target, {"num_warps": tiles.warps, "num_stages": stages, "sanitize_overflow": False})
+        if compiled.metadata.shared <= shared_memory:
+            return compiled
+    raise RuntimeError(f"it needs {compiled.metadata.shared} bytes of shared memory, and the card has {shared_memory}")
+
+
+def _signature(kernel: Any, arguments: tuple[Any, ...]) -> tuple[dict[str, Any], dict[Any, Any], dict[Any, Any]]:
+    constants: dict[Any, Any] = {}
+    attributes: dict[Any, Any] = {}
+
+    def kind(value: Any, note: Any, path: tuple[int, ...]) -> Any:
+        note = getattr(note, "__forward_arg__", note)
+        if value is None:
+            constants[path] = None
+            return "constexpr"
+        if isinstance(value, tuple):
+            notes = list(getattr(type(value), "__annotations__", {}).values()) or [None] * len(value)
+            kinds = [kind(member, notes[n], (*path, n)) for n, member in enumerate(value)]
+            return type(value)(*kinds) if hasattr(value, "_fields") else tuple(kinds)
+        if note in ("Aligned", "Stride"):
+            attributes[path] = [["tt.divisibility", 16 if note == "Aligned" else 8]]
+        if isinstance(value, TensorDescriptor):
+            return mangle_type(TensorDescriptor(value.base, value.shape, value.strides, value.block_shape))
+        if isinstance(value, int):
+            return "i64" if note in ("Long", "Stride") else "i32"
+        return mangle_type(value)
+
+    return {kernel.arg_names[n]: kind(value, None, (n,)) for n, value in enumerate(arguments)}, constants, attributes
+
+
+def _interpreted(kernel: Any, facts: tuple[Any, ...], arguments: tuple[Any, ...]) -> Callable[..., None]:
+    from .interpreter import interpret
+
+    spec, signature = Spec(*facts, nvidia=False, interpreted=True), _signature(kernel, arguments)
+
+    def run(programs: int, values: tuple[Any, ...]) -> None:
+        assert _signature(kernel, values) == signature, "a compiled kernel would misread these arguments"
+        interpret(kernel, programs, *values, spec)
+
+    return run

@@ -1,0 +1,144 @@
+"""The forward and backward as sequences of launches. Importing this module imports Triton."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from ..._problem import Call, Gradients, Result, Upstream
+from .arguments import Job, operand, output, planes, prepare
+from .config import Config, Method
+from .kernels import (
+    backward_kv,
+    backward_q,
+    bias_gradient,
+    decode,
+    forward,
+    padding,
+    row_terms,
+    slab_backward,
+    slab_forward,
+    split,
+)
+from .records import Inputs
+from .stripes import stripes
+
+
+def run_forward(call: Call, config: Config) -> Result:
+    rows = call.q.shape[1]
+    if not (call.predicates or call.keeps or call.intervals is not None):
+        return _forward(prepare(call, config.parts, 0, rows), config)
+    whole = None
+    for cut, stripe in stripes(call):
+        part = _forward(prepare(stripe, config.parts, cut.start, rows), config)
+        if cut.stop - cut.start == rows:
+            return part
+        whole = whole or _empty_result(call)
+        whole.out[:, cut], whole.stats[..., cut] = part
+    assert whole is not None
+    return whole
+
+
+def run_backward(call: Call, result: Result, upstream: Upstream, config: Config) -> Gradients:
+    rows = call.q.shape[1]
+    if call.pages is not None:
+        return _paged_backward(call, call.pages, result, upstream, config)
+    if not (call.predicates or call.keeps or call.intervals is not None):
+        return _backward(prepare(call, config.parts, 0, rows), result, upstream, config)
+    dq = dk = dv = d_bias = delta = None
+    for cut, stripe in stripes(call):
+        d_lse = None if upstream.d_lse is None else upstream.d_lse[..., cut]
+        part = _backward(
+            prepare(stripe, config.parts, cut.start, rows),
+            Result(result.out[:, cut].contiguous(), result.stats[..., cut].contiguous()),
+            upstream._replace(d_out=upstream.d_out[:, cut], d_lse=d_lse),
+            config,
+        )
+        if cut.stop - cut.start == rows:
+            return part
+        if dq is None or dk is None or dv is None or delta is None:
+            dq, delta = call.q.new_empty(call.q.shape), torch.empty_like(result.stats[0])
+            dk, dv = (torch.zeros_like(x, dtype=torch.float32) for x in (part.dk, part.dv))
+        dq[:, cut], delta[..., cut] = part.dq, part.delta
+        dk += part.dk
+        dv += part.dv
+        if part.d_bias is not None and call.bias is not None:
+            if call.bias.shape[2] == 1:
+                d_bias = part.d_bias.float() + (0 if d_bias is None else d_bias)
+            else:
+                d_bias = call.bias.new_empty(call.bias.shape) if d_bias is None else d_bias
+                d_bias[:, :, cut] = part.d_bias
+    assert dq is not None and dk is not None and dv is not None and delta is not None
+    d_bias = None if d_bias is None or call.bias is None else d_bias.to(call.bias.dtype)
+    return Gradients(dq, dk.to(dq.dtype), dv.to(dq.dtype), d_bias, delta)
+
+
+def _empty_result(call: Call) -> Result:
+    batch, rows, heads, _ = call.q.shape
+    out = call.q.new_empty((batch, rows, heads, call.v.shape[3]))
+    return Result(out, out.new_empty((2, batch, heads, rows), dtype=torch.float32))
+
+
+def _forward(job: Job, config: Config) -> Result:
+    call, method = job.call, config.method
+    result = _empty_result(call)
+    q, k, v = operand(call.q), operand(call.k, call.pages), operand(call.v, call.pages)
+    out, stats = output(result.out), planes(result.stats)
+    if method is Method.DECODE:
+        decode.run(job, config.tiles[0], q, k, v, out, stats)
+    else:
+        if config.parts:
+            k, v = split.run(job, k, call.k.shape[3], True), split.run(job, v, call.v.shape[3], True)
+        if method is Method.FUSED:
+            forward.run(job, config.tiles[0], q, k, v, out, stats)
+        else:
+            q = split.run(job, q, call.q.shape[3], False) if config.parts else q
+            slab_forward.run(job, config.tiles[0], config.tiles[1], Inputs(q, k, v, q), out, stats)
+    padding.run(job, result.out, False, result.stats)
+    return result
+
+
+def _backward(job: Job, result: Result, upstream: Upstream, config: Config) -> Gradients:
+    call = job.call
+    tensors = (call.q, call.k, call.v, upstream.d_out)
+    x = Inputs(*map(operand, tensors))
+    terms = row_terms.run(job, result.out, result.stats, x.d_out, upstream.d_lse)
+    if config.parts:
+        x = Inputs(*(split.run(job, x[n], tensors[n].shape[3], n in (1, 2)) for n in range(4)))
+    dq, dk, dv = (tensor.new_empty(tensor.shape) for tensor in tensors[:3])
+    if config.method is Method.FUSED:
+        backward_q.run(job, config.tiles[0], x, planes(terms), output(dq))
+        backward_kv.run(job, config.tiles[1], x, planes(terms), output(dk), output(dv))
+    else:
+        slab_backward.run(job, config.tiles[0], config.tiles[1], x, terms, (output(dq), output(dk), output(dv)))
+    for gradient, of_keys in ((dq, False), (dk, True), (dv, True)):
+        padding.run(job, gradient, of_keys)
+    d_bias = None
+    if upstream.bias_needs_grad and call.bias is not None:
+        if call.bias.shape[3] == call.columns:
+            d_bias = bias_gradient.run(job, config.tiles[2], x, planes(terms), call.bias)
+        else:
+            d_bias = _row_bias_gradient(job, result, upstream, terms[2]).sum_to_size(call.bias.shape)
+        d_bias = d_bias.to(call.bias.dtype)
+    return Gradients(dq, dk, dv, d_bias, terms[2])
+
+
+def _row_bias_gradient(job: Job, result: Result, upstream: Upstream, delta: Tensor) -> Tensor:
+    """A bias that is the same for all keys moves only the LSE and the sink's share."""
+    shift, log_sum = result.stats
+    found = torch.zeros_like(delta) if upstream.d_lse is None else upstream.d_lse
+    if job.call.sinks is not None:
+        found = found + delta * (job.call.sinks[:, None] - shift - log_sum).exp()
+    return found.masked_fill(log_sum == -torch.inf, 0)[..., None]
+
+
+def _paged_backward(call: Call, pages: Tensor, result: Result, upstream: Upstream, config: Config) -> Gradients:
+    """Sequences may share pages, so their keys are gathered into rows, and the gradients summed back."""
+    index = pages.flatten().long().clamp(0, call.k.shape[0] - 1)
+    k, v = (x[index].view(pages.shape[0], -1, *x.shape[2:]) for x in (call.k.contiguous(), call.v.contiguous()))
+    found = run_backward(call._replace(k=k, v=v, pages=None), result, upstream, config)
+    dk, dv = (
+        x.new_zeros(x.shape, dtype=torch.float32).index_put_((index,), rows.view(-1, *x.shape[1:]).float(), True)
+        for x, rows in ((call.k, found.dk), (call.v, found.dv))
+    )
+    return found._replace(dk=dk.to(call.k.dtype), dv=dv.to(call.v.dtype))

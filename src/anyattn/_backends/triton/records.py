@@ -1,0 +1,197 @@
+"""The records that kernels take as arguments. A field that is None switches its code off at compile time.
+
+An integer is a 32-bit value about which the compiler assumes nothing, unless its annotation here says otherwise.
+So no length, count or stride ever selects a kernel.
+"""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+Long = int  # 64 bits
+Stride = int  # 64 bits, a multiple of 8
+Pointer = Any  # a tensor at any address, or None
+Aligned = Any  # a tensor at a multiple of 16 bytes, or None
+
+
+class Side(NamedTuple):
+    """Where the sequences lie in the queries or keys. A launch sees `size` of a row's `whole` tokens, from `origin`."""
+
+    offsets: Pointer  # packed
+    starts: Pointer  # one sequence a batch row
+    used: Pointer
+    sequences: int
+    size: int
+    origin: int
+    whole: int
+
+
+class Pages(NamedTuple):
+    table: Pointer
+    width: int
+    total: int
+
+
+class Operand(NamedTuple):
+    """[batch, tokens, heads, dim] with contiguous rows.
+
+    With `scales` [batch, heads, tokens] it is a float32 tensor that has been split: a row is a float16 high part
+    followed by a low part.
+    """
+
+    data: Aligned
+    batch: Stride
+    row: Stride
+    head: Stride
+    size: int
+    heads: int
+    scales: Pointer = None
+    pages: Pages | None = None
+
+
+class Inputs(NamedTuple):
+    q: Operand
+    k: Operand
+    v: Operand
+    d_out: Operand
+
+
+class Output(NamedTuple):
+    """A contiguous [batch, size, heads, dim]."""
+
+    data: Aligned
+    size: int
+    heads: int
+
+
+class Planes(NamedTuple):
+    """A contiguous float32 [planes, batch, heads, rows]."""
+
+    data: Pointer
+    plane: Long
+
+
+class Grid(NamedTuple):
+    """A bias or mask, [batch, heads, rows, columns], with stride 0 where it broadcasts.
+
+    `vectors` is `data` again, for use when `regular` says that rows are contiguous and start at multiples of 16 bytes.
+    """
+
+    data: Pointer
+    vectors: Aligned
+    regular: int
+    batch: Long
+    head: Long
+    row: Long
+    column: Long
+
+
+class Alibi(NamedTuple):
+    slopes: Pointer
+    stride: int
+
+
+class Dropout(NamedTuple):
+    seed: Pointer
+    threshold: int
+    gain: float
+
+
+class Scene(NamedTuple):
+    """Everything about a call but q, k and v."""
+
+    q: Side
+    kv: Side
+    heads: int
+    group: int
+    top_low: int
+    top_high: int
+    bottom_low: int
+    bottom_high: int
+    scale: float
+    unit: float  # kernels hold scores divided by this: the scale if nothing follows it, which saves a multiplication
+    softcap: float | None
+    bias: Grid | None
+    alibi: Alibi | None
+    sinks: Pointer
+    intervals: Pointer
+    keeps: tuple[Grid, ...] | None
+    dropout: Dropout | None
+
+
+class Lists(NamedTuple):
+    """int32 [slots, heads, 2 + width]: two counts, whole tiles from the front, and edge tiles from the back."""
+
+    table: Pointer
+    heads: int  # 1 if all heads share a list
+    width: int
+
+
+class Slab(NamedTuple):
+    """The score tiles that scratch memory holds at one time: [heads, query slots, columns].
+
+    A query tile's columns count key tiles from the first one that its band reaches.
+    """
+
+    head_first: int
+    heads: int
+    slot_first: int
+    slots: int
+    column_first: int
+    columns: int
+    max_len: int  # the bound on key lengths that the slabs were cut for
+
+
+class Store(NamedTuple):
+    """A slab's memory: [planes * tiles * block, block]."""
+
+    memory: Aligned
+    tiles: int
+    bound: Pointer  # on dS, where float16 needs it scaled into range; P is then scaled by 2^14
+
+
+class Dims(NamedTuple):
+    """A compile-time view of a head dim: tiles hold `main + tail` features of it, each a power of two (or tail 0)."""
+
+    dim: int
+    main: int
+    tail: int = 0
+
+    @property
+    def readable(self) -> int:
+        """Features in an operand's row: zeros follow a dim that is no multiple of 8."""
+        return -(-self.dim // 8) * 8
+
+    @property
+    def part(self) -> int:
+        """Features in each half of a split row."""
+        return 32 if self.dim <= 32 else -(-self.dim // 64) * 64
+
+    @property
+    def slices(self) -> int:
+        return -(-self.dim // (self.main + self.tail))
+
+
+class Tiles(NamedTuple):
+    """The compile-time shape of one kernel."""
+
+    block_q: int
+    block_kv: int
+    k_dims: Dims
+    v_dims: Dims
+    warps: int
+    stages: int
+    tma: bool = False
+    step: int = 0  # tokens that a slab's product takes at a time
+
+
+class Traits(NamedTuple):
+    """The compile-time facts of a call. They settle the type of every field of its records."""
+
+    dtype: Any
+    parts: int  # 0: 16-bit operands. float32 ones become 2 float16 parts, or 1 where TF32's precision is allowed
+    sides: tuple[int, int]
+    page_size: int = 0
+    raw: bool = True  # scores stay unscaled: see Scene.unit
+    keep_blocks: tuple[tuple[int, int], ...] = ()
+    options: tuple[Any, ...] = ()

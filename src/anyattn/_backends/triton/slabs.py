@@ -1,0 +1,74 @@
+"""Cutting a call's score tiles into slabs that fit the scratch cap, from what the host knows of the lengths.
+
+Slabs come in an order in which every key tile meets its query tiles in ascending order, and every query tile meets
+its key tiles in descending order. So a program can tell whether it holds the first or the last piece of its sum.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from .. import scratch
+from .arguments import Job
+from .records import Slab
+from .tile.sequence import slot_count
+
+
+class Cut(NamedTuple):
+    slabs: list[Slab]
+    memory: Tensor  # [planes * tiles * block, block]
+    tiles: int  # in each plane
+    rows_span_slabs: bool
+    keys_span_slabs: bool
+
+    def carry(self, needed: bool, *shape: int) -> Tensor:
+        """Float32 room for sums that go on in another slab."""
+        return torch.empty(shape if needed else (1,) * len(shape), dtype=torch.float32, device=self.memory.device)
+
+
+def cut(job: Job, block: int, planes: int, dtype: torch.dtype) -> Cut:
+    scene, call = job.scene, job.call
+    all_slots, max_len = slot_count(scene.q, block), call.kv_side.max_len
+    width = max(1, min(-(-max_len // block), -(-(call.band.width() + block - 1) // block) + 1))
+    tile_bytes = planes * block * block * (torch.finfo(dtype).bits // 8)
+    memory = scratch.allocate(job.device, scene.heads * all_slots * width * tile_bytes, tile_bytes)
+    room = memory.numel() // tile_bytes
+    if scene.group * all_slots * width <= room:
+        columns, slots = width, all_slots
+        heads = _even(scene.heads // scene.group, room // (scene.group * slots * columns)) * scene.group
+    else:
+        # A square slab gives both kinds of product long sums, and so the least traffic in carried ones.
+        columns = _even(width, max(math.isqrt(room), room // (scene.group * all_slots)))
+        heads = min(scene.group, room // columns)
+        slots = _even(all_slots, room // (heads * columns))
+    run = max(heads, scene.group)
+    slabs = [
+        Slab(head, min(heads, first + run - head, scene.heads - head), slot, count, column, columns, max_len)
+        for first in range(0, scene.heads, run)
+        for head in range(first, first + run, heads)
+        for slot in range(0, all_slots, slots)
+        for count in (min(slots, all_slots - slot),)
+        for column in reversed(range(0, _reach(job, block, slot, count, width), columns))
+    ]
+    tiles = heads * slots * columns
+    memory = memory[: tiles * tile_bytes].view(dtype).view(-1, block)
+    return Cut(slabs, memory, tiles, columns < width, (heads, slots, columns) != (run, all_slots, width))
+
+
+def _even(total: int, most: int) -> int:
+    """The size of the fewest equal pieces of at most `most`."""
+    return -(-total // -(-total // most))
+
+
+def _reach(job: Job, block: int, slot: int, count: int, width: int) -> int:
+    """A bound on the key tiles of these query slots: where the host knows the lengths, causal rows need fewer."""
+    call, side = job.call, job.scene.q
+    each = -(-side.size // block)
+    if not (call.q_side.plain and call.kv_side.plain) or slot % each + count > each:
+        return width
+    stop = side.origin + (slot % each + count) * block + call.band.limits(side.whole, call.columns)[1]
+    return max(1, min(width, -(-stop // block)))

@@ -1,0 +1,70 @@
+"""Cutting a call into stripes of rows, where a predicate's mask or the tile lists would not fit the scratch cap."""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from ..._problem import Call, Keep
+from .. import scratch
+
+_TEMPORARY_BYTES = 32  # that a predicate is taken to need for each score while it runs
+_SMALLEST_TILE = 32 * 64
+
+
+def stripes(call: Call) -> Iterator[tuple[slice, Call]]:
+    """Calls without predicates that hold the given rows of q, the bias and the masks. Each is valid until the next."""
+    (batch, rows, heads, _), columns, room = call.q.shape, call.columns, scratch.cap(call.q.device) // 2
+    # Two lists of int32 entries, for each head if a mask has heads.
+    row_bytes = batch * (heads if call.predicates or any(k.tensor.shape[1] > 1 for k in call.keeps) else 1)
+    row_bytes = row_bytes * columns * 8 // _SMALLEST_TILE
+    if call.predicates:
+        shape = _evaluate(call, 0, 1, min(columns, 2)).shape[:2]
+        row_bytes += shape.numel() * columns
+    step = max(1, room // max(1, row_bytes))
+    step = step if step < 256 else step // 128 * 128
+    for first in range(0, rows, step):
+        end = min(first + step, rows)
+        keeps = [_keep_rows(keep, first, end) for keep in call.keeps]
+        if call.predicates:
+            keeps.append(Keep(_mask(call, first, end, shape, room), 1, 1))
+        bias = call.bias if call.bias is None or call.bias.shape[2] == 1 else call.bias[:, :, first:end]
+        yield slice(first, end), call._replace(q=call.q[:, first:end], bias=bias, keeps=tuple(keeps), predicates=())
+
+
+def _keep_rows(keep: Keep, first: int, end: int) -> Keep:
+    if keep.tensor.shape[2] == 1:
+        return keep
+    return keep._replace(tensor=keep.tensor[:, :, first // keep.block_q : -(-end // keep.block_q)])
+
+
+def _mask(call: Call, first: int, end: int, shape: torch.Size, room: int) -> Tensor:
+    columns = call.columns
+    mask = torch.empty((*shape, end - first, -(-columns // 16) * 16), dtype=torch.bool, device=call.q.device)
+    step = max(1, room // (_TEMPORARY_BYTES * shape.numel() * columns))
+    for row in range(first, end, step):
+        stop = min(row + step, end)
+        mask[:, :, row - first : stop - first, :columns] = _evaluate(call, row, stop, columns)
+    return mask[..., :columns]
+
+
+def _evaluate(call: Call, first: int, end: int, columns: int) -> Tensor:
+    batch, _, heads, _ = call.q.shape
+    ranges = ((0, batch), (0, heads), (first, end), (0, columns))
+    indices = [
+        torch.arange(*bounds, device=call.q.device).view([-1 if n == axis else 1 for n in range(4)])
+        for axis, bounds in enumerate(ranges)
+    ]
+    found = functools.reduce(operator.and_, (_checked(predicate(*indices)) for predicate in call.predicates))
+    return found[(None,) * (4 - found.dim())]
+
+
+def _checked(answer: object) -> Tensor:
+    if not isinstance(answer, Tensor) or answer.dtype != torch.bool:
+        found = getattr(answer, "dtype", type(answer).__name__)
+        raise TypeError(f"the predicate of mask returned {found}; it must return a bool tensor")
+    return answer

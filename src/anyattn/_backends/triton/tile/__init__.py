@@ -1,0 +1,1 @@
+"""Device functions that the kernels share. They take index tensors, so one body serves both orientations."""

@@ -1,0 +1,34 @@
+"""The twin of `_features/dropout.py`: the same hash of a seed and a score's address."""
+
+from __future__ import annotations
+
+import triton
+import triton.language as tl
+
+from ...._features.dropout import MULTIPLIERS
+from ..records import Scene
+from .sequence import Sequence
+
+_FIRST = tl.constexpr(MULTIPLIERS[0])
+_SECOND = tl.constexpr(MULTIPLIERS[1])
+
+
+@triton.jit
+def _mix(word: tl.tensor) -> tl.tensor:
+    word = (word ^ (word >> 16)) * _FIRST
+    word = (word ^ (word >> 15)) * _SECOND
+    return word ^ (word >> 16)
+
+
+@triton.jit
+def kept(scene: Scene, seq: Sequence, head: tl.tensor, i: tl.tensor, j: tl.tensor) -> tl.tensor:
+    batch = seq.q.batch.to(tl.uint32)
+    head = head.to(tl.uint32)
+    row = (scene.q.origin + seq.q.start + i).to(tl.uint32)
+    column = (seq.kv.start + j).to(tl.uint32)
+    row_word = _mix(_mix(_mix(tl.load(scene.dropout.seed).to(tl.uint32) + batch) + head) + row)
+    column_word = _mix(_mix(_mix(tl.load(scene.dropout.seed + 1).to(tl.uint32) + head) + batch) + column)
+    # This is _mix(row_word ^ column_word), with its first step taken a row and a column at a time.
+    word = ((row_word ^ (row_word >> 16)) ^ (column_word ^ (column_word >> 16))) * _FIRST
+    word = (word ^ (word >> 15)) * _SECOND
+    return ((word ^ (word >> 16)) >> 8).to(tl.int32) >= scene.dropout.threshold

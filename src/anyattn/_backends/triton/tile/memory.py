@@ -1,0 +1,215 @@
+"""Loading tiles of q, k, v and dO, and storing results. Offsets have 64 bits."""
+
+from __future__ import annotations
+
+import triton
+import triton.language as tl
+
+from ..records import Operand, Output
+from .products import Sum, Tile, add_inner, narrow, split, unlift
+from .sequence import Extent, clamp
+
+
+@triton.jit
+def row_pointers(
+    x: Operand, at: Extent, head: tl.tensor, first: tl.tensor, rows: tl.tensor, spec: tl.constexpr
+) -> tl.tensor:
+    """The tokens `first + rows` of a sequence."""
+    base = x.data + head.to(tl.int64) * x.head
+    if x.pages is None:
+        base += at.batch.to(tl.int64) * x.batch + (at.start + first).to(tl.int64) * x.row
+        pointers = base + rows.to(tl.int64) * x.row
+    else:
+        column = at.start + first + rows
+        entry = x.pages.table + at.batch.to(tl.int64) * x.pages.width + column // spec.page_size
+        page = clamp(tl.load(entry, mask=first + rows < at.length, other=0), 0, x.pages.total - 1)
+        pointers = base + page.to(tl.int64) * x.batch + (column % spec.page_size).to(tl.int64) * x.row
+    return pointers
+
+
+@triton.jit
+def read(
+    pointers: tl.tensor, real: tl.tensor, feature: tl.tensor, count: tl.constexpr, limit: tl.constexpr
+) -> tl.tensor:
+    """`count` features of each row from `feature`, with zeros from `limit` on (0: none) and in rows that are not real."""
+    features = (feature + tl.arange(0, count))[None, :]
+    if real is None and limit == 0:
+        values = tl.load(pointers[:, None] + features)
+    elif real is None:
+        values = tl.load(pointers[:, None] + features, mask=features < limit, other=0.0)
+    elif limit == 0:
+        values = tl.load(pointers[:, None] + features, mask=real[:, None], other=0.0)
+    else:
+        values = tl.load(pointers[:, None] + features, mask=real[:, None] & (features < limit), other=0.0)
+    return values
+
+
+@triton.jit
+def _scales(x: Operand, at: Extent, head: tl.tensor, index: tl.tensor) -> tl.tensor:
+    row = x.scales + (at.batch.to(tl.int64) * x.heads + head) * x.size + at.start
+    return tl.load(row + index, mask=(index >= 0) & (index < at.length), other=0.0)
+
+
+@triton.jit
+def _piece(
+    tma: tl.tensor,
+    pointers: tl.tensor,
+    real: tl.tensor,
+    corner: tl.tuple,
+    part: tl.constexpr,
+    feature: tl.tensor,
+    count: tl.constexpr,
+    limit: tl.constexpr,
+    dims: tl.constexpr,
+) -> tl.tensor:
+    if tma is not None and real is None and count == dims.main:
+        values = tma.load([corner[0], corner[1], corner[2], part + feature]).reshape(pointers.shape[0], count)
+    else:
+        values = read(pointers + part, real, feature, count, limit)
+    return values
+
+
+@triton.jit
+def load_rows(
+    x: Operand,
+    tma: tl.tensor,
+    at: Extent,
+    head: tl.tensor,
+    first: tl.tensor,
+    rows: tl.tensor,
+    real: tl.tensor,
+    feature: tl.tensor,
+    dims: tl.constexpr,
+    spec: tl.constexpr,
+) -> Tile:
+    width: tl.constexpr = dims.readable if x.scales is None else dims.part
+    limit: tl.constexpr = 0 if width % (dims.main + dims.tail) == 0 else width
+    pointers = row_pointers(x, at, head, first, rows, spec)
+    corner = (at.batch, at.start + first, head)
+    high = _piece(tma, pointers, real, corner, 0, feature, dims.main, limit, dims)
+    tail = high
+    if dims.tail > 0:
+        tail = _piece(tma, pointers, real, corner, 0, feature + dims.main, dims.tail, limit, dims)
+    if spec.parts == 0:
+        tile = Tile(high, high, tail, tail, high)
+    elif x.scales is None:
+        tile = split(high, tail, dims)
+    else:
+        low = high
+        tail_low = tail
+        if spec.parts == 2:
+            low = _piece(tma, pointers, real, corner, width, feature, dims.main, limit, dims)
+            if dims.tail > 0:
+                tail_low = _piece(tma, pointers, real, corner, width, feature + dims.main, dims.tail, limit, dims)
+        tile = Tile(high, low, tail, tail_low, _scales(x, at, head, first + rows))
+    return tile
+
+
+@triton.jit
+def load(
+    x: Operand,
+    tma: tl.tensor,
+    at: Extent,
+    head: tl.tensor,
+    first: tl.tensor,
+    count: tl.constexpr,
+    feature: tl.tensor,
+    ragged: tl.constexpr,
+    dims: tl.constexpr,
+    spec: tl.constexpr,
+) -> Tile:
+    """`count` tokens from `first`. If `ragged`, some may lie outside the sequence, and those read as zeros."""
+    rows = tl.arange(0, count)
+    if ragged:
+        real = (first + rows >= 0) & (first + rows < at.length)
+        tile = load_rows(x, None, at, head, first, rows, real, feature, dims, spec)
+    else:
+        tile = load_rows(x, tma, at, head, first, rows, None, feature, dims, spec)
+    return tile
+
+
+@triton.jit
+def _add_slice(total: tl.tensor, a: tl.tuple, b: tl.tuple, n: tl.tensor, dims: tl.constexpr, spec: tl.constexpr) -> tl.tensor:
+    """Add slice n of `a @ b.T`. Each is (operand, descriptor, extent, head, first token).
+
+    With descriptors, tokens outside the sequence give scores that hold anything.
+    """
+    left = load(a[0], a[1], a[2], a[3], a[4], total.shape[0], n * dims.main, a[1] is None, dims, spec)
+    right = load(b[0], b[1], b[2], b[3], b[4], total.shape[1], n * dims.main, b[1] is None, dims, spec)
+    if spec.parts == 2 and dims.slices > 2:
+        total += add_inner(tl.zeros_like(total), left, right, dims, spec)
+    else:
+        total = add_inner(total, left, right, dims, spec)
+    return total
+
+
+@triton.jit
+def _unlifted(total: tl.tensor, a: tl.tuple, b: tl.tuple, spec: tl.constexpr) -> tl.tensor:
+    if spec.parts > 0:
+        row_scale = _scales(a[0], a[2], a[3], a[4] + tl.arange(0, total.shape[0]))
+        total = unlift(total, row_scale, _scales(b[0], b[2], b[3], b[4] + tl.arange(0, total.shape[1])))
+    return total
+
+
+@triton.jit
+def streamed(a: tl.tuple, b: tl.tuple, dims: tl.constexpr, spec: tl.constexpr) -> tl.tensor:
+    """`a @ b.T`, a slice of the head dim at a time."""
+    total = tl.zeros((spec.block_q, spec.block_kv), tl.float32)
+    for n in range(dims.slices):
+        total = _add_slice(total, a, b, n, dims, spec)
+    return _unlifted(total, a, b, spec)
+
+
+@triton.jit
+def streamed_pair(q: tl.tuple, k: tl.tuple, d_out: tl.tuple, v: tl.tuple, spec: tl.constexpr) -> tl.tuple:
+    """`q @ k.T` and `d_out @ v.T`, in one pipeline where they are equally long."""
+    if spec.parts < 2 and spec.k_dims.slices == spec.v_dims.slices:
+        first = tl.zeros((spec.block_q, spec.block_kv), tl.float32)
+        second = tl.zeros((spec.block_q, spec.block_kv), tl.float32)
+        for n in range(spec.k_dims.slices):
+            first = _add_slice(first, q, k, n, spec.k_dims, spec)
+            second = _add_slice(second, d_out, v, n, spec.v_dims, spec)
+        pair = _unlifted(first, q, k, spec), _unlifted(second, d_out, v, spec)
+    else:
+        pair = streamed(q, k, spec.k_dims, spec), streamed(d_out, v, spec.v_dims, spec)
+    return pair
+
+
+@triton.jit
+def output_rows(out: Output, at: Extent, head: tl.tensor, index: tl.tensor, dims: tl.constexpr) -> tl.tensor:
+    return out.data + ((at.batch.to(tl.int64) * out.size + at.start + index) * out.heads + head) * dims.dim
+
+
+@triton.jit
+def write(
+    pointers: tl.tensor, real: tl.tensor, feature: tl.tensor, x: tl.tensor, limit: tl.constexpr, spec: tl.constexpr
+) -> None:
+    features = (feature + tl.arange(0, x.shape[1]))[None, :]
+    x = narrow(x, pointers.dtype.element_ty, spec)
+    tl.store(pointers[:, None] + features, x, mask=real[:, None] & (features < limit))
+
+
+@triton.jit
+def store(
+    out: Output,
+    at: Extent,
+    head: tl.tensor,
+    index: tl.tensor,
+    feature: tl.tensor,
+    total: Sum,
+    dims: tl.constexpr,
+    spec: tl.constexpr,
+) -> None:
+    pointers = output_rows(out, at, head, index, dims)
+    write(pointers, index < at.length, feature, total.main, dims.dim, spec)
+    if dims.tail > 0:
+        write(pointers, index < at.length, feature + dims.main, total.tail, dims.dim, spec)
+
+
+@triton.jit
+def carried(
+    carry: Output, at: Extent, head: tl.tensor, index: tl.tensor, feature: tl.tensor, dims: tl.constexpr
+) -> Sum:
+    """Read back a slice that `store` left in float32."""
+    main = read(output_rows(carry, at, head, index, dims), index < at.length, feature, dims.main, dims.dim)
+    return Sum(main, tl.zeros((index.shape[0], 1), tl.float32))

@@ -1,0 +1,142 @@
+"""Matrix products on tiles of q, k, v and dO, in every dtype.
+
+A float32 row is `scale * 2^-14 * (high + low)`, with float16 parts and a power of two taken from the row's largest
+element. Three float16 products then give float32's accuracy, whatever the size of each row.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+_UNLIFT_BOTH = tl.constexpr(2.0**-28)
+
+
+class Tile(NamedTuple):
+    """Tokens by features. A head dim that is no power of two has a tail. Fields without a use repeat `high`."""
+
+    high: tl.tensor
+    low: tl.tensor
+    tail_high: tl.tensor
+    tail_low: tl.tensor
+    scale: tl.tensor
+
+
+class Sum(NamedTuple):
+    """A float32 accumulator with the features of a Tile."""
+
+    main: tl.tensor
+    tail: tl.tensor
+
+
+@triton.jit
+def power_below(size: tl.tensor) -> tl.tuple:
+    """The power of two at or below each size, and the factor that takes that size to between 2^14 and 2^15."""
+    exponent = tl.minimum(tl.maximum((size.to(tl.int32, bitcast=True) >> 23) & 255, 15), 254)
+    return (exponent << 23).to(tl.float32, bitcast=True), ((268 - exponent) << 23).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def _halves(x: tl.tensor) -> tl.tuple:
+    high = x.to(tl.float16)
+    return high, (x - high.to(tl.float32)).to(tl.float16)
+
+
+@triton.jit
+def split(main: tl.tensor, tail: tl.tensor, dims: tl.constexpr) -> Tile:
+    peak = tl.max(tl.abs(main), 1)
+    if dims.tail > 0:
+        peak = tl.maximum(peak, tl.max(tl.abs(tail), 1))
+    scale, lift = power_below(peak)
+    high, low = _halves(main * lift[:, None])
+    tail_high, tail_low = _halves(tail * lift[:, None])
+    return Tile(high, low, tail_high, tail_low, scale)
+
+
+@triton.jit
+def narrow(x: tl.tensor, dtype: tl.constexpr, spec: tl.constexpr) -> tl.tensor:
+    if spec.interpreted and dtype == tl.bfloat16:  # the interpreter would truncate
+        bits = x.to(tl.uint32, bitcast=True)
+        y = ((bits + 0x7FFF + ((bits >> 16) & 1)) >> 16).to(tl.uint16).to(dtype, bitcast=True)
+    else:
+        y = x.to(dtype)
+    return y
+
+
+@triton.jit
+def _dot(a: tl.tensor, b: tl.tensor, total: tl.tensor, spec: tl.constexpr) -> tl.tensor:
+    if spec.interpreted:  # it would multiply the bits of bfloat16 as integers
+        a = a.to(tl.float32)
+        b = b.to(tl.float32)
+    return tl.dot(a, b, total)
+
+
+@triton.jit
+def add_inner(total: tl.tensor, a: Tile, b: Tile, dims: tl.constexpr, spec: tl.constexpr) -> tl.tensor:
+    """`total + a @ b.T`, without the rows' scales. Small terms go first, because tensor cores truncate their sums."""
+    if spec.parts == 2:
+        total = _dot(a.high, b.low.T, _dot(a.low, b.high.T, total, spec), spec)
+        if dims.tail > 0:
+            total = _dot(a.tail_high, b.tail_low.T, _dot(a.tail_low, b.tail_high.T, total, spec), spec)
+    total = _dot(a.high, b.high.T, total, spec)
+    if dims.tail > 0:
+        total = _dot(a.tail_high, b.tail_high.T, total, spec)
+    return total
+
+
+@triton.jit
+def unlift(total: tl.tensor, row_scale: tl.tensor, column_scale: tl.tensor) -> tl.tensor:
+    return total * (row_scale * _UNLIFT_BOTH)[:, None] * column_scale[None, :]
+
+
+@triton.jit
+def inner(a: Tile, b: Tile, dims: tl.constexpr, spec: tl.constexpr) -> tl.tensor:
+    """`a @ b.T`."""
+    total = add_inner(tl.zeros((a.high.shape[0], b.high.shape[0]), tl.float32), a, b, dims, spec)
+    if spec.parts > 0:
+        total = unlift(total, a.scale, b.scale)
+    return total
+
+
+@triton.jit
+def zeros(rows: tl.constexpr, dims: tl.constexpr) -> Sum:
+    return Sum(tl.zeros((rows, dims.main), tl.float32), tl.zeros((rows, dims.tail or 1), tl.float32))
+
+
+@triton.jit
+def scaled(total: Sum, factor: tl.tensor) -> Sum:
+    return Sum(total.main * factor, total.tail * factor)
+
+
+@triton.jit
+def _split_product(
+    a_high: tl.tensor, a_low: tl.tensor, b_high: tl.tensor, b_low: tl.tensor, spec: tl.constexpr
+) -> tl.tensor:
+    total = tl.zeros((a_high.shape[0], b_high.shape[1]), tl.float32)
+    if spec.parts == 2:
+        total = _dot(a_high, b_low, _dot(a_low, b_high, total, spec), spec)
+    return _dot(a_high, b_high, total, spec)
+
+
+@triton.jit
+def add_weighted(total: Sum, weights: tl.tensor, b: Tile, dims: tl.constexpr, spec: tl.constexpr) -> Sum:
+    """`total + weights @ b`."""
+    main, tail = total
+    if spec.parts == 0:
+        if weights.dtype == tl.float32:
+            weights = narrow(weights, b.high.dtype, spec)
+        main = _dot(weights, b.high, main, spec)
+        if dims.tail > 0:
+            tail = _dot(weights, b.tail_high, tail, spec)
+    else:
+        # Each step has its own scale, and joins the total by a rounded addition: truncation would build up a bias.
+        weights *= b.scale[None, :]
+        scale, lift = power_below(tl.max(tl.abs(weights), 1))
+        high, low = _halves(weights * lift[:, None])
+        scale = (scale * _UNLIFT_BOTH)[:, None]
+        main += _split_product(high, low, b.high, b.low, spec) * scale
+        if dims.tail > 0:
+            tail += _split_product(high, low, b.tail_high, b.tail_low, spec) * scale
+    return Sum(main, tail)

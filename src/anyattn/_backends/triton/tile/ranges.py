@@ -1,0 +1,121 @@
+"""Which tiles a program visits. Whole tiles need no mask; edge tiles do; hidden tiles are never visited."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from ..records import Lists, Scene
+from .mask import key_interval
+from .scores import bias_is_regular
+from .sequence import Sequence, clamp, first_slot
+
+
+class Walk(NamedTuple):
+    """`wholes` tiles from `whole_first`, and `edges` tiles around them from `first`; or the list at `first`."""
+
+    first: tl.tensor
+    whole_first: tl.tensor
+    wholes: tl.tensor
+    edges: tl.tensor
+
+
+@triton.jit
+def covering(start: tl.tensor, stop: tl.tensor, block: tl.constexpr) -> tl.tuple:
+    """The range of tiles that holds the tokens from `start` to `stop`."""
+    first = start // block
+    return first, tl.where(start < stop, tl.cdiv(stop, block), first)
+
+
+@triton.jit
+def band_keys(seq: Sequence, i: tl.tensor, count: tl.constexpr) -> tl.tuple:
+    """The keys that the band shows to any of `count` queries from i."""
+    return tl.maximum(i + seq.low, 0), tl.minimum(tl.minimum(i + count, seq.q.length) + seq.high, seq.kv.length)
+
+
+@triton.jit
+def band_queries(seq: Sequence, j: tl.tensor, count: tl.constexpr) -> tl.tuple:
+    """The queries to which the band shows any of `count` keys from j."""
+    return tl.maximum(j - seq.high, 0), tl.minimum(tl.minimum(j + count, seq.kv.length) - seq.low, seq.q.length)
+
+
+@triton.jit
+def is_whole(
+    scene: Scene, seq: Sequence, i: tl.tensor, j: tl.tensor, block_q: tl.constexpr, block_kv: tl.constexpr
+) -> tl.tensor:
+    """Whether the band and the lengths leave all of the tile whose corner is (i, j)."""
+    inside = (i + block_q <= seq.q.length) & (j + block_kv <= seq.kv.length)
+    return inside & (j >= i + block_q - 1 + seq.low) & (j + block_kv - 1 <= i + seq.high) & bias_is_regular(scene, seq)
+
+
+@triton.jit
+def list_of(lists: Lists, slot: tl.tensor, head: tl.tensor) -> tl.tensor:
+    return lists.table + (slot.to(tl.int64) * lists.heads + head % lists.heads) * (lists.width + 2)
+
+
+@triton.jit
+def _listed(lists: Lists, slot: tl.tensor, head: tl.tensor) -> Walk:
+    entries = list_of(lists, slot, head)
+    return Walk(entries + 2, lists.width - 1, tl.load(entries), tl.load(entries + 1))
+
+
+@triton.jit
+def _ranged(
+    start: tl.tensor, stop: tl.tensor, whole_start: tl.tensor, whole_stop: tl.tensor, block: tl.constexpr
+) -> Walk:
+    first, end = covering(start, stop, block)
+    whole_first = clamp(tl.cdiv(whole_start, block), first, end)
+    wholes = clamp(whole_stop // block, whole_first, end) - whole_first
+    return Walk(first, whole_first, wholes, end - first - wholes)
+
+
+@triton.jit
+def key_walk(scene: Scene, lists: Lists, seq: Sequence, head: tl.tensor, tile: tl.tensor, spec: tl.constexpr) -> Walk:
+    """The key tiles of a query tile."""
+    if lists is not None:
+        walk = _listed(lists, first_slot(scene.q, seq.number, spec.block_q) + tile, head)
+    else:
+        i = tile * spec.block_q
+        last = tl.minimum(i + spec.block_q, seq.q.length) - 1
+        if scene.intervals is None:
+            start, stop = band_keys(seq, i, spec.block_q)
+            whole_start = tl.maximum(last + seq.low, 0)
+            whole_stop = tl.minimum(i + seq.high + 1, seq.kv.length)
+        else:
+            starts, stops = key_interval(scene, seq, tl.minimum(i + tl.arange(0, spec.block_q), last))
+            start = tl.min(tl.where(starts < stops, starts, seq.kv.length), 0)
+            stop = tl.max(tl.where(starts < stops, stops, 0), 0)
+            whole_start = tl.max(starts, 0)
+            whole_stop = tl.min(stops, 0)
+        walk = _ranged(start, stop, whole_start, tl.where(bias_is_regular(scene, seq), whole_stop, 0), spec.block_kv)
+    return walk
+
+
+@triton.jit
+def query_walk(scene: Scene, lists: Lists, seq: Sequence, head: tl.tensor, tile: tl.tensor, spec: tl.constexpr) -> Walk:
+    """The query tiles of a key tile. Intervals have no converse in closed form, so they come with lists."""
+    if lists is not None:
+        walk = _listed(lists, first_slot(scene.kv, seq.number, spec.block_kv) + tile, head)
+    else:
+        j = tile * spec.block_kv
+        start, stop = band_queries(seq, j, spec.block_kv)
+        whole_start = tl.maximum(j + spec.block_kv - 1 - seq.high, 0)
+        whole_stop = tl.minimum(j - seq.low + 1, seq.q.length)
+        possible = (j + spec.block_kv <= seq.kv.length) & bias_is_regular(scene, seq)
+        walk = _ranged(start, stop, whole_start, tl.where(possible, whole_stop, 0), spec.block_q)
+    return walk
+
+
+@triton.jit
+def tile_at(walk: Walk, lists: Lists, n: tl.tensor, edge: tl.constexpr) -> tl.tensor:
+    """The nth edge tile, or the nth whole one."""
+    if lists is not None:
+        tile = tl.load(walk.first + (walk.whole_first - n if edge else n))
+    elif edge:
+        tile = walk.first + n
+        tile = tl.where(tile < walk.whole_first, tile, tile + walk.wholes)
+    else:
+        tile = walk.whole_first + n
+    return tile

@@ -1,0 +1,138 @@
+"""Finding a program's sequence. Every length is clamped to its buffer here, and nowhere else.
+
+Tiles are aligned to their sequence and numbered by slot. Packed sequence n owns the slots from
+`offsets[n] // block + n` on, which are enough for any lengths, so no launch relies on a stated maximum.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from ..records import Scene, Side
+
+
+class Extent(NamedTuple):
+    batch: tl.tensor
+    start: tl.tensor
+    length: tl.tensor
+
+
+class Sequence(NamedTuple):
+    """Query i sees keys `i + low` to `i + high`, and its diagonal is key `i + diagonal`."""
+
+    number: tl.tensor
+    q: Extent
+    kv: Extent
+    low: tl.tensor
+    high: tl.tensor
+    diagonal: tl.tensor
+
+
+def slot_count(side: Side, block: int) -> int:
+    return side.sequences * -(-side.size // block) if side.offsets is None else side.size // block + side.sequences
+
+
+@triton.jit
+def clamp(x: tl.tensor, low: tl.tensor, high: tl.tensor) -> tl.tensor:
+    return tl.minimum(tl.maximum(x, low), high)
+
+
+@triton.jit
+def _bounds(side: Side, n: tl.tensor) -> tl.tuple:
+    start = n * 0
+    end = start + side.whole
+    if side.offsets is not None:
+        start = clamp(tl.load(side.offsets + n), 0, end)
+        end = clamp(tl.load(side.offsets + n + 1), start, end)
+    if side.starts is not None:
+        start = clamp(tl.load(side.starts + n), 0, end)
+    if side.used is not None:
+        end = start + clamp(tl.load(side.used + n), 0, end - start)
+    return start, end
+
+
+@triton.jit
+def _seen(side: Side, n: tl.tensor, start: tl.tensor, end: tl.tensor) -> Extent:
+    first = clamp(start - side.origin, 0, side.size)
+    return Extent(n if side.offsets is None else n * 0, first, clamp(end - side.origin, 0, side.size) - first)
+
+
+@triton.jit
+def extent(side: Side, n: tl.tensor) -> Extent:
+    start, end = _bounds(side, n)
+    return _seen(side, n, start, end)
+
+
+@triton.jit
+def locate(scene: Scene, n: tl.tensor) -> Sequence:
+    start, end = _bounds(scene.q, n)
+    q = _seen(scene.q, n, start, end)
+    kv = extent(scene.kv, n)
+    skipped = tl.maximum(scene.q.origin - start, 0)
+    diagonal = kv.length - (end - start) + skipped
+    low = tl.maximum(scene.top_low + skipped, scene.bottom_low + diagonal)
+    high = tl.minimum(scene.top_high + skipped, scene.bottom_high + diagonal)
+    # A band that is empty moves to where no score lies, so that ranges need no case for it.
+    outside = -q.length
+    empty = low > high
+    low = tl.where(empty, outside, clamp(low, outside, kv.length))
+    high = tl.where(empty, outside, clamp(high, outside, kv.length))
+    return Sequence(n, q, kv, low, high, diagonal)
+
+
+@triton.jit
+def first_slot(side: Side, n: tl.tensor, block: tl.constexpr) -> tl.tensor:
+    if side.offsets is None:
+        slot = n * tl.cdiv(side.size, block)
+    else:
+        slot = (clamp(tl.load(side.offsets + n), side.origin, side.origin + side.size) - side.origin) // block + n
+    return slot
+
+
+@triton.jit
+def find_tile(side: Side, slot: tl.tensor, block: tl.constexpr) -> tl.tuple:
+    """A slot's sequence, and its tile in that sequence, which may lie past the end."""
+    if side.offsets is None:
+        n = slot // tl.cdiv(side.size, block)
+    else:
+        n = slot * 0
+        count = side.sequences
+        while count > 1:
+            half = count // 2
+            n = tl.where(first_slot(side, n + half, block) <= slot, n + half, n)
+            count -= half
+    tile = slot - first_slot(side, n, block)
+    return n, tl.where(tile < 0, tl.cdiv(side.size, block), tile)
+
+
+@triton.jit
+def sequence_at(side: Side, token: tl.tensor) -> tl.tensor:
+    """The last packed sequence that starts at or before each stored token, or the first."""
+    n = token * 0
+    count = side.sequences
+    while count > 1:
+        half = count // 2
+        n = tl.where(tl.load(side.offsets + n + half) <= token + side.origin, n + half, n)
+        count -= half
+    return n
+
+
+@triton.jit
+def query_program(scene: Scene, slots: tl.tensor, block: tl.constexpr) -> tl.tuple:
+    """This program's sequence, query tile (negative if it has none) and head.
+
+    A group's heads run side by side, to share keys in L2, and a sequence's last tile, the longest if causal, first.
+    """
+    rest = tl.program_id(0) // scene.group
+    n, tile = find_tile(scene.q, rest % slots, block)
+    seq = locate(scene, n)
+    return seq, tl.cdiv(seq.q.length, block) - 1 - tile, rest // slots * scene.group + tl.program_id(0) % scene.group
+
+
+@triton.jit
+def row_address(scene: Scene, seq: Sequence, head: tl.tensor, i: tl.tensor) -> tl.tensor:
+    """Where query i lies in a [batch, heads, rows] tensor."""
+    return (seq.q.batch.to(tl.int64) * scene.heads + head) * scene.q.size + seq.q.start + i

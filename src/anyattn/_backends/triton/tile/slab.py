@@ -1,0 +1,139 @@
+"""A program's piece of a slab. Slabs have square tiles, of `spec.block_q` tokens."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from ..records import Lists, Scene, Slab
+from .ranges import band_keys, band_queries, covering, list_of
+from .sequence import Sequence, first_slot
+
+
+class Piece(NamedTuple):
+    """The tiles from `first` to `end` that this slab holds of one sum."""
+
+    first: tl.tensor
+    end: tl.tensor
+    due: tl.tensor  # the program has work: one slab also answers for each sum that has no tiles at all
+    opens: tl.tensor
+    closes: tl.tensor
+
+
+class Run(NamedTuple):
+    """Visible tiles from `first`, or from the list at `first`. The last one may be ragged."""
+
+    first: tl.tensor
+    tiles: tl.tensor
+    ragged: tl.tensor
+
+
+@triton.jit
+def overlong(slab: Slab, seq: Sequence) -> tl.tensor:
+    """The caller understated the longest sequence, so the slabs may not reach all of this one. Its results are NaN."""
+    return seq.kv.length > slab.max_len
+
+
+@triton.jit
+def poison(slab: Slab, seq: Sequence) -> tl.tensor:
+    return tl.where(overlong(slab, seq), float("nan"), 1.0)
+
+
+@triton.jit
+def _band_start(seq: Sequence, block: tl.constexpr) -> tl.tensor:
+    """`seq.low / block`, rounded down: query tile t reaches key tiles from `max(t + this, 0)`."""
+    return (seq.low - (seq.low & (block - 1))) // block
+
+
+@triton.jit
+def stored_at(
+    slab: Slab, seq: Sequence, head: tl.tensor, slot: tl.tensor, q_tile: tl.tensor, kv_tile: tl.tensor, block: tl.constexpr
+) -> tl.tensor:
+    column = kv_tile - tl.maximum(q_tile + _band_start(seq, block), 0) - slab.column_first
+    return ((head - slab.head_first) * slab.slots + slot - slab.slot_first) * slab.columns + column
+
+
+@triton.jit
+def key_piece(slab: Slab, seq: Sequence, tile: tl.tensor, block: tl.constexpr) -> Piece:
+    """The key tiles of a query tile."""
+    start, stop = band_keys(seq, tile * block, block)
+    lowest, highest = covering(start, tl.where(overlong(slab, seq), 0, stop), block)
+    first = lowest + slab.column_first
+    end = tl.maximum(tl.minimum(first + slab.columns, highest), first)
+    closes = slab.column_first == 0
+    return Piece(first, end, (tile * block < seq.q.length) & (closes | (first < end)), end >= highest, closes)
+
+
+@triton.jit
+def query_piece(slab: Slab, scene: Scene, seq: Sequence, tile: tl.tensor, block: tl.constexpr) -> Piece:
+    """The query tiles of a key tile, for each head of its group that the slab has."""
+    start, stop = band_queries(seq, tile * block, block)
+    lowest, highest = covering(start, tl.where(overlong(slab, seq), 0, stop), block)
+    base = first_slot(scene.q, seq.number, block)
+    nearest = tile - slab.column_first  # the latest start of a band that puts this tile in the slab
+    first = tl.maximum(lowest, slab.slot_first - base)
+    first = tl.maximum(first, tl.where(nearest < slab.columns, 0, nearest - slab.columns + 1 - _band_start(seq, block)))
+    end = tl.minimum(highest, slab.slot_first + slab.slots - base)
+    end = tl.maximum(tl.minimum(end, tl.where(nearest < 0, 0, nearest + 1 - _band_start(seq, block))), first)
+    first_heads = slab.head_first % scene.group == 0
+    last_heads = (slab.head_first + slab.heads) % scene.group == 0
+    nothing = lowest == highest
+    due = (first < end) | (nothing & first_heads & (slab.slot_first == 0) & (slab.column_first == 0))
+    opens = nothing | (first_heads & (first == lowest))
+    return Piece(first, end, due & (tile * block < seq.kv.length), opens, nothing | (last_heads & (end == highest)))
+
+
+@triton.jit
+def tile_in(first: tl.tensor, lists: Lists, n: tl.tensor) -> tl.tensor:
+    return first + n if lists is None else tl.load(first + n)
+
+
+@triton.jit
+def visible_run(
+    piece: Piece, lists: Lists, slot: tl.tensor, head: tl.tensor, length: tl.tensor, block: tl.constexpr
+) -> Run:
+    if lists is None:
+        first = piece.first
+        count = piece.end - piece.first
+    else:
+        entries = list_of(lists, slot, head)
+        listed = tl.load(entries)
+        before = listed * 0
+        count = listed * 0
+        for at in range(0, listed, 256):
+            n = at + tl.arange(0, 256)
+            tiles = tl.load(entries + 2 + n, mask=n < listed, other=piece.end)
+            before += tl.sum((tiles < piece.first).to(tl.int32), 0)
+            count += tl.sum(((tiles >= piece.first) & (tiles < piece.end)).to(tl.int32), 0)
+        first = entries + 2 + before
+    last = tile_in(first, lists, count - 1)
+    return Run(first, count, ((count > 0) & (last == length // block)).to(tl.int32))
+
+
+@triton.jit
+def read_stored(
+    memory: tl.tensor,
+    tma: tl.tensor,
+    row: tl.tensor,
+    column: tl.tensor,
+    rows: tl.constexpr,
+    columns: tl.constexpr,
+    block: tl.constexpr,
+) -> tl.tensor:
+    if tma is None:
+        within = tl.arange(0, rows)[:, None] * block + tl.arange(0, columns)[None, :]
+        values = tl.load(memory + (row.to(tl.int64) * block + column) + within)
+    else:
+        values = tma.load([row, column])
+    return values
+
+
+@triton.jit
+def write_stored(memory: tl.tensor, tma: tl.tensor, index: tl.tensor, values: tl.tensor, block: tl.constexpr) -> None:
+    if tma is None:
+        within = tl.arange(0, block)[:, None] * block + tl.arange(0, block)[None, :]
+        tl.store(memory + index.to(tl.int64) * block * block + within, values)
+    else:
+        tma.store([index * block, 0], values)
