@@ -7,9 +7,9 @@ import sys
 from collections.abc import Sequence
 
 from .. import __version__
-from . import bench
+from . import bench, doctor, explain, run
 
-_COMMANDS = {"bench": bench}
+_COMMANDS = {"doctor": doctor, "explain": explain, "bench": bench, "run": run}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -21,7 +21,10 @@ def main(argv: Sequence[str] | None = None) -> int:
         command = commands.add_parser(name, help=summary.partition("\n")[0], description=summary, allow_abbrev=False)
         module.add_arguments(command)
         command.set_defaults(parser=command)
-    arguments = parser.parse_args(argv)
+    words, program = list(sys.argv[1:] if argv is None else argv), list[str]()
+    if words[:1] == ["run"]:
+        words[1:], program = run.split(words[1:])
+    arguments = parser.parse_args(words, argparse.Namespace(program=program))
     try:
         return _COMMANDS[arguments.command].main(arguments)
     except argparse.ArgumentTypeError as error:

@@ -7,7 +7,6 @@ and gradients. Errors are relative L2 against float64, on sampled rows and keys.
 from __future__ import annotations
 
 import argparse
-import json
 import os
 import sys
 import time
@@ -58,10 +57,10 @@ def main(arguments: argparse.Namespace) -> int:
     entries = _entries(arguments, gpu)
     jobs = min(os.cpu_count() or 1, max(1, describe(device).memory // _MEMORY_A_JOB)) if gpu else 1
     rules = Rules(device, arguments.seconds or (0.1 if gpu else 1.0), arguments.timeout, arguments.jobs or jobs)
-    return run(entries, rules, arguments.json)
+    return _report(entries, rules, arguments.json)
 
 
-def run(entries: dict[Workload, list[str]], rules: Rules, json_path: str | None = None) -> int:
+def _report(entries: dict[Workload, list[str]], rules: Rules, json_path: str | None) -> int:
     """Prints the race as it goes. The exit status is 0 if every answer of anyattn's was accurate."""
     text, start = sys.stderr if json_path == "-" else sys.stdout, time.monotonic()
     rows: list[tables.Row] = []
@@ -83,14 +82,9 @@ def run(entries: dict[Workload, list[str]], rules: Rules, json_path: str | None 
     if len(rows) > 1 and (summary := tables.summary(rows)):
         print(f"\n{summary}", file=text)
     if json_path == "-":
-        print(as_json(report))
+        print(tables.as_json(report))
     ours = (cell for row in rows for cell in row["results"] if peers.is_ours(cell["contender"]))
     return int(any(cell["status"] != "ok" for cell in ours))
-
-
-def as_json(report: object) -> str:
-    """An infinite error becomes null, since JSON has no infinity."""
-    return json.dumps(json.loads(json.dumps(report), parse_constant=lambda _: None), indent=1)
 
 
 def _machine(device: torch.device) -> dict[str, Any]:
@@ -105,7 +99,7 @@ def _machine(device: torch.device) -> dict[str, Any]:
 def _save(report: dict[str, Any], path: str | None) -> None:
     if path not in (None, "-"):
         try:
-            Path(str(path)).write_text(as_json(report) + "\n", encoding="utf-8")
+            Path(str(path)).write_text(tables.as_json(report) + "\n", encoding="utf-8")
         except OSError as error:
             raise ArgumentTypeError(f"--json {path} cannot be written: {error.strerror}") from None
 

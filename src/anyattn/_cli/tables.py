@@ -1,7 +1,8 @@
-"""The results of `bench` as text."""
+"""Measurements as text."""
 
 from __future__ import annotations
 
+import json
 from collections.abc import Sequence
 from typing import Any
 
@@ -24,6 +25,11 @@ _COLUMNS = {
     "host": (("host us", "forward_ms", 1e3),),
     "first": (("empty cache s", "cold_s", 1), ("full cache s", "warm_s", 1)),
 }
+
+
+def as_json(report: object) -> str:
+    """An infinite error becomes null, since JSON has no infinity."""
+    return json.dumps(json.loads(json.dumps(report), parse_constant=lambda _: None), indent=1)
 
 
 def number(value: float | None) -> str:

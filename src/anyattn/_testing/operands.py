@@ -8,7 +8,9 @@ import torch
 from torch import Tensor
 
 from .. import masks
+from .._api import explain
 from .._features.sequences import Sequences
+from .._plan.plan import Plan
 from .workloads import Workload
 
 # (q, k, v) or (q, k, v, bias) -> the output, all in the layout of `anyattn.attention`.
@@ -21,26 +23,26 @@ _SPAN_PERIOD, _SPAN_START, _SPAN_STOP = 1024, 100, 380  # an image of 280 tokens
 
 def draw(work: Workload, device: torch.device) -> tuple[list[Tensor], Tensor]:
     """The arguments of an `Attend`, and an upstream gradient for its output."""
-    generator = None if device.type == "meta" else torch.Generator(device).manual_seed(0)
-
-    def normal(*shape: int) -> Tensor:
-        return torch.randn(shape, generator=generator, device=device, dtype=work.torch_dtype)
-
-    q_tokens = (work.rows,) if work.packed else (work.batch, work.rows)
-    kv_tokens = (work.columns,) if work.packed else (work.batch, work.columns)
-    if work.page_size:
-        kv_tokens = (work.batch * _pages_each(work), work.page_size)
-    inputs = [
-        normal(*q_tokens, work.heads, work.dim),
-        normal(*kv_tokens, work.kv_heads, work.dim),
-        normal(*kv_tokens, work.kv_heads, work.out_dim),
-    ]
+    generator = torch.Generator(device).manual_seed(0)
+    shapes = _shapes(work)
+    *inputs, d_out = (
+        torch.randn(shape, generator=generator, device=device, dtype=work.torch_dtype)
+        for shape in (*shapes, (*shapes[0][:-1], work.out_dim))
+    )
     if work.normalised:
         for tensor in inputs[:2]:
             tensor *= work.dim**0.5 / torch.linalg.vector_norm(tensor, dim=-1, keepdim=True)
-    if work.bias:
-        inputs.append(normal(1, work.heads, work.rows, work.columns))
-    return [tensor.requires_grad_(work.trains) for tensor in inputs], normal(*q_tokens, work.heads, work.out_dim)
+    return [tensor.requires_grad_(work.trains) for tensor in inputs], d_out
+
+
+def _shapes(work: Workload) -> list[tuple[int, ...]]:
+    batch = () if work.packed else (work.batch,)
+    cache = (work.batch * _pages_each(work), work.page_size) if work.page_size else (*batch, work.columns)
+    shapes = [
+        (*batch, work.rows, work.heads, work.dim),
+        *((*cache, work.kv_heads, n) for n in (work.dim, work.out_dim)),
+    ]
+    return [*shapes, (1, work.heads, work.rows, work.columns)] if work.bias else shapes
 
 
 def _pages_each(work: Workload) -> int:
@@ -91,6 +93,12 @@ class Pattern:
             {name: value for name in ("softcap", "scale", "deterministic") if (value := getattr(work, name))}
         )
         return options
+
+    def plan(self, backend: str | None = None, card: str | None = None) -> Plan:
+        """anyattn's plan, on this device or on a card that is absent. It allocates no operands."""
+        one = self.lengths.new_zeros((), dtype=self.work.torch_dtype).requires_grad_(self.work.trains)
+        q, k, v, *bias = (one.expand(shape) for shape in _shapes(self.work))
+        return explain(q, k, v, **self.options(), bias=bias[0] if bias else None, backend=backend, device=card)
 
     def visibility(self) -> Callable[[Tensor, Tensor], Tensor]:
         """(row, column) -> whether that stored query sees that stored key. It is simple enough to compile."""

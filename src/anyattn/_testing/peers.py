@@ -89,7 +89,8 @@ def _torch(pattern: Pattern, kernel: str | None = None, one_call: bool = False) 
     """torch's SDPA, held to one kernel or left to choose. Documents get a call each, or one call and a dense mask."""
     work = pattern.work
     group = work.heads // work.kv_heads
-    options: dict[str, Any] = {} if work.scale is None else {"scale": work.scale}
+    prescaled = work.scale is not None and torch.__version__ < "2.1"  # which has no such argument
+    options: dict[str, Any] = {} if work.scale is None or prescaled else {"scale": work.scale}
     if group > 1 and kernel in ("CUDNN_ATTENTION", "FLASH_ATTENTION"):  # the others are quadratic on grouped heads
         options["enable_gqa"], group = True, 1
     looped = work.packed and not one_call
@@ -103,6 +104,8 @@ def _torch(pattern: Pattern, kernel: str | None = None, one_call: bool = False) 
     def call(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         if group > 1:
             k, v = k.repeat_interleave(group, 1), v.repeat_interleave(group, 1)
+        if prescaled:
+            q = q * (work.scale * work.dim**0.5)
         keep = None if mask is None else mask[: q.shape[2], : k.shape[2]]
         return scaled_dot_product_attention(q, k, v, keep, is_causal=causal, **options)
 

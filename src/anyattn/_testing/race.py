@@ -125,8 +125,7 @@ class _Heats:
             answer = self._answer(worker, work)
         cell.update({"status": "ok", **answer})
         if (samples := cell.pop("samples", None)) is not None:
-            errors = self._referee(work).judge(samples)
-            cell.update(status=sampled.verdict(errors), errors={name: e._asdict() for name, e in errors.items()})
+            cell.update(sampled.report(self._referee(work).judge(samples)))
         if cell["status"] in ("failed", "wrong"):
             return cell
         try:

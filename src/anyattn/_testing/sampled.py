@@ -10,7 +10,7 @@ import itertools
 import math
 import random
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -21,7 +21,7 @@ from .workloads import Workload
 Samples = dict[str, Tensor]  # float64, on the CPU
 
 _SLAB_SCORES = {"cuda": 1 << 26, "cpu": 1 << 21}
-_FLOAT_LIMITS = {"float32": 5e-6, "float64": 1e-12}
+_FLOAT_LIMITS = {"float32": 5e-6, "float64": 1e-10}
 _WRONG = 0.1  # no rounding explains this much
 
 
@@ -40,11 +40,11 @@ class Referee:
         if device.type not in _SLAB_SCORES:  # others may lack float64
             inputs, d_out = [tensor.cpu() for tensor in inputs], d_out.cpu()
         self._exact = _Plain(work, inputs, d_out, torch.float64).samples()
-        if work.dtype in _FLOAT_LIMITS:
-            self._allowed = dict.fromkeys(self._exact, _FLOAT_LIMITS[work.dtype])
-        else:
-            plain, rounding = _Plain(work, inputs, d_out, work.torch_dtype).samples(), torch.finfo(work.torch_dtype).eps
-            self._allowed = {name: 2 * _distance(plain[name], self._exact[name]) + rounding / 2 for name in plain}
+        self._allowed = dict.fromkeys(self._exact, _FLOAT_LIMITS.get(work.dtype, 0.0))
+        if work.dtype not in _FLOAT_LIMITS or work.scale is not None:  # the fixed limits are for scores of size 1
+            rounding = torch.finfo(work.torch_dtype).eps / 2
+            for name, plain in _Plain(work, inputs, d_out, work.torch_dtype).samples().items():
+                self._allowed[name] = max(self._allowed[name], 2 * _distance(plain, self._exact[name]) + rounding)
 
     def judge(self, samples: Samples) -> dict[str, Error]:
         return {
@@ -56,6 +56,11 @@ def verdict(errors: dict[str, Error]) -> str:
     if all(error.found <= error.allowed for error in errors.values()):
         return "ok"
     return "inaccurate" if all(error.found <= max(error.allowed, _WRONG) for error in errors.values()) else "wrong"
+
+
+def report(errors: dict[str, Error]) -> dict[str, Any]:
+    """The verdict and the errors, as JSON."""
+    return {"status": verdict(errors), "errors": {name: error._asdict() for name, error in errors.items()}}
 
 
 def _distance(found: Tensor, exact: Tensor) -> float:

@@ -9,7 +9,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._api import explain
 from . import peers, sampled, timing
 from .operands import Pattern, draw
 from .workloads import Kind, Workload
@@ -36,8 +35,7 @@ class Trial:
         if self._contender != "copy":
             found["samples"] = sampled.take(self._work, results)
         if peers.is_ours(self._contender):
-            options = {**self._pattern.options(), "bias": inputs[3] if self._work.bias else None}
-            plan = explain(*inputs[:3], **options, backend=self._contender.partition(":")[2] or None)
+            plan = self._pattern.plan(self._contender.partition(":")[2] or None)
             found.update(plan=str(plan), backends=[plan.forward, plan.backward][: 1 + self._work.trains])
         return found
 

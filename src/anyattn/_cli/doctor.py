@@ -1,0 +1,125 @@
+"""`anyattn doctor`: check this installation, and that attention runs on it.
+
+Give it a shape or a model's config.json to try that case. The exit status is 0 unless attention would not work.
+"""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import importlib.util
+import textwrap
+import warnings
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from typing import Any, Callable
+
+from .._plan.select import BACKENDS
+from .._testing.worker import Failure, Worker
+from .._testing.workloads import Workload
+from . import model_config, probes, shape, tables, versions
+from .probes import Finding, Probes
+
+_MODULES = {"triton": "triton", "cuda-bindings": "cuda", "xformers": "xformers", "flash-attn": "flash_attn"}
+_OTHER_LIBRARIES = ("xformers", "flash-attn")  # each gets a process, which it may ruin
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("config", nargs="?", help="a model's config.json, or its folder")
+    add("--device", help="such as cpu or cuda:1 (the GPU if there is one)")
+    add("--json", action="store_true", help="print the report as JSON")
+    add("--timeout", type=shape.positive, default=120.0, metavar="S", help="for each check (120)")
+    shape.add_arguments(parser)
+
+
+def main(arguments: argparse.Namespace) -> int:
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # the driver's check reports what torch says here
+        device = shape.present_device(arguments.device)
+    base = shape.default(gpu=device.type == "cuda")
+    small = [base._replace(name="self-check", lengths=(200, 57, 1), heads=4, kv_heads=2, dim=dim) for dim in (64, 512)]
+    works = small[:1]
+    if arguments.config or shape.given(arguments):
+        layers = model_config.layers(arguments.config, base) if arguments.config else [base]
+        works = [shape.apply(arguments, work) for work in layers]
+    say: Callable[[str], None] = (lambda text: None) if arguments.json else partial(print, flush=True)
+    report: dict[str, Any] = {"versions": versions.versions(), "device": str(device), "checks": {}, "cases": []}
+    say(f"{versions.line(report['versions'])}\n")
+    with ThreadPoolExecutor() as threads, contextlib.ExitStack() as scope:
+        workers = {
+            name: scope.enter_context(contextlib.closing(Worker(partial(Probes.quiet, device), arguments.timeout)))
+            for name in ("ours", *_OTHER_LIBRARIES)
+        }
+        for subject, finding in _findings(workers, small, threads):
+            report["checks"][subject] = finding._asdict()
+            say(_finding_text(subject, finding))
+        for work in works:
+            report["cases"].append(_case(workers["ours"], work))
+            say(_case_text(report["cases"][-1]))
+    report["works"] = all(case["status"] in ("ok", "inaccurate") for case in report["cases"])
+    say(f"\nAttention {'works' if report['works'] else 'DOES NOT WORK'} on {device}.")
+    if arguments.json:
+        print(tables.as_json(report))
+    return int(not report["works"])
+
+
+def _findings(
+    workers: dict[str, Worker], small: list[Workload], threads: ThreadPoolExecutor
+) -> Iterator[tuple[str, Finding]]:
+    others = {subject: threads.submit(_examine, workers[subject], subject) for subject in _OTHER_LIBRARIES}
+    for subject in ("driver", "cuda-bindings", "triton", "compiler", "cache", "settings"):
+        yield subject, _examine(workers["ours"], subject)
+    for subject, future in others.items():
+        yield subject, future.result()
+    for name in BACKENDS:
+        try:
+            finding = workers["ours"].ask("backend", name, small)
+        except Failure as failure:
+            finding = Finding("problem", str(failure), probes.REPORT_IT)
+        yield f"{name} backend", finding
+
+
+def _examine(worker: Worker, subject: str) -> Finding:
+    if subject in _MODULES and not _present(subject):
+        return Finding("unused", "not installed")
+    try:
+        finding = worker.ask("examine", subject)
+    except Failure as failure:
+        finding = Finding("problem", str(failure), probes.remedy(subject))
+    if finding.state == "problem" and subject in _OTHER_LIBRARIES and (cause := probes.mismatch(subject)):
+        return finding._replace(detail=f"{cause}; {finding.detail}")
+    return finding
+
+
+def _present(subject: str) -> bool:
+    """A bare folder is no package: FlashAttention 4 makes one named flash_attn."""
+    spec = importlib.util.find_spec(_MODULES[subject])
+    return spec is not None and (spec.origin is not None or versions.installed(subject) is not None)
+
+
+def _case(worker: Worker, work: Workload) -> dict[str, Any]:
+    try:
+        found = worker.ask("case", work)
+    except Failure as failure:
+        found = {"status": "failed", "reason": str(failure)}
+    return {"name": work.name, "shape": str(work), **found}
+
+
+def _finding_text(subject: str, finding: Finding) -> str:
+    text = f"{subject:<17}{'PROBLEM' if finding.state == 'problem' else finding.state:<9}{finding.detail}"
+    return f"{text}\n{'':<17}{'remedy':<9}{finding.remedy}" if finding.state == "problem" else text
+
+
+def _case_text(case: dict[str, Any]) -> str:
+    if case["status"] == "failed":
+        lines = [f"FAILED: {case['reason']}"]
+    else:
+        errors = ", ".join(f"{name} {error['found']:.1e}" for name, error in case["errors"].items())
+        verdict = "within rounding" if case["status"] == "ok" else case["status"].upper()
+        lines = [case["plan"], f"error against float64: {errors} ({verdict})"]
+    if "peak_mib" in case:
+        peak, extra = (tables.number(case[key]) for key in ("peak_mib", "extra_mib"))
+        lines.append(f"memory: {peak} MiB at the peak, {extra} MiB of it beyond inputs, output and gradients")
+    return f"\n{case['name']}: {case['shape']}\n" + textwrap.indent("\n".join(lines), "  ")

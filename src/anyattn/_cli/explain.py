@@ -1,0 +1,41 @@
+"""`anyattn explain`: show which kernels a call would use and why no faster ones, here or on another card."""
+
+from __future__ import annotations
+
+import argparse
+import textwrap
+from argparse import ArgumentTypeError
+
+import torch
+
+from .._device import CARDS
+from .._plan.select import BACKENDS
+from .._testing.operands import Pattern
+from . import model_config, shape
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("config", nargs="?", help="a model's config.json, or its folder")
+    add("--device", help=f"one that is present, such as cuda:1, or a card: {', '.join(CARDS)}")
+    add("--backend", choices=list(BACKENDS), help="fail, with the reasons, unless this one can run the call")
+    shape.add_arguments(parser)
+
+
+def main(arguments: argparse.Namespace) -> int:
+    card = (arguments.device or "").lower()
+    card = card if card in CARDS else None
+    try:
+        device = torch.device("cpu") if card else shape.present_device(arguments.device)
+    except ArgumentTypeError as error:
+        raise ArgumentTypeError(f"{error}. The cards that need not be present are {', '.join(CARDS)}") from None
+    base = shape.default(gpu=(card or device.type) != "cpu")
+    status = 0
+    for work in model_config.layers(arguments.config, base) if arguments.config else [base]:
+        work = shape.apply(arguments, work)
+        try:
+            plan = str(Pattern(work, device).plan(arguments.backend, card))
+        except ValueError as refusal:
+            plan, status = str(refusal), 1
+        print(f"{work.name}: {work}\n{textwrap.indent(plan, '  ')}")
+    return status

@@ -1,0 +1,63 @@
+"""`anyattn run`: run a program, unedited, with its attention calls served by anyattn.
+
+The Python processes that it starts are patched too. torch is imported before the program's first line.
+"""
+
+from __future__ import annotations
+
+import argparse
+import os
+import shutil
+import subprocess
+import sys
+from argparse import ArgumentTypeError
+from pathlib import Path
+
+from ..compat._patching import NAMES, patch
+
+_STARTUP = Path(__file__).with_name("startup")  # holds the sitecustomize that reads the variable below
+_PATCHES = "_ANYATTN_RUN_PATCHES"
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "anyattn run [--patch NAME,...] (script.py | -m module | command) [arguments]"
+    parser.add_argument("--patch", default=",".join(NAMES), metavar="NAME,...", help=f"of {', '.join(NAMES)} (all)")
+
+
+def split(words: list[str]) -> tuple[list[str], list[str]]:
+    """Our own flags, and the program with its arguments, which argparse must not see."""
+    end = 0
+    while end < len(words) and words[end].startswith("-") and not words[end].startswith("-m"):
+        if words[end] == "--":
+            return words[:end], words[end + 1 :]
+        end += 2 if words[end] == "--patch" else 1
+    return words[:end], words[end:]
+
+
+def main(arguments: argparse.Namespace) -> int:
+    command = _command(arguments.program)
+    try:
+        patch(*arguments.patch.split(",")).undo()  # Python would only warn of an error in sitecustomize
+    except ValueError as error:
+        raise ArgumentTypeError(str(error)) from None
+    search_path = os.pathsep.join(filter(None, (str(_STARTUP), os.environ.get("PYTHONPATH"))))
+    environment = {**os.environ, "PYTHONPATH": search_path, _PATCHES: arguments.patch}
+    if os.name == "nt":  # its exec returns to the shell at once
+        return subprocess.call(command, env=environment)
+    try:
+        os.execve(command[0], command, environment)
+    except OSError as error:
+        raise ArgumentTypeError(f"{command[0]} cannot be run: {error.strerror}") from None
+
+
+def _command(program: list[str]) -> list[str]:
+    if program in ([], ["-m"]):
+        raise ArgumentTypeError("name a script, -m and a module, or a command")
+    target = program[0]
+    executable = None if target.endswith(".py") else shutil.which(target)
+    if executable is not None:
+        return [executable, *program[1:]]
+    if not target.startswith("-m") and not os.path.exists(target):
+        raise ArgumentTypeError(f"{target} is neither a file nor a command")
+    unbuffered = getattr(sys.stdout, "write_through", False)  # torchrun starts its workers with -u
+    return [sys.executable, *["-u"] * unbuffered, *["-O"] * sys.flags.optimize, *program]

@@ -1,0 +1,83 @@
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import anyattn
+from anyattn._cli import main, run
+
+PROGRAM = """
+import json, multiprocessing, os, sys
+
+def served_by():
+    from flash_attn import flash_attn_func
+    return flash_attn_func.__module__.split(".")[0]
+
+def work():
+    sys.exit(served_by() != "anyattn")
+
+if __name__ == "__main__":
+    worker = multiprocessing.get_context("spawn").Process(target=work)
+    worker.start()
+    worker.join()
+    print(json.dumps([sys.argv, served_by(), worker.exitcode, os.environ.get("SITE_RAN"), sys.stdin.read()]))
+    sys.exit(7)
+"""
+
+
+def python(folder, *words):
+    path = os.pathsep.join((str(Path(anyattn.__file__).parents[1]), str(folder)))
+    options = {"cwd": folder, "env": {**os.environ, "PYTHONPATH": path}, "timeout": 300}
+    return subprocess.run([sys.executable, *words], input="typed", capture_output=True, text=True, **options)
+
+
+def test_a_script_keeps_its_arguments_input_status_and_site_and_its_workers_are_patched(tmp_path):
+    (tmp_path / "my train.py").write_text(PROGRAM)
+    (tmp_path / "sitecustomize.py").write_text("import os; os.environ['SITE_RAN'] = __file__")
+    words = ["my train.py", "--patch", "x", "--", "-m", "--help", "a b", "$HOME", ""]
+    result = python(tmp_path, "-m", "anyattn", "run", *words)
+    assert (result.returncode, result.stderr) == (7, "")
+    assert json.loads(result.stdout) == [words, "anyattn", 0, str(tmp_path / "sitecustomize.py"), "typed"]
+
+
+def test_a_module_under_torchrun(tmp_path):
+    (tmp_path / "train.py").write_text(
+        "import os, sys, flash_attn\n"
+        "print(os.environ['RANK'], sys.argv[1:], flash_attn.flash_attn_func.__module__, sys.stdout.write_through)"
+    )
+    torchrun = "-m torch.distributed.run --nproc_per_node 1 --master_addr 127.0.0.1 --master_port 0".split()
+    result = python(tmp_path, *torchrun, *"-m anyattn run --patch flash_attn -m train --lr 3".split())
+    assert result.returncode == 0, result.stderr
+    assert result.stdout.startswith("0 ['--lr', '3'] anyattn.")
+    assert result.stdout.endswith(" True\n")
+
+
+@pytest.mark.parametrize(
+    "words, ours",
+    [("a.py --patch x", 0), ("--patch sdpa a.py -h", 2), ("--patch=sdpa -m mod --patch", 1), ("-mmod", 0), ("-h", 1)],
+)
+def test_our_flags_end_where_the_program_begins(words, ours):
+    assert run.split(words.split()) == (words.split()[:ours], words.split()[ours:])
+
+
+def test_a_command_on_the_path_is_run_as_it_is():
+    assert run._command([sys.executable, "-c", "pass"]) == [sys.executable, "-c", "pass"]
+
+
+@pytest.mark.parametrize(
+    "words, message",
+    [
+        ("", "name a script"),
+        ("-m", "name a script"),
+        ("absent.py", "absent.py is neither a file nor a command"),
+        ("--patch flash -m json", "each name must be one of sdpa, "),
+    ],
+)
+def test_mistakes_are_named_before_anything_runs(words, message, capsys):
+    with pytest.raises(SystemExit) as stop:
+        main(["run", *words.split()])
+    assert stop.value.code == 2
+    assert message in capsys.readouterr().err
