@@ -58,7 +58,9 @@ def attend(
     k, v, kv_heads = call.k, call.v, call.k.shape[2]
     if (copies := link.ranks // math.gcd(kv_heads, link.ranks)) > 1:
         k, v = k.repeat_interleave(copies, 2), v.repeat_interleave(copies, 2)
-    operands = [_Trade.apply(t, link, tokens, True) for t, tokens in ((call.q, q_tokens), (k, kv_tokens), (v, kv_tokens))]
+    operands = [
+        _Trade.apply(t, link, tokens, True) for t, tokens in ((call.q, q_tokens), (k, kv_tokens), (v, kv_tokens))
+    ]
     q, k, v = operands if q_tokens.offsets is None else (tensor.squeeze(0) for tensor in operands)
     whole = normalise(q, k, v, seqs=seqs, scale=call.scale, deterministic=call.deterministic, **options)
     whole = whole._replace(band=call.band, softcap=call.softcap, dropout=call.dropout, seed=call.seed)

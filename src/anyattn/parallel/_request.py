@@ -35,7 +35,11 @@ class Request(NamedTuple):
 
 
 def request(link: Link, q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Request:
-    layout, strategy, seqs = options.pop("layout", "contiguous"), options.pop("strategy", None), options.pop("seqs", None)
+    layout, strategy, seqs = (
+        options.pop("layout", "contiguous"),
+        options.pop("strategy", None),
+        options.pop("seqs", None),
+    )
     mask, bias, alibi = (options.pop(name, None) for name in ("mask", "bias", "alibi"))
     check_backend(options.pop("backend", None))
     check_layout(layout)
