@@ -7,9 +7,9 @@ import sys
 from collections.abc import Sequence
 
 from .. import __version__
-from . import bench, doctor, explain, run
+from . import bench, demo, doctor, explain, run
 
-_COMMANDS = {"doctor": doctor, "explain": explain, "bench": bench, "run": run}
+_COMMANDS = {"demo": demo, "doctor": doctor, "explain": explain, "bench": bench, "run": run}
 
 
 def main(argv: Sequence[str] | None = None) -> int:

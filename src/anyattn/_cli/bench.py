@@ -7,25 +7,16 @@ and gradients. Errors are relative L2 against float64, on sampled rows and keys.
 from __future__ import annotations
 
 import argparse
-import os
-import sys
-import time
 from argparse import ArgumentTypeError
 from collections.abc import Sequence
-from pathlib import Path
-from typing import Any
 
-import torch
-
-from .._device import describe
 from .._plan.select import BACKENDS
-from .._testing import peers, timing, workloads
-from .._testing.race import Rules, race
+from .._testing import peers, workloads
+from .._testing.race import Rules
 from .._testing.workloads import GROUPS, Kind, Workload
-from . import shape, tables, versions
+from . import report, shape, tables
 
 _YARDSTICKS = {Kind.DECODE: "copy", Kind.HOST: "sdpa"}
-_MEMORY_A_JOB = 4 << 30  # of the card, while all compile at once
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -41,8 +32,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--backend", default="auto", metavar="NAME,...", help=f"of auto, {', '.join(BACKENDS)} (auto)")
     add("--device", help="such as cpu or cuda:1 (the GPU if there is one)")
     add("--json", metavar="FILE", help="also write JSON, after each workload; - prints it in place of the tables")
+    add("--plans", action="store_true", help="print anyattn's plan under each table")
     add("--seconds", type=shape.positive, metavar="S", help="of each measurement (0.1 on a GPU, otherwise 1)")
-    add("--timeout", type=shape.positive, default=300.0, metavar="S", help="for one library on one workload (300)")
+    add("--timeout", type=shape.positive, metavar="S", help="for one library on one workload (300)")
     add("--jobs", type=shape.count, metavar="N", help="processes that compile at once (one a core)")
     shape.add_arguments(parser)
 
@@ -53,55 +45,10 @@ def main(arguments: argparse.Namespace) -> int:
             print(f"{group}\n{tables.aligned([(work.name, str(work)) for work in members], '  ')}")
         return 0
     device = shape.present_device(arguments.device)
-    gpu = device.type == "cuda"
-    entries = _entries(arguments, gpu)
-    jobs = min(os.cpu_count() or 1, max(1, describe(device).memory // _MEMORY_A_JOB)) if gpu else 1
-    rules = Rules(device, arguments.seconds or (0.1 if gpu else 1.0), arguments.timeout, arguments.jobs or jobs)
-    return _report(entries, rules, arguments.json)
-
-
-def _report(entries: dict[Workload, list[str]], rules: Rules, json_path: str | None) -> int:
-    """Prints the race as it goes. The exit status is 0 if every answer of anyattn's was accurate."""
-    text, start = sys.stderr if json_path == "-" else sys.stdout, time.monotonic()
-    rows: list[tables.Row] = []
-    report: dict[str, Any] = {**_machine(rules.device), "workloads": rows}
-    _save(report, json_path)
-    print(f"{report['device']}\n{versions.line(report['versions'])}", file=text, flush=True)
-
-    def progress(message: str) -> None:
-        sys.stderr.write(f"{time.monotonic() - start:4.0f} s  {message}\n")
-
-    with torch.cuda.device(rules.device if rules.device.type == "cuda" else -1):
-        for work, cells in race(entries, rules, progress):
-            if not rows:  # only now is the device quiet
-                report["product_tflops"] = timing.product_rate(rules.device, rules.budget / 4)
-                print(f"A large matrix product runs at {tables.number(report['product_tflops'])} TFLOP/s.", file=text)
-            rows.append({**work._asdict(), "kind": work.kind.value, "shape": str(work), "results": cells})
-            print(f"\n{tables.workload(rows[-1])}", file=text, flush=True)
-            _save(report, json_path)
-    if len(rows) > 1 and (summary := tables.summary(rows)):
-        print(f"\n{summary}", file=text)
-    if json_path == "-":
-        print(tables.as_json(report))
-    ours = (cell for row in rows for cell in row["results"] if peers.is_ours(cell["contender"]))
-    return int(any(cell["status"] != "ok" for cell in ours))
-
-
-def _machine(device: torch.device) -> dict[str, Any]:
-    found = versions.versions()
-    if device.type != "cuda":
-        return {"device": f"{device.type}, {torch.get_num_threads()} threads", "versions": found}
-    if cudnn := torch.backends.cudnn.version():
-        found["cudnn"] = str(cudnn)
-    return {"device": str(describe(device)), "versions": found}
-
-
-def _save(report: dict[str, Any], path: str | None) -> None:
-    if path not in (None, "-"):
-        try:
-            Path(str(path)).write_text(tables.as_json(report) + "\n", encoding="utf-8")
-        except OSError as error:
-            raise ArgumentTypeError(f"--json {path} cannot be written: {error.strerror}") from None
+    entries = _entries(arguments, device.type == "cuda")
+    _, budget, timeout, jobs = Rules.usual(device)
+    rules = Rules(device, arguments.seconds or budget, arguments.timeout or timeout, arguments.jobs or jobs)
+    return report.run(entries, rules, arguments.json, arguments.plans)
 
 
 def _select(patterns: Sequence[str]) -> list[Workload]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import textwrap
 from collections.abc import Sequence
 from typing import Any
 
@@ -72,7 +73,7 @@ def _error(cell: Cell) -> str:
     return f"{name} {worst['found']:.1e} {sign} {worst['allowed']:.1e}"
 
 
-def workload(row: Row) -> str:
+def workload(row: Row, plans: bool) -> str:
     """Every contender on one workload."""
     columns, cells = _COLUMNS[row["kind"]], row["results"]
     ours: Cell = next((cell for cell in cells if is_ours(cell["contender"])), {})
@@ -85,7 +86,9 @@ def workload(row: Row) -> str:
             figures = [number(cell[key] * factor if key in cell else None) for _, key, factor in columns]
             lines.append([_label(cell), *figures, _error(cell), "" if cell is ours else _ratios(ours, speeds(cell))])
     skipped = [f"{c['contender']} {c['reason'].replace(':', '')}" for c in cells if c["status"] == "skipped"]
-    return f"{row['name']}: {row['shape']}\n{aligned(lines, '  ')}" + (f"\n  ({'; '.join(skipped)})" if skipped else "")
+    parts = [cell["plan"] for cell in cells if plans and "plan" in cell]
+    parts += [aligned(lines), *([f"({'; '.join(skipped)})"] if skipped else [])]
+    return f"{row['name']}: {row['shape']}\n" + textwrap.indent("\n".join(parts), "  ")
 
 
 def fastest_peers(row: Row) -> list[Cell]:

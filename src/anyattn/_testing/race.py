@@ -13,6 +13,7 @@ from typing import Any, Callable, NamedTuple
 
 import torch
 
+from .._device import describe
 from . import peers, sampled, timing
 from .operands import forward_flop
 from .trial import Trial
@@ -21,12 +22,20 @@ from .workloads import Kind, Workload
 
 Cell = dict[str, Any]  # what is known of one contender on one workload, as JSON
 
+_MEMORY_A_JOB = 4 << 30  # of the card, while all compile at once
+
 
 class Rules(NamedTuple):
     device: torch.device
-    budget: float = 0.1  # seconds for one measurement
-    timeout: float = 300.0  # seconds for one contender on one workload
-    jobs: int = 1  # processes that compile at once
+    budget: float  # seconds for one measurement
+    timeout: float  # seconds for one contender on one workload
+    jobs: int  # processes that compile at once
+
+    @classmethod
+    def usual(cls, device: torch.device) -> Rules:
+        if device.type != "cuda":
+            return cls(device, 1.0, 300.0, 1)
+        return cls(device, 0.1, 300.0, max(1, min(os.cpu_count() or 1, describe(device).memory // _MEMORY_A_JOB)))
 
 
 class Lane:

@@ -11,7 +11,7 @@ from typing import Callable, NamedTuple
 import torch
 
 _L2_FLUSH_BYTES = 256 << 20
-_LEAST_RUNS, _MOST_RUNS = 5, 1000
+_LEAST_RUNS, _MOST_RUNS = 3, 1000
 
 
 class Timing(NamedTuple):
