@@ -12,7 +12,7 @@ from . import bench, demo, doctor, explain, run
 _COMMANDS = {"demo": demo, "doctor": doctor, "explain": explain, "bench": bench, "run": run}
 
 
-def main(argv: Sequence[str] | None = None) -> int:
+def parse(argv: Sequence[str]) -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="anyattn", description="Fused attention for PyTorch that always runs.")
     parser.add_argument("--version", action="version", version=f"anyattn {__version__}")
     commands = parser.add_subparsers(dest="command", required=True)
@@ -21,10 +21,14 @@ def main(argv: Sequence[str] | None = None) -> int:
         command = commands.add_parser(name, help=summary.partition("\n")[0], description=summary, allow_abbrev=False)
         module.add_arguments(command)
         command.set_defaults(parser=command)
-    words, program = list(sys.argv[1:] if argv is None else argv), list[str]()
+    words, program = list(argv), list[str]()
     if words[:1] == ["run"]:
         words[1:], program = run.split(words[1:])
-    arguments = parser.parse_args(words, argparse.Namespace(program=program))
+    return parser.parse_args(words, argparse.Namespace(program=program))
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    arguments = parse(sys.argv[1:] if argv is None else argv)
     try:
         return _COMMANDS[arguments.command].main(arguments)
     except argparse.ArgumentTypeError as error:

@@ -81,7 +81,7 @@ def _entries(arguments: argparse.Namespace, gpu: bool) -> dict[Workload, list[st
 def _ours(backend: str) -> str:
     if backend not in ("auto", *BACKENDS):
         raise ArgumentTypeError(f"--backend is {backend!r}; it must be auto or one of {', '.join(BACKENDS)}")
-    return peers.OURS if backend == "auto" else f"{peers.OURS}:{backend}"
+    return peers.ours(None if backend == "auto" else backend)
 
 
 def _rivals(flags: Sequence[str] | None, gpu: bool) -> list[tuple[str, set[str] | None]]:

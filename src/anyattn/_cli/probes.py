@@ -85,7 +85,7 @@ class Probes:
         )
 
     def case(self, work: Workload, backend: str | None = None) -> dict[str, Any]:
-        trial = Trial(f"{peers.OURS}:{backend}" if backend else peers.OURS, work, self._device)
+        trial = Trial(peers.ours(backend), work, self._device)
         found = trial.answer()
         found.update(sampled.report(sampled.Referee(work, self._device).judge(found.pop("samples"))))
         return found if backend else {**found, **trial.memory()}

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import importlib.machinery
 import importlib.util
+import inspect
 from functools import partial
 from typing import Any, Callable, NamedTuple
 
@@ -15,7 +16,7 @@ from .._api import attention
 from .operands import BLOCK, Attend, Pattern
 from .workloads import Workload
 
-OURS = "anyattn"  # "anyattn:triton" forces a backend
+OURS = "anyattn"
 
 
 class Peer(NamedTuple):
@@ -34,6 +35,11 @@ class Peer(NamedTuple):
         *folders, name = rest.split(".")
         paths = ["/".join((path, *folders)) for path in spec.submodule_search_locations or ()]
         return importlib.machinery.PathFinder.find_spec(name, paths) is not None
+
+
+def ours(backend: str | None) -> str:
+    """The contender that is anyattn, held to a backend or not."""
+    return f"{OURS}:{backend}" if backend else OURS
 
 
 def is_ours(contender: str) -> bool:
@@ -134,10 +140,13 @@ def _torch_flash(pattern: Pattern) -> Attend:
 
     offsets, longest = pattern.offsets, max(work.lengths)
     window = (-1 if work.window is None else work.window, 0 if work.mask == "causal" else -1)
+    options: dict[str, Any] = {"window_size": window, "scale": work.scale}
+    if "enable_gqa" in inspect.signature(varlen_attn).parameters:  # before it, torch took grouped heads unasked
+        options["enable_gqa"] = True
 
     def attend(*inputs: Tensor) -> Tensor:
         q, k, v = (tensor.flatten(0, -3) for tensor in inputs)
-        out: Any = varlen_attn(q, k, v, offsets, offsets, longest, longest, window_size=window, scale=work.scale)
+        out: Any = varlen_attn(q, k, v, offsets, offsets, longest, longest, **options)
         return out.view(*inputs[0].shape[:-1], -1)
 
     return attend

@@ -154,8 +154,7 @@ class _Heats:
 
     def _sharing_an_empty_cache(self, contender: str) -> list[Worker]:
         folder = self._scope.enter_context(tempfile.TemporaryDirectory(prefix="anyattn-bench-"))
-        names = ("ANYATTN_CACHE_DIR", "TRITON_CACHE_DIR", "CUDA_CACHE_PATH")
-        return [self._worker(contender, {name: os.path.join(folder, name) for name in names}) for _ in range(2)]
+        return [self._worker(contender, cache_variables(folder)) for _ in range(2)]
 
     def _start(self, worker: Worker) -> None:
         with contextlib.suppress(Failure):  # it fails again at its turn, and is reported then
@@ -183,6 +182,11 @@ class _Heats:
             finally:
                 torch.cuda.empty_cache()
         return self._referees[work]
+
+
+def cache_variables(folder: str | os.PathLike[str]) -> dict[str, str]:
+    """The environment that puts every compile cache in a folder."""
+    return {name: os.path.join(folder, name) for name in ("ANYATTN_CACHE_DIR", "TRITON_CACHE_DIR", "CUDA_CACHE_PATH")}
 
 
 def _shares(queues: dict[str, list[Workload]], jobs: int) -> dict[str, int]:

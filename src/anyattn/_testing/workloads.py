@@ -142,6 +142,7 @@ _DECODE = tuple(
     for heads, kv_heads, dim in ((32, 8, 128), (16, 2, 512))
     for batch, queries, page_size in ((1, 1, None), (1, 4, 256), (64, 1, 16), (64, 4, None))
 )
+_LATENT = Workload("decode-576-512", (8192,) * 64, 16, 1, 576, value_dim=512, queries=1, page_size=64, kind=Kind.DECODE)
 _OVERHEAD = (
     Workload("small-call", (128,), 8, 8, 64, kind=Kind.HOST),
     Workload("first-step-128", (2048,), 8, 2, 128, kind=Kind.FIRST),
@@ -158,7 +159,7 @@ GROUPS = {
     "float32": _FLOAT32,
     "odd": _ODD,
     "options": _OPTIONS,
-    "decode": _DECODE,
+    "decode": (*_DECODE, _LATENT),
     "overhead": _OVERHEAD,
     "cpu": _CPU,
 }

@@ -1,0 +1,72 @@
+"""The benchmark scripts at tiny sizes."""
+
+import json
+import os
+import runpy
+from pathlib import Path
+from unittest import mock
+from xml.etree import ElementTree
+
+import pytest
+
+import anyattn
+
+
+def run(script, *words):
+    with mock.patch.dict(os.environ):
+        return runpy.run_path(str(Path(__file__).parents[2] / "benchmarks" / script))["main"]([*map(str, words)])
+
+
+def test_accuracy_passes_anyattn_and_fails_a_wrong_scale(capsys, monkeypatch):
+    words = "gemma-packed-512 --tokens 40,9 --heads 2/1 --device cpu".split()
+    assert run("accuracy.py", *words) == 0
+    monkeypatch.setattr(
+        "anyattn._testing.peers.attention", lambda *qkv, scale=None, **options: anyattn.attention(*qkv, **options)
+    )
+    assert run("accuracy.py", *words) == 1
+    verdicts = [line.split()[-1] for line in capsys.readouterr().out.splitlines() if line.startswith("gemma")]
+    assert verdicts == ["ok", "ok", "ok", "wrong"]
+
+
+def test_scaling_grows_one_size_tenfold(capsys):
+    assert run("scaling.py", *"--shrink 1024 --device cpu".split()) == 0
+    sizes = [[int(word) for word in line.split()[-7:-5]] for line in capsys.readouterr().out.splitlines()[3:]]
+    assert [10 * tokens * heads for tokens, heads in sizes[::2]] == [tokens * heads for tokens, heads in sizes[1::2]]
+    assert len(sizes) == 12
+
+
+@pytest.mark.parametrize("compiles", [False, True])
+def test_packings_notices_a_compile(compiles, monkeypatch, tmp_path):
+    def attention(q, k, v, **options):
+        if compiles:
+            Path(os.environ["ANYATTN_CACHE_DIR"]).mkdir(exist_ok=True)
+            Path(os.environ["ANYATTN_CACHE_DIR"], str(len(q))).touch()
+        return original(q, k, v, **options)
+
+    original = anyattn.attention
+    monkeypatch.setenv("ANYATTN_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(anyattn, "attention", attention)
+    assert run("packings.py", *"--packings 3 --tokens 24 --device cpu".split()) == compiles
+
+
+def report(folder, device, **rates):
+    cells = [{"contender": name, "forward_tflops": rate, "step_tflops": rate / 2} for name, rate in rates.items()]
+    rows = [{"name": "a<b", "results": [*cells, {"contender": "flex", "status": "failed"}]}]
+    path = folder / f"{len(list(folder.iterdir()))}.json"
+    path.write_text(json.dumps({"device": device, "product_tflops": 1600, "workloads": rows}))
+    return path
+
+
+def test_the_plot_is_to_scale_and_keeps_text_as_text(tmp_path):
+    old, new = report(tmp_path, "<card>", anyattn=1), report(tmp_path, "<card>", anyattn=1200, fa4=400)
+    assert run("plot.py", old, new, "--output", tmp_path / "plot.svg") == 0
+    svg = ElementTree.parse(tmp_path / "plot.svg").getroot()
+    widths = [float(shape.get("width")) for shape in svg if shape.get("height") == "10"]
+    assert [width / widths[0] for width in widths] == pytest.approx([1, 1 / 3, 1 / 2, 1 / 6], rel=1e-2)
+    assert {"a<b", "FlashAttention 4", "1200", "matrix product: 1600"} <= {shape.text for shape in svg}
+
+
+def test_the_plot_does_not_mix_cards(tmp_path, capsys):
+    with pytest.raises(SystemExit):
+        run("plot.py", report(tmp_path, "H100", fa4=1), report(tmp_path, "H200", fa4=2), "--output", tmp_path / "plot")
+    assert "different devices: H100, H200" in capsys.readouterr().err
