@@ -1,0 +1,49 @@
+"""Run by test_processes.py: `afflicted.py DEVICE CASE FAULT...` takes two checked steps and prints what served them."""
+
+import json
+import resource
+import sys
+import warnings
+from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
+
+device, kind, *faults = sys.argv[1:]
+if "no_triton" in faults:
+    sys.modules["triton"] = None
+
+import torch  # noqa: E402
+
+import anyattn  # noqa: E402
+from anyattn._testing.cases import CASES  # noqa: E402
+from anyattn._testing.compare import check  # noqa: E402
+
+case = CASES["causal"].at(dim=32, alibi="h" if kind == "triton" else None)  # hopper leaves ALiBi to triton
+torch.zeros(1, device=device)
+
+if "no_nvrtc" in faults:
+    missing = RuntimeError('Failure finding "libnvrtc.so"')
+    mock.patch("cuda.bindings.nvrtc.nvrtcVersion", side_effect=missing).start()
+if "full_disk" in faults:
+    resource.setrlimit(resource.RLIMIT_FSIZE, (0, 0))  # every write to a file fails
+if "interrupt" in faults:
+    compiler = "triton.compile" if kind == "triton" else "cuda.bindings.nvrtc.nvrtcCompileProgram"
+    with mock.patch(compiler, side_effect=KeyboardInterrupt):
+        try:
+            check(case, None, device)
+        except KeyboardInterrupt:
+            pass
+        else:
+            sys.exit("the interrupt was swallowed")
+
+with warnings.catch_warnings(record=True) as caught:
+    warnings.simplefilter("always")
+    if "threads" in faults:
+        with ThreadPoolExecutor(4) as threads:
+            list(threads.map(lambda seed: check(case.at(seed=seed), None, device), range(4)))
+    check(case, None, device)
+    check(case, None, device)
+
+q, k, v, options, *_ = case.draw(device)
+plan = anyattn.explain(q, k, v, **options)
+ours = [text for text in (str(warning.message) for warning in caught) if text.startswith("anyattn")]
+print(json.dumps({"backends": sorted({plan.forward, plan.backward}), "warnings": ours}))

@@ -1,0 +1,125 @@
+"""Faults inside one process: a backend that fails or is interrupted, threads, and a nearly full card."""
+
+import warnings
+from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+import anyattn
+from anyattn._backends import blocked
+from anyattn._backends.base import Unavailable
+from anyattn._plan import select
+from anyattn._testing.cases import CASES
+from anyattn._testing.compare import check
+
+CASE = CASES["packed"].at(dtype=torch.float32)
+DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
+
+
+@pytest.fixture
+def fastest(monkeypatch):
+    """Stands in for the first backend. It is `blocked`, but first raises what is put in `faults[stage]`."""
+
+    def stage(name):
+        def run(*arguments):
+            if backend.faults[name]:
+                raise backend.faults[name].pop()
+            backend.served.append(name)
+            return getattr(blocked, name)(*arguments)
+
+        return run
+
+    backend = SimpleNamespace(**{**vars(blocked), "forward": stage("forward"), "backward": stage("backward")})
+    backend.faults, backend.served = {"forward": [], "backward": []}, []
+    monkeypatch.setitem(select.BACKENDS, "hopper", backend)
+    monkeypatch.setattr(select, "_failures", {})
+    monkeypatch.setattr(select, "_warned", set())
+    select.choose.cache_clear()
+    yield backend
+    select.choose.cache_clear()
+
+
+def plan():
+    q, k, v, options, *_ = CASE.draw()
+    return anyattn.explain(q, k, v, **options)
+
+
+@pytest.mark.parametrize("stage, other", [("forward", "backward"), ("backward", "forward")])
+def test_a_pass_that_cannot_compile_moves_on_and_warns_once(fastest, stage, other):
+    fastest.faults[stage].append(Unavailable("no compiler", "get one"))
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        check(CASE)
+        check(CASE)
+    assert [str(w.message) for w in caught] == ["anyattn uses blocked, not hopper: no compiler. Remedy: get one"]
+    assert fastest.served == [other, other]
+    assert f"not hopper {stage}: no compiler" in str(plan())
+
+
+def test_a_forced_backend_that_cannot_compile_raises_and_the_next_call_works(fastest):
+    fastest.faults["forward"].append(Unavailable("no compiler"))
+    with pytest.raises(ValueError, match=r"backend='hopper' cannot run the forward .* no compiler"):
+        check(CASE, "hopper")
+    check(CASE)
+
+
+@pytest.mark.parametrize("stage", ["forward", "backward"])
+@pytest.mark.parametrize("fault", [KeyboardInterrupt, torch.cuda.OutOfMemoryError])
+def test_a_passing_fault_is_raised_and_not_held_against_the_backend(fastest, stage, fault):
+    fastest.faults[stage].append(fault())
+    with pytest.raises(fault):
+        check(CASE)
+    check(CASE)
+    assert fastest.served[-2:] == ["forward", "backward"]
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("dim", [64, 512])
+def test_threads_that_share_sequences_get_their_own_results(device, dim):
+    seqs = anyattn.Sequences.from_lengths([70, 1, 131])
+
+    def step(seed):
+        generator = torch.Generator().manual_seed(seed)
+        drawn = torch.randn(4, 202, 1 + seed % 3, dim, generator=generator).to(device, torch.bfloat16)
+        q, k, v = (tensor.requires_grad_() for tensor in drawn[:3])
+        out = anyattn.attention(q, k, v, causal=True, seqs=seqs, deterministic=True)
+        return torch.stack([out, *torch.autograd.grad(out, (q, k, v), drawn[3])])
+
+    with ThreadPoolExecutor(4) as threads:
+        together = list(threads.map(step, range(12)))
+    assert all(torch.equal(found, step(seed)) for seed, found in enumerate(together))
+
+
+@pytest.fixture
+def leave_free():
+    """Limits this process's allocator, which is kinder to others on the card than filling it."""
+
+    def limit(size):
+        torch.cuda.empty_cache()
+        total = torch.cuda.get_device_properties(torch.cuda.current_device()).total_memory
+        torch.cuda.set_per_process_memory_fraction((torch.cuda.memory_reserved() + size) / total)
+
+    yield limit
+    torch.cuda.set_per_process_memory_fraction(1.0)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("backend", ["triton", "blocked", pytest.param("hopper", marks=pytest.mark.hopper)])
+def test_a_nearly_full_card(backend, leave_free):
+    """With room for the results and little scratch the step is right. With none it raises, and the next one works."""
+    torch.manual_seed(0)
+    q, k, v, d_out = (torch.randn(1, 8192, 4, 512, device="cuda", dtype=torch.bfloat16) for _ in range(4))
+    leaves = [tensor.requires_grad_() for tensor in (q, k, v)]
+
+    def step():
+        out = anyattn.attention(*leaves, causal=True, backend=backend)
+        return torch.stack([tensor.detach().cpu() for tensor in (out, *torch.autograd.grad(out, leaves, d_out))])
+
+    roomy = step().float()
+    leave_free(0)
+    with pytest.raises(torch.cuda.OutOfMemoryError):
+        step()
+    leave_free(4 * q.nbytes + (256 << 20))
+    assert (step() - roomy).norm() < 2**-8 * roomy.norm()
