@@ -1,0 +1,72 @@
+"""Writes support.md by asking each backend what it refuses. A test fails while that page is out of date."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+import torch
+
+from anyattn._backends.base import dtype_name
+from anyattn._device import CARDS, Device
+from anyattn._plan.select import BACKENDS
+from anyattn._problem import Feature, Problem, Stage
+
+PAGE = Path(__file__).with_suffix(".md")
+DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+WIDEST = 2048  # a backend that takes this head dim is taken to have no limit
+USUAL = Problem(CARDS["h100"], torch.bfloat16, 128, 128)
+DEVICES = (*CARDS.values(), Device("AMD (ROCm)", "rocm", (9, 4), 64 << 10, 304), Device("Apple GPU", "mps"))
+
+INTRODUCTION = """\
+# Support
+
+<!-- Written by docs/support.py from what the backends declare. -->
+
+A call goes to the first of these backends that takes its device, dtype, head dim and every option in it. The forward
+and the backward pass choose apart. `anyattn explain` gives the choice for one call, with the reasons. The tables assume
+that Triton and cuda-bindings are installed, and say what is accepted, not [what has been run](../README.md#limits).
+"""
+
+
+def stages(name: str, problem: Problem) -> list[Stage]:
+    """A refusal with a remedy is about this installation, not about the backend."""
+    return [stage for stage in Stage if all(refusal.remedy for refusal in BACKENDS[name].refusals(problem, stage))]
+
+
+def row(label: str, problem: Problem) -> list[str]:
+    found = (stages(name, problem) for name in BACKENDS)
+    return [label, *("yes" if len(each) == len(Stage) else f"{each[0].value} only" if each else "" for each in found)]
+
+
+def head_dims(name: str, dtype: torch.dtype) -> str:
+    def taken(dim: int) -> bool:
+        return len(stages(name, USUAL._replace(dtype=dtype, dim=dim, value_dim=dim))) == len(Stage)
+
+    runs = [list(dims) for yes, dims in itertools.groupby(range(1, WIDEST + 1), taken) if yes]
+    return ", ".join("any" if len(run) == WIDEST else f"{run[0]} to {run[-1]}" for run in runs)
+
+
+def table(title: str, rows: Iterable[Sequence[str]]) -> str:
+    lines = [["", *(f"`{name}`" for name in BACKENDS)], ["---"] * (1 + len(BACKENDS)), *rows]
+    return f"## {title}\n\n" + "".join(f"| {' | '.join(line)} |\n" for line in lines)
+
+
+def page() -> str:
+    options = [row(feature.value, USUAL._replace(features=frozenset({feature}))) for feature in Feature]
+    options += [
+        row("a value dim of its own", USUAL._replace(dim=192)),
+        row("deterministic", USUAL._replace(deterministic=True)),
+        row("decoding", USUAL._replace(few_queries=True)),
+    ]
+    tables = (
+        table("Devices", (row(str(device), USUAL._replace(device=device)) for device in DEVICES)),
+        table("Head dims", ([dtype_name(dtype), *(head_dims(name, dtype) for name in BACKENDS)] for dtype in DTYPES)),
+        table("Options", options),
+    )
+    return "\n".join((INTRODUCTION, *tables))
+
+
+if __name__ == "__main__":
+    PAGE.write_text(page(), encoding="utf-8")
