@@ -26,7 +26,9 @@ def refusals(problem: Problem, stage: Stage) -> list[Refusal]:
     device, found = problem.device, SUPPORT.refusals(problem)
     if device.kind == "cuda" and device.capability < (8, 0):
         found.append(Refusal(f"needs sm80 or later, not {device}"))
-    elif device.kind not in ("cuda", "rocm") and not (device.kind == "cpu" and os.environ.get("TRITON_INTERPRET") == "1"):
+    elif device.kind not in ("cuda", "rocm") and not (
+        device.kind == "cpu" and os.environ.get("TRITON_INTERPRET") == "1"
+    ):
         found.append(Refusal(f"needs a GPU, not {device}"))
     elif refusal := _installation():
         found.append(refusal)

@@ -10,7 +10,7 @@ from torch import Tensor
 from ... import _problem
 from ..._features import dropout
 from ..._problem import Call
-from .records import Alibi, Dropout, Grid, Operand, Output, Pages, Planes, Scene, Side, Traits
+from .records import QUAD, Alibi, Dropout, Grid, Operand, Output, Pages, PerToken, Planes, Scene, Side, Traits
 
 
 class Job(NamedTuple):
@@ -74,11 +74,18 @@ def operand(x: Tensor, pages: Tensor | None = None) -> Operand:
         padded = x.new_zeros((count, size, heads, -(-dim // 8) * 8))
         padded[..., :dim] = x
         x, (batch, row, head, _) = padded, padded.stride()
-    return Operand(x, batch, row, head, size, heads, None, None if pages is None else Pages(pages, pages.shape[1], count))
+    return Operand(
+        x, batch, row, head, size, heads, None, None if pages is None else Pages(pages, pages.shape[1], count)
+    )
 
 
 def output(x: Tensor) -> Output:
     return Output(x, x.shape[1], x.shape[2])
+
+
+def per_token(side: Side, planes: int, heads: int, device: torch.device) -> PerToken:
+    size = -(-side.slots(QUAD) // 2) * 2 * QUAD
+    return PerToken(torch.empty((planes, heads, size), dtype=torch.float32, device=device), heads, size)
 
 
 def planes(x: Tensor) -> Planes:

@@ -47,6 +47,7 @@ class _Card(NamedTuple):
     split_scores: tuple[int, int, int, int]
     split_products: tuple[int, int, int, int]
     tma: bool = False
+    decode_tma: bool = False
 
 
 _HOPPER = _Card(
@@ -111,7 +112,7 @@ def configure(problem: Problem, stage: Stage) -> Config:
     key_piece, value_piece = (_sliced(dim, piece, 0) for dim in (problem.dim, problem.value_dim))
     products = Tiles(block, block, key_piece, value_piece, warps, stages, card.tma, step)
     if stage is Stage.FORWARD:
-        if problem.few_queries and (tiles := fused(card.decode, width * (4 if parts else 2), False)):
+        if problem.few_queries and (tiles := fused(card.decode, width * (4 if parts else 2), card.decode_tma)):
             return Config(Method.DECODE, parts, (tiles,))
         if value.main + value.tail <= 256 and (tiles := fused(card.split_forward if parts else card.forward, width)):
             return Config(Method.FUSED, parts, (tiles,))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 from typing import Any
 from unittest import mock
@@ -24,6 +25,11 @@ def interpret(kernel: Any, programs: int, *arguments: Any) -> None:
         tl.tensor.__index__ = lambda self: int(self.handle.data.item())  # Triton 3.6's own fails with NumPy 2.4
         return scope
 
-    options = mock.patch.object(builder, "options", dataclasses.replace(builder.options, sanitize_overflow=False))
-    with mock.patch.object(interpreter, "_patch_lang", patch_once), options, numpy.errstate(all="ignore"):
+    options = dataclasses.replace(builder.options, sanitize_overflow=False)
+    in_place = {"_init_args_hst": lambda self, *given: given, "_restore_args_dev": lambda *_: None}
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(mock.patch.object(builder, "options", options))
+        stack.enter_context(mock.patch.object(interpreter, "_patch_lang", patch_once))
+        stack.enter_context(mock.patch.multiple(interpreter.GridExecutor, **in_place))
+        stack.enter_context(numpy.errstate(all="ignore"))
         kernel[(programs,)](*arguments)

@@ -9,14 +9,13 @@ from typing import Any, Callable
 import torch
 import triton
 import triton.language as tl
-from torch import Tensor
 from triton.compiler import ASTSource
 from triton.runtime.jit import mangle_type
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from ..._device import describe
 from ..base import Unavailable
-from .records import Dims, Operand, Tiles
+from .records import Dims
 
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 
@@ -43,20 +42,6 @@ class Spec:
 
     def __hash__(self) -> int:
         return hash(self._text)
-
-
-class _Descriptor(TensorDescriptor):
-    def __post_init__(self) -> None:
-        """Operands are aligned by construction, and Triton's checks take longer than the launch."""
-
-
-def descriptor(tensor: Tensor, block: list[int]) -> Any:
-    return _Descriptor(tensor, tensor.shape, tensor.stride(), block)
-
-
-def rows_descriptor(operand: Operand, tiles: Tiles, rows: int, dims: Dims) -> Any:
-    """What lets the tensor memory accelerator fetch `rows` tokens of one head, where the kernel uses it."""
-    return descriptor(operand.data, [1, rows, 1, dims.main]) if tiles.tma and operand.pages is None else None
 
 
 def launch(kernel: Any, device: torch.device, programs: int, facts: tuple[Any, ...], *arguments: Any) -> None:
@@ -93,7 +78,9 @@ def build(kernel: Any, facts: tuple[Any, ...], arguments: tuple[Any, ...], targe
     constants[(len(arguments),)] = Spec(*facts, nvidia=target.backend == "cuda", interpreted=False)
     source, tiles = ASTSource(kernel, signature, constants, attributes), facts[0]
     for stages in range(tiles.stages, 0, -1):
-        compiled = triton.compile(source, target, {"num_warps": tiles.warps, "num_stages": stages, "sanitize_overflow": False})
+        compiled = triton.compile(
+            source, target, {"num_warps": tiles.warps, "num_stages": stages, "sanitize_overflow": False}
+        )
         if compiled.metadata.shared <= shared_memory:
             return compiled
     raise RuntimeError(f"it needs {compiled.metadata.shared} bytes of shared memory, and the card has {shared_memory}")
@@ -112,7 +99,7 @@ def _signature(kernel: Any, arguments: tuple[Any, ...]) -> tuple[dict[str, Any],
             notes = list(getattr(type(value), "__annotations__", {}).values()) or [None] * len(value)
             kinds = [kind(member, notes[n], (*path, n)) for n, member in enumerate(value)]
             return type(value)(*kinds) if hasattr(value, "_fields") else tuple(kinds)
-        if note in ("Aligned", "Stride"):
+        if note in ("Aligned", "Stride", "Count"):
             attributes[path] = [["tt.divisibility", 16 if note == "Aligned" else 8]]
         if isinstance(value, TensorDescriptor):
             return mangle_type(TensorDescriptor(value.base, value.shape, value.strides, value.block_shape))

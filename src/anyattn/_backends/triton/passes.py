@@ -12,6 +12,7 @@ from .kernels import (
     backward_kv,
     backward_q,
     bias_gradient,
+    centres,
     decode,
     forward,
     padding,
@@ -102,25 +103,35 @@ def _backward(job: Job, result: Result, upstream: Upstream, config: Config) -> G
     call = job.call
     tensors = (call.q, call.k, call.v, upstream.d_out)
     x = Inputs(*map(operand, tensors))
-    terms = row_terms.run(job, result.out, result.stats, x.d_out, upstream.d_lse)
+    terms, delta = row_terms.run(job, result.out, result.stats, x.d_out, upstream.d_lse)
+    # A row of dS has a known sum only if all its keys are here, and no soft cap has bent it.
+    whole_rows = call.softcap is None and not upstream.partial
+    common = centres.run(job, x.k, call.k.shape[3]) if whole_rows else None
     if config.parts:
         x = Inputs(*(split.run(job, x[n], tensors[n].shape[3], n in (1, 2)) for n in range(4)))
     dq, dk, dv = (tensor.new_empty(tensor.shape) for tensor in tensors[:3])
     if config.method is Method.FUSED:
-        backward_q.run(job, config.tiles[0], x, planes(terms), output(dq))
-        backward_kv.run(job, config.tiles[1], x, planes(terms), output(dk), output(dv))
+        backward_q.run(job, config.tiles[0], x, terms, common, output(dq))
+        backward_kv.run(job, config.tiles[1], x, terms, output(dk), output(dv))
     else:
-        slab_backward.run(job, config.tiles[0], config.tiles[1], x, terms, (output(dq), output(dk), output(dv)))
+        slab_backward.run(
+            job,
+            config.tiles[0],
+            config.tiles[1],
+            x,
+            slab_backward.Rows(terms, delta, common),
+            (output(dq), output(dk), output(dv)),
+        )
     for gradient, of_keys in ((dq, False), (dk, True), (dv, True)):
         padding.run(job, gradient, of_keys)
     d_bias = None
     if upstream.bias_needs_grad and call.bias is not None:
         if call.bias.shape[3] == call.columns:
-            d_bias = bias_gradient.run(job, config.tiles[2], x, planes(terms), call.bias)
+            d_bias = bias_gradient.run(job, config.tiles[2], x, terms, call.bias)
         else:
-            d_bias = _row_bias_gradient(job, result, upstream, terms[2]).sum_to_size(call.bias.shape)
+            d_bias = _row_bias_gradient(job, result, upstream, delta).sum_to_size(call.bias.shape)
         d_bias = d_bias.to(call.bias.dtype)
-    return Gradients(dq, dk, dv, d_bias, terms[2])
+    return Gradients(dq, dk, dv, d_bias, delta)
 
 
 def _row_bias_gradient(job: Job, result: Result, upstream: Upstream, delta: Tensor) -> Tensor:

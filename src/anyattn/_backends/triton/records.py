@@ -10,8 +10,11 @@ from typing import Any, NamedTuple
 
 Long = int  # 64 bits
 Stride = int  # 64 bits, a multiple of 8
+Count = int  # 32 bits, a multiple of 8
 Pointer = Any  # a tensor at any address, or None
 Aligned = Any  # a tensor at a multiple of 16 bytes, or None
+
+QUAD = 4  # float32 values in 16 bytes
 
 
 class Side(NamedTuple):
@@ -25,6 +28,10 @@ class Side(NamedTuple):
     origin: int
     whole: int
 
+    def slots(self, block: int) -> int:
+        """Enough tiles for any lengths: see `tile/sequence.py`."""
+        return self.sequences * -(-self.size // block) if self.offsets is None else self.size // block + self.sequences
+
 
 class Pages(NamedTuple):
     table: Pointer
@@ -32,10 +39,18 @@ class Pages(NamedTuple):
     total: int
 
 
+class PerToken(NamedTuple):
+    """Float32 [planes, heads, size]. Each sequence starts at a whole quad, and harmless values fill its last one."""
+
+    data: Aligned
+    heads: int
+    size: Count
+
+
 class Operand(NamedTuple):
     """[batch, tokens, heads, dim] with contiguous rows.
 
-    With `scales` [batch, heads, tokens] it is a float32 tensor that has been split: a row is a float16 high part
+    With `scales` it is a float32 tensor that has been split: a row is a float16 high part
     followed by a low part.
     """
 
@@ -45,7 +60,7 @@ class Operand(NamedTuple):
     head: Stride
     size: int
     heads: int
-    scales: Pointer = None
+    scales: PerToken | None = None
     pages: Pages | None = None
 
 
@@ -120,7 +135,7 @@ class Scene(NamedTuple):
 
 
 class Lists(NamedTuple):
-    """int32 [slots, heads, 2 + width]: two counts, whole tiles from the front, and edge tiles from the back."""
+    """int32 [slots, heads, 1 + width]: a count, and then `2 * tile + is_edge` for each visible tile, ascending."""
 
     table: Pointer
     heads: int  # 1 if all heads share a list
@@ -148,6 +163,7 @@ class Store(NamedTuple):
     memory: Aligned
     tiles: int
     bound: Pointer  # on dS, where float16 needs it scaled into range; P is then scaled by 2^14
+    sums: Pointer  # float32 [tiles, block]: of each tile's rows of dS
 
 
 class Dims(NamedTuple):
@@ -183,6 +199,10 @@ class Tiles(NamedTuple):
     stages: int
     tma: bool = False
     step: int = 0  # tokens that a slab's product takes at a time
+
+    def indirect(self, through_table: bool) -> Tiles:
+        """Where an address comes from a table, Triton spends half of a pipeline's stages on reading that table."""
+        return self._replace(stages=2 * self.stages - 1) if through_table else self
 
 
 class Traits(NamedTuple):

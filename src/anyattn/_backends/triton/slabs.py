@@ -15,7 +15,6 @@ from torch import Tensor
 from .. import scratch
 from .arguments import Job
 from .records import Slab
-from .tile.sequence import slot_count
 
 
 class Cut(NamedTuple):
@@ -32,7 +31,7 @@ class Cut(NamedTuple):
 
 def cut(job: Job, block: int, planes: int, dtype: torch.dtype) -> Cut:
     scene, call = job.scene, job.call
-    all_slots, max_len = slot_count(scene.q, block), call.kv_side.max_len
+    all_slots, max_len = scene.q.slots(block), call.kv_side.max_len
     width = max(1, min(-(-max_len // block), -(-(call.band.width() + block - 1) // block) + 1))
     tile_bytes = planes * block * block * (torch.finfo(dtype).bits // 8)
     memory = scratch.allocate(job.device, scene.heads * all_slots * width * tile_bytes, tile_bytes)

@@ -12,10 +12,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from .. import descriptors
 from ..arguments import Job
-from ..launch import launch, rows_descriptor
-from ..records import Aligned, Inputs, Planes, Scene, Tiles
-from ..tile.mask import visible
+from ..launch import launch
+from ..records import Aligned, Inputs, PerToken, Scene, Tiles
+from ..tile.mask import place, visible
 from ..tile.memory import streamed_pair
 from ..tile.products import narrow
 from ..tile.ranges import is_whole
@@ -41,11 +42,11 @@ def _any_visible(
 ) -> tl.tensor:
     """For the tile whose corner is (i, j), which may lie before the sequence."""
     some = (i + spec.block_q > 0) & (i < seq.q.length) & (j + spec.block_kv > 0) & (j < seq.kv.length)
+    some &= (seq.q.length > 0) & (seq.kv.length > 0)
     some &= (j + spec.block_kv - 1 - i >= seq.low) & (j - i - spec.block_q + 1 <= seq.high)
     if scene.keeps is not None or scene.intervals is not None:  # noqa: SIM102 (the outer test is made at compile time)
         if some:
-            rows = (i + tl.arange(0, spec.block_q))[:, None]
-            shown = visible(scene, seq, head, rows, (j + tl.arange(0, spec.block_kv))[None, :], spec)
+            shown = visible(scene, seq, place(head, i, j, some, spec), spec)
             some = tl.max(shown.to(tl.int32)) > 0
     return some
 
@@ -57,7 +58,7 @@ def bias_gradient(
     k_tma: tl.tensor,
     v_tma: tl.tensor,
     d_out_tma: tl.tensor,
-    terms: Planes,
+    terms: PerToken,
     target: Target,
     scene: Scene,
     spec: tl.constexpr,
@@ -86,15 +87,14 @@ def bias_gradient(
                 keys = (x.k, k_tma, seq.kv, head // scene.group, left)
                 values = (x.v, v_tma, seq.kv, head // scene.group, left)
                 products, d_weights = streamed_pair(queries, keys, (x.d_out, d_out_tma, seq.q, head, at), values, spec)
-                i = (at + tl.arange(0, spec.block_q))[:, None]
-                rows = row_terms(terms, scene, seq, head, i, True)
+                rows = row_terms(terms, None, seq, head, at, 1, spec)
                 plain: tl.constexpr = scene.keeps is None and scene.intervals is None
-                if is_whole(scene, seq, at, left, spec.block_q, spec.block_kv) & (at >= 0) & (left >= 0) & plain:
-                    j = (left // 8 * 8 + tl.arange(0, spec.block_kv))[None, :]
-                    total += gradient(products, d_weights, rows, scene, seq, head, i, j, False, spec)[1]
-                else:
-                    j = (left + tl.arange(0, spec.block_kv))[None, :]
-                    total += gradient(products, d_weights, rows, scene, seq, head, i, j, True, spec)[1]
+                whole = is_whole(scene, seq, at, left, spec.block_q, spec.block_kv) & (at >= 0) & (left >= 0) & plain
+                here = place(head, at, left, ~whole, spec)
+                d_scores = gradient(products, d_weights, rows, scene, seq, here, spec)[1]
+                total += tl.where(
+                    (here.i >= 0) & (here.j >= 0), d_scores, 0.0
+                )  # tokens before a sequence hold anything
     columns = column + tl.arange(0, spec.block_kv)
     if spec.over_rows:
         sums = tl.sum(total, 0)
@@ -110,7 +110,7 @@ def bias_gradient(
             tl.store(target.data + starts + columns[None, :], result, mask=real)
 
 
-def run(job: Job, tiles: Tiles, x: Inputs, terms: Planes, bias: Tensor) -> Tensor:
+def run(job: Job, tiles: Tiles, x: Inputs, terms: PerToken, bias: Tensor) -> Tensor:
     """In the bias's dtype; or in float32, where the bias has one row."""
     scene, batch = job.scene, job.call.q.shape[0]
     over_rows = bias.shape[2] == 1
@@ -118,13 +118,15 @@ def run(job: Job, tiles: Tiles, x: Inputs, terms: Planes, bias: Tensor) -> Tenso
         found = bias.new_empty((batch, scene.heads, 1, scene.kv.size), dtype=torch.float32)
     else:
         found = bias.new_empty(bias.shape)
-    programs = found.shape[0] * found.shape[1] * -(-found.shape[2] // tiles.block_q) * -(-scene.kv.size // tiles.block_kv)
-    descriptors = (
-        rows_descriptor(x.q, tiles, tiles.block_q, tiles.k_dims),
-        rows_descriptor(x.k, tiles, tiles.block_kv, tiles.k_dims),
-        rows_descriptor(x.v, tiles, tiles.block_kv, tiles.v_dims),
-        rows_descriptor(x.d_out, tiles, tiles.block_q, tiles.v_dims),
+    programs = (
+        found.shape[0] * found.shape[1] * -(-found.shape[2] // tiles.block_q) * -(-scene.kv.size // tiles.block_kv)
     )
-    arguments = (x, *descriptors, terms, Target(found, *found.shape[:2]), scene)
+    fetchers = (
+        descriptors.of_rows(x.q, tiles, tiles.block_q, tiles.k_dims),
+        descriptors.of_rows(x.k, tiles, tiles.block_kv, tiles.k_dims),
+        descriptors.of_rows(x.v, tiles, tiles.block_kv, tiles.v_dims),
+        descriptors.of_rows(x.d_out, tiles, tiles.block_q, tiles.v_dims),
+    )
+    arguments = (x, *fetchers, terms, Target(found, *found.shape[:2]), scene)
     launch(bias_gradient, job.device, programs, (tiles, job.traits, _Summing(over_rows)), *arguments)
     return found.sum_to_size(bias.shape)

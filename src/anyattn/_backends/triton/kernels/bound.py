@@ -11,8 +11,8 @@ from ..arguments import Job
 from ..launch import launch
 from ..records import Inputs, Operand, Side
 from ..tile.memory import load
-from ..tile.sequence import extent, find_tile, slot_count
-from ..tile.softmax import INF
+from ..tile.scores import INF
+from ..tile.sequence import extent, find_tile
 from .rowwise import rowwise
 
 
@@ -20,7 +20,7 @@ from .rowwise import rowwise
 def largest_norm(x: Operand, side: Side, found: tl.tensor, spec: tl.constexpr) -> None:
     n, tile = find_tile(side, tl.program_id(0) // x.heads, spec.block)
     head = tl.program_id(0) % x.heads
-    rows = load(x, None, extent(side, n), head, tile * spec.block, spec.block, 0, True, spec.dims, spec)
+    rows = load(x, None, extent(side, n), head, tile * spec.block, spec.block, 0, spec.dims, spec)
     values = rows.high.to(tl.float32)
     norms = tl.sqrt(tl.sum(values * values, 1))
     # A row that is not finite spoils its own gradients, and must not flush everyone else's to zero.
@@ -34,7 +34,7 @@ def d_scores_bound(job: Job, x: Inputs, delta: Tensor, dim: int) -> Tensor:
     norms = torch.zeros(2, dtype=torch.float32, device=job.device)
     for n, (operand, side) in enumerate(((x.d_out, scene.q), (x.v, scene.kv))):
         shape = rowwise(dim, job.traits.dtype, job.traits.sides[n])
-        programs = slot_count(side, shape.block) * operand.heads
+        programs = side.slots(shape.block) * operand.heads
         launch(largest_norm, job.device, programs, (shape,), operand, side, norms[n:])
     gain = 1.0 if scene.dropout is None else scene.dropout.gain
     return delta.nan_to_num(0, 0, 0).abs().amax().addcmul_(norms[0], norms[1], value=gain)

@@ -14,15 +14,17 @@ import triton.language as tl
 
 from ...._device import describe
 from ... import scratch
+from .. import descriptors
 from ..arguments import Job
 from ..launch import launch
 from ..records import Operand, Output, Planes, Scene, Tiles
-from ..tile.mask import key_interval
+from ..tile.mask import Place, key_interval
 from ..tile.memory import load, load_rows, read, store
 from ..tile.products import inner, narrow, scaled
 from ..tile.ranges import covering
+from ..tile.scores import INF, LOG2E, scores
 from ..tile.sequence import locate, row_address
-from ..tile.softmax import INF, LOG2E, absorb, begin, conclude, masked_scores, store_pair
+from ..tile.softmax import absorb, begin, conclude, store_pair
 
 WAVES = 4  # programs for each processor
 _LEAST_TILES = 4  # in a share
@@ -42,6 +44,8 @@ def attention_decode(
     q: Operand,
     k: Operand,
     v: Operand,
+    k_tma: tl.tensor,
+    v_tma: tl.tensor,
     out: Output,
     stats: Planes,
     totals: Output,
@@ -67,12 +71,12 @@ def attention_decode(
         each = tl.cdiv(end - first, shares)
         state = begin(spec.block_q, spec.v_dims)
         for n in range(first + share * each, tl.minimum(first + share * each + each, end)):
-            j = (n * spec.block_kv + tl.arange(0, spec.block_kv))[None, :]
-            keys = load(k, None, seq.kv, kv_head, n * spec.block_kv, spec.block_kv, 0, True, spec.k_dims, spec)
-            products = inner(queries, keys, spec.k_dims, spec)
-            x = masked_scores(products, scene, seq, head[:, None], i[:, None], j, True, spec)
-            values = load(v, None, seq.kv, kv_head, n * spec.block_kv, spec.block_kv, 0, True, spec.v_dims, spec)
-            state = absorb(state, x, values, scene, seq, head[:, None], i[:, None], j, spec)
+            left = n * spec.block_kv
+            at = Place(head[:, None], i[:, None], (left + tl.arange(0, spec.block_kv))[None, :], left, n >= 0)
+            keys = load(k, k_tma, seq.kv, kv_head, left, spec.block_kv, 0, spec.k_dims, spec)
+            x = scores(inner(queries, keys, spec.k_dims, spec), scene, seq, at, spec)[0]
+            values = load(v, v_tma, seq.kv, kv_head, left, spec.block_kv, 0, spec.v_dims, spec)
+            state = absorb(state, x, values, scene, seq, at, spec)
         if shares == 1:
             factor, shift, log_sum = conclude(state.row_max, state.row_sum, scene, head)
             store(out, seq.q, head, i, 0, scaled(state.total, factor[:, None]), spec.v_dims, spec)
@@ -131,7 +135,10 @@ def run(job: Job, tiles: Tiles, q: Operand, k: Operand, v: Operand, out: Output,
         totals = Output(memory, out.size, out.heads * shares)
         sums = Planes(memory[rows * shares * dim :], rows * shares)
     results = (out, stats, totals, sums, scene)
-    launch(attention_decode, job.device, programs * shares, (tiles, job.traits), q, k, v, *results, row_tiles, shares)
+    k_tma = descriptors.of_rows(k, tiles, tiles.block_kv, tiles.k_dims)
+    v_tma = descriptors.of_rows(v, tiles, tiles.block_kv, tiles.v_dims)
+    facts = (tiles.indirect(k.pages is not None), job.traits)
+    launch(attention_decode, job.device, programs * shares, facts, q, k, v, k_tma, v_tma, *results, row_tiles, shares)
     if shares > 1:
         shape = _Merging(dim)
         launch(merge_shares, job.device, rows * -(-dim // shape.width), (shape, job.traits), *results, shares)

@@ -5,14 +5,17 @@ from __future__ import annotations
 import triton
 import triton.language as tl
 
+from .. import descriptors
 from ..arguments import Job
-from ..launch import launch, rows_descriptor
+from ..launch import launch
 from ..records import Lists, Operand, Output, Planes, Scene, Tiles
+from ..tile.mask import place
 from ..tile.memory import load, store
 from ..tile.products import inner, scaled
 from ..tile.ranges import key_walk, tile_at
-from ..tile.sequence import query_program, row_address, slot_count
-from ..tile.softmax import absorb, begin, conclude, masked_scores, store_pair
+from ..tile.scores import scores
+from ..tile.sequence import query_program, row_address
+from ..tile.softmax import absorb, begin, conclude, store_pair
 from .tile_lists import key_lists
 
 
@@ -35,17 +38,16 @@ def attention_forward(
         return
     kv_head = head // scene.group
     i = tile * spec.block_q + tl.arange(0, spec.block_q)
-    queries = load(q, None, seq.q, head, tile * spec.block_q, spec.block_q, 0, True, spec.k_dims, spec)
+    queries = load(q, None, seq.q, head, tile * spec.block_q, spec.block_q, 0, spec.k_dims, spec)
     walk = key_walk(scene, lists, seq, head, tile, spec)
     state = begin(spec.block_q, spec.v_dims)
-    for edge in tl.static_range(2):
-        for n in range(walk.edges if edge else walk.wholes):
-            first = tile_at(walk, lists, n, edge) * spec.block_kv
-            j = (first + tl.arange(0, spec.block_kv))[None, :]
-            keys = load(k, k_tma, seq.kv, kv_head, first, spec.block_kv, 0, edge, spec.k_dims, spec)
-            x = masked_scores(inner(queries, keys, spec.k_dims, spec), scene, seq, head, i[:, None], j, edge, spec)
-            values = load(v, v_tma, seq.kv, kv_head, first, spec.block_kv, 0, edge, spec.v_dims, spec)
-            state = absorb(state, x, values, scene, seq, head, i[:, None], j, spec)
+    for n in range(walk.tiles):
+        kv_tile, edge = tile_at(walk, lists, n)
+        at = place(head, tile * spec.block_q, kv_tile * spec.block_kv, edge, spec)
+        keys = load(k, k_tma, seq.kv, kv_head, at.left, spec.block_kv, 0, spec.k_dims, spec)
+        x = scores(inner(queries, keys, spec.k_dims, spec), scene, seq, at, spec)[0]
+        values = load(v, v_tma, seq.kv, kv_head, at.left, spec.block_kv, 0, spec.v_dims, spec)
+        state = absorb(state, x, values, scene, seq, at, spec)
     factor, shift, log_sum = conclude(state.row_max, state.row_sum, scene, head)
     store(out, seq.q, head, i, 0, scaled(state.total, factor[:, None]), spec.v_dims, spec)
     store_pair(stats, row_address(scene, seq, head, i), i < seq.q.length, shift, log_sum)
@@ -53,9 +55,15 @@ def attention_forward(
 
 def run(job: Job, tiles: Tiles, q: Operand, k: Operand, v: Operand, out: Output, stats: Planes) -> None:
     scene = job.scene
-    slots = slot_count(scene.q, tiles.block_q)
+    slots = scene.q.slots(tiles.block_q)
     lists = None if scene.keeps is None else key_lists(job, tiles)
-    k_tma = rows_descriptor(k, tiles, tiles.block_kv, tiles.k_dims)
-    v_tma = rows_descriptor(v, tiles, tiles.block_kv, tiles.v_dims)
+    k_tma = descriptors.of_rows(k, tiles, tiles.block_kv, tiles.k_dims)
+    v_tma = descriptors.of_rows(v, tiles, tiles.block_kv, tiles.v_dims)
     arguments = (q, k, v, k_tma, v_tma, out, stats, scene, lists, slots)
-    launch(attention_forward, job.device, slots * scene.heads, (tiles, job.traits), *arguments)
+    launch(
+        attention_forward,
+        job.device,
+        slots * scene.heads,
+        (tiles.indirect(lists is not None or k.pages is not None), job.traits),
+        *arguments,
+    )

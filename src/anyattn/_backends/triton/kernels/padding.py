@@ -12,8 +12,9 @@ from torch import Tensor
 from ..arguments import Job, planes
 from ..launch import launch
 from ..records import Planes, Side
+from ..tile.scores import INF
 from ..tile.sequence import extent, sequence_at
-from ..tile.softmax import INF, store_pair
+from ..tile.softmax import store_pair
 
 
 class _Clearing(NamedTuple):

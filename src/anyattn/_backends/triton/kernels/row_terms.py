@@ -1,26 +1,29 @@
-"""Before a backward: each query's shift in the kernels' units, log2 of its sum, and `delta = out . dO - d_lse`."""
+"""Before a backward: four terms for each query.
+
+They are its shift in the kernels' units, log2 of its sum, `delta = out . dO - d_lse`, and what its row of dS sums to.
+"""
 
 from __future__ import annotations
 
 from typing import NamedTuple
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..arguments import Job, output, planes
+from ..arguments import Job, output, per_token, planes
 from ..launch import launch
-from ..records import Operand, Output, Planes, Side
-from ..tile.memory import output_rows, read, row_pointers
-from ..tile.scores import LOG2E
-from ..tile.sequence import extent, find_tile, slot_count
-from ..tile.softmax import INF, in_units, store_pair
+from ..records import Operand, Output, PerToken, Planes, Side
+from ..tile.memory import in_quads, output_rows, read, row_pointers, value_pointers
+from ..tile.scores import INF, LOG2E
+from ..tile.sequence import extent, find_tile
+from ..tile.softmax import in_units
 from .rowwise import rowwise
 
 
 class _Upstream(NamedTuple):
     has_d_lse: bool
+    has_sinks: bool
 
 
 @triton.jit
@@ -29,7 +32,9 @@ def find_row_terms(
     d_out: Operand,
     stats: Planes,
     d_lse: tl.tensor,
-    terms: Planes,
+    sinks: tl.tensor,
+    terms: PerToken,
+    deltas: tl.tensor,
     side: Side,
     unit: tl.tensor,
     spec: tl.constexpr,
@@ -44,24 +49,30 @@ def find_row_terms(
     d_outs = read(row_pointers(d_out, at, head, n * 0, i, spec), real, 0, dims.main, dims.readable)
     delta = tl.sum(outs.to(tl.float32) * d_outs.to(tl.float32), 1)
     address = (at.batch.to(tl.int64) * out.heads + head) * side.size + at.start + i
+    expected = tl.zeros_like(delta)
     if d_lse is not None:
-        delta -= tl.load(d_lse + address, mask=real, other=0.0)
+        expected = tl.load(d_lse + address, mask=real, other=0.0)
+        delta -= expected
     shift = tl.load(stats.data + address, mask=real, other=0.0)
     log_sum = tl.load(stats.data + stats.plane + address, mask=real, other=0.0)
+    if sinks is not None:
+        expected += delta * tl.exp(tl.load(sinks + head) - shift - log_sum)
     nothing = log_sum == -INF
-    store_pair(terms, address, real, in_units(shift, unit), tl.where(nothing, INF, log_sum * LOG2E))
-    tl.store(terms.data + terms.plane + terms.plane + address, tl.where(nothing, 0.0, delta), mask=real)
+    delta = tl.where(nothing, 0.0, delta)
+    tl.store(deltas + address, delta, mask=real)
+    found = (in_units(shift, unit), tl.where(nothing, INF, log_sum * LOG2E), delta, tl.where(nothing, 0.0, expected))
+    for plane in tl.static_range(4):
+        tl.store(value_pointers(terms, plane, at, head, i), tl.where(real, found[plane], 0.0), mask=in_quads(at, i))
 
 
-def run(job: Job, out: Tensor, stats: Tensor, d_out: Operand, d_lse: Tensor | None) -> Tensor:
-    """[3, batch, heads, rows], zero in padding."""
+def run(job: Job, out: Tensor, stats: Tensor, d_out: Operand, d_lse: Tensor | None) -> tuple[PerToken, Tensor]:
+    """The terms, and delta once more as [batch, heads, rows], zero in padding."""
     scene = job.scene
-    terms = (torch.empty if job.call.q_side.plain else torch.zeros)(
-        (3, *stats.shape[1:]), dtype=torch.float32, device=job.device
-    )
+    terms = per_token(scene.q, 4, scene.heads, job.device)
+    deltas = (stats.new_empty if job.call.q_side.plain else stats.new_zeros)(stats.shape[1:])
     shape = rowwise(out.shape[3], out.dtype, job.traits.sides[0])
-    arguments = (output(out), d_out, planes(stats), None if d_lse is None else d_lse.float().contiguous())
-    programs = slot_count(scene.q, shape.block) * scene.heads
-    facts = (shape, _Upstream(d_lse is not None))
-    launch(find_row_terms, job.device, programs, facts, *arguments, planes(terms), scene.q, scene.unit)
-    return terms
+    arguments = (output(out), d_out, planes(stats), None if d_lse is None else d_lse.float().contiguous(), scene.sinks)
+    facts = (shape, _Upstream(d_lse is not None, scene.sinks is not None))
+    programs = scene.q.slots(shape.block) * scene.heads
+    launch(find_row_terms, job.device, programs, facts, *arguments, terms, deltas, scene.q, scene.unit)
+    return terms, deltas

@@ -12,22 +12,34 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..arguments import Job, output, planes
-from ..launch import descriptor, launch, rows_descriptor
-from ..records import Inputs, Lists, Operand, Output, Scene, Slab, Store, Tiles
+from .. import descriptors
+from ..arguments import Job, output
+from ..launch import launch
+from ..records import Inputs, Lists, Operand, Output, PerToken, Scene, Slab, Store, Tiles
 from ..slabs import cut
-from ..tile.memory import carried, load, store
+from ..tile.memory import carried, load, load_values, store
 from ..tile.products import add_weighted, power_below, scaled, zeros
-from ..tile.sequence import Extent, find_tile, first_slot, locate, slot_count
-from ..tile.slab import key_piece, poison, query_piece, read_stored, stored_at, tile_in, visible_run
+from ..tile.ranges import tile_at
+from ..tile.sequence import Extent, find_tile, first_slot, locate
+from ..tile.slab import key_piece, piece_walk, poison, query_piece, read_stored, stored_at
+from ..tile.softmax import recentred
 from . import slab_scores
 from .bound import d_scores_bound
+from .centres import Recentring
 from .tile_lists import key_lists, query_lists
 
 
 class Target(NamedTuple):
     out: Output
     carry: Output
+
+
+class Rows(NamedTuple):
+    """What the small kernels before a backward have found."""
+
+    terms: PerToken
+    delta: Tensor
+    centres: Tensor | None
 
 
 class Keys(NamedTuple):
@@ -45,6 +57,8 @@ def _query_product(
     k_tma: tl.tensor,
     stored: Store,
     store_tma: tl.tensor,
+    terms: PerToken,
+    centres: tl.tensor,
     factor: tl.tensor,
     target: Target,
     scene: Scene,
@@ -63,21 +77,32 @@ def _query_product(
     seq = locate(scene, number)
     piece = key_piece(slab, seq, tile, block)
     if piece.due:
-        run = visible_run(piece, lists, slot, head, seq.kv.length, block)
+        walk = piece_walk(piece, lists, slot, head)
         rows = tl.arange(0, block)
-        own = Extent(rest, 0, block)
+        own = Extent(rest, 0, block, 0)
         total = zeros(block, spec.k_dims)
         if not piece.opens:
             total = carried(target.carry, own, 0, rows, feature, spec.k_dims)
-        for ragged in tl.static_range(2):
-            whole_steps = (run.tiles - run.ragged) * steps
-            for n in range(whole_steps if ragged else 0, run.tiles * steps if ragged else whole_steps):
-                kv_tile = tile_in(run.first, lists, n // steps)
-                first = kv_tile * block + n % steps * spec.step
-                row = stored_at(slab, seq, head, slot, tile, kv_tile, block) * block
-                weights = read_stored(stored.memory, store_tma, row, n % steps * spec.step, block, spec.step, block)
-                keys = load(k, k_tma, seq.kv, head // scene.group, first, spec.step, feature, ragged, spec.k_dims, spec)
-                total = add_weighted(total, weights, keys, spec.k_dims, spec)
+        for n in range(walk.tiles * steps):
+            kv_tile = tile_at(walk, lists, n // steps)[0]
+            first = kv_tile * block + n % steps * spec.step
+            row = stored_at(slab, seq, head, slot, tile, kv_tile, block) * block
+            weights = read_stored(stored.memory, store_tma, row, n % steps * spec.step, block, spec.step, block)
+            keys = load(k, k_tma, seq.kv, head // scene.group, first, spec.step, feature, spec.k_dims, spec)
+            total = add_weighted(total, weights, keys, spec.k_dims, spec)
+        if centres is not None:
+            sums = tl.zeros((8, block), tl.float32)
+            for first in range(0, walk.tiles, 8):
+                n = first + tl.arange(0, 8)
+                kv_tile = tile_at(walk, lists, tl.minimum(n, walk.tiles - 1))[0]
+                at = stored.sums + stored_at(slab, seq, head, slot, tile, kv_tile, block).to(tl.int64) * block
+                sums += tl.load(at[:, None] + rows[None, :], mask=(n < walk.tiles)[:, None], other=0.0)
+            excess = tl.sum(sums, 0)
+            if piece.closes:
+                excess -= load_values(terms, None, 3, seq.q, head, tile * block, block)
+            if stored.bound is not None:
+                excess *= power_below(tl.load(stored.bound))[1]
+            total = recentred(total, excess, centres, scene, seq, head, feature, spec.k_dims)
         if piece.closes:
             total = scaled(total, factor * poison(slab, seq))
             store(target.out, seq.q, head, tile * block + rows, feature, total, spec.k_dims, spec)
@@ -120,23 +145,21 @@ def _key_product(
         heads = tl.minimum(slab.heads, scene.group)
         # Heads that visit the same tiles share one pipelined loop.
         together = heads if lists is None else tl.where(lists.heads == 1, heads, 1)
-        for ragged in tl.static_range(2):
-            for turn in range(1 if lists is None else heads // together):
-                head = tl.maximum(kv_head * scene.group, slab.head_first) + turn
-                run = visible_run(piece, lists, slot, head, seq.q.length, block)
-                start = (run.tiles - run.ragged) * steps if ragged else run.tiles * 0
-                stop = (run.tiles if ragged else run.tiles - run.ragged) * steps
-                n = start
-                for _ in range((stop - start) * together):
-                    q_tile = tile_in(run.first, lists, n // steps)
-                    index = plane * stored.tiles + stored_at(slab, seq, head, base + q_tile, q_tile, tile, block)
-                    row = index * block + n % steps * spec.step
-                    weights = read_stored(stored.memory, store_tma, row, 0, spec.step, block, block)
-                    first = q_tile * block + n % steps * spec.step
-                    rows = load(x, x_tma, seq.q, head, first, spec.step, feature, ragged, dims, spec)
-                    total = add_weighted(total, weights.T, rows, dims, spec)
-                    head = tl.where(n + 1 == stop, head + 1, head)
-                    n = tl.where(n + 1 == stop, start, n + 1)
+        for turn in range(1 if lists is None else heads // together):
+            head = tl.maximum(kv_head * scene.group, slab.head_first) + turn
+            walk = piece_walk(piece, lists, slot, head)
+            n = tile * 0
+            for _ in range(walk.tiles * steps * together):
+                q_tile = tile_at(walk, lists, n // steps)[0]
+                index = plane * stored.tiles + stored_at(slab, seq, head, base + q_tile, q_tile, tile, block)
+                row = index * block + n % steps * spec.step
+                weights = read_stored(stored.memory, store_tma, row, 0, spec.step, block, block)
+                rows = load(
+                    x, x_tma, seq.q, head, q_tile * block + n % steps * spec.step, spec.step, feature, dims, spec
+                )
+                total = add_weighted(total, weights.T, rows, dims, spec)
+                head = tl.where(n + 1 == walk.tiles * steps, head + 1, head)
+                n = tl.where(n + 1 == walk.tiles * steps, 0, n + 1)
         if piece.closes:
             store(target.out, seq.kv, kv_head, j, feature, scaled(total, factor * poison(slab, seq)), dims, spec)
         else:
@@ -152,6 +175,8 @@ def slab_products(
     rows_tma: tl.tensor,
     columns_tma: tl.tensor,
     stored: Store,
+    terms: PerToken,
+    centres: tl.tensor,
     dq: Target,
     dk: Target,
     dv: Target,
@@ -174,10 +199,26 @@ def slab_products(
     owner = program // slices
     part = program % slices
     if program >= key_programs:
-        _query_product(program - key_programs, x.k, k_tma, stored, columns_tma, scale, dq, scene, by_query, slab, spec)
+        _query_product(
+            program - key_programs,
+            x.k,
+            k_tma,
+            stored,
+            columns_tma,
+            terms,
+            centres,
+            scale,
+            dq,
+            scene,
+            by_query,
+            slab,
+            spec,
+        )
     elif part < spec.k_dims.slices:
         at = part * spec.k_dims.main
-        _key_product(owner, at, x.q, q_tma, stored, rows_tma, 0, scale, dk, scene, by_key, slab, keys, spec.k_dims, spec)
+        _key_product(
+            owner, at, x.q, q_tma, stored, rows_tma, 0, scale, dk, scene, by_key, slab, keys, spec.k_dims, spec
+        )
     else:
         at = (part - spec.k_dims.slices) * spec.v_dims.main
         _key_product(
@@ -185,48 +226,52 @@ def slab_products(
         )
 
 
-def run(job: Job, score_tiles: Tiles, tiles: Tiles, x: Inputs, terms: Tensor, outs: tuple[Output, ...]) -> None:
+def run(job: Job, score_tiles: Tiles, tiles: Tiles, x: Inputs, rows: Rows, outs: tuple[Output, ...]) -> None:
     scene, block, dtype = job.scene, tiles.block_q, job.traits.dtype
     by_query = by_key = None
     if scene.keeps is not None or scene.intervals is not None:
-        by_query, by_key = key_lists(job, tiles, one_list=True), query_lists(job, tiles, one_list=True)
-    bound = d_scores_bound(job, x, terms[2], tiles.v_dims.dim) if dtype == torch.float16 else None
+        by_query, by_key = key_lists(job, tiles), query_lists(job, tiles)
+    bound = d_scores_bound(job, x, rows.delta, tiles.v_dims.dim) if dtype == torch.float16 else None
     pieces = cut(job, block, 2, dtype)
-    stored = Store(pieces.memory, pieces.tiles, bound)
-    rows, tokens = pieces.slabs[0].heads * pieces.slabs[0].slots, outs[1].data.shape[:2]
+    sums = None if rows.centres is None else pieces.carry(True, pieces.tiles, block)
+    stored = Store(pieces.memory, pieces.tiles, bound, sums)
+    slots, tokens = pieces.slabs[0].heads * pieces.slabs[0].slots, outs[1].data.shape[:2]
     carries = (
-        pieces.carry(pieces.rows_span_slabs, rows, block, 1, tiles.k_dims.dim),
+        pieces.carry(pieces.rows_span_slabs, slots, block, 1, tiles.k_dims.dim),
         pieces.carry(pieces.keys_span_slabs, *tokens, 1, tiles.k_dims.dim),
         pieces.carry(pieces.keys_span_slabs, *tokens, 1, tiles.v_dims.dim),
     )
     fixed = (
         x,
-        rows_descriptor(x.q, tiles, tiles.step, tiles.k_dims),
-        rows_descriptor(x.k, tiles, tiles.step, tiles.k_dims),
-        rows_descriptor(x.d_out, tiles, tiles.step, tiles.v_dims),
-        descriptor(pieces.memory, [tiles.step, block]) if tiles.tma else None,
-        descriptor(pieces.memory, [block, tiles.step]) if tiles.tma else None,
+        descriptors.of_rows(x.q, tiles, tiles.step, tiles.k_dims),
+        descriptors.of_rows(x.k, tiles, tiles.step, tiles.k_dims),
+        descriptors.of_rows(x.d_out, tiles, tiles.step, tiles.v_dims),
+        descriptors.of_matrix(pieces.memory, tiles, tiles.step, block),
+        descriptors.of_matrix(pieces.memory, tiles, block, tiles.step),
         stored,
+        rows.terms,
+        rows.centres,
         *(Target(out, output(carry)) for out, carry in zip(outs, carries)),
         scene,
         by_query,
         by_key,
     )
+    facts = (tiles.indirect(by_key is not None), job.traits, Recentring(sums is not None))
     for slab in pieces.slabs:
-        slab_scores.run(job, score_tiles, x, stored, planes(terms), by_query, slab)
+        slab_scores.run(job, score_tiles, x, stored, rows.terms, by_query, slab)
         keys = _keys(scene, slab, block)
         key_programs = keys.slots * keys.heads * (tiles.k_dims.slices + tiles.v_dims.slices)
         programs = key_programs + slab.heads * slab.slots * tiles.k_dims.slices
         # The kind with the longer sums goes first.
         longest = min(slab.slots, slab.columns) * min(slab.heads, scene.group)
         rotation = 0 if longest >= slab.columns else key_programs
-        launch(slab_products, job.device, programs, (tiles, job.traits), *fixed, slab, keys, rotation)
+        launch(slab_products, job.device, programs, facts, *fixed, slab, keys, rotation)
 
 
 def _keys(scene: Scene, slab: Slab, block: int) -> Keys:
     heads = -(-slab.heads // scene.group)
     if scene.q.offsets is not None or slab.slot_first == 0:  # the first slab also zeroes the keys that nobody sees
-        return Keys(0, slot_count(scene.kv, block), heads)
+        return Keys(0, scene.kv.slots(block), heads)
     q_each, kv_each = -(-scene.q.size // block), -(-scene.kv.size // block)
     first, last = slab.slot_first // q_each, (slab.slot_first + slab.slots - 1) // q_each
     return Keys(first * kv_each, (last + 1 - first) * kv_each, heads)

@@ -5,14 +5,17 @@ from __future__ import annotations
 import triton
 import triton.language as tl
 
+from .. import descriptors
 from ..arguments import Job, output
-from ..launch import descriptor, launch, rows_descriptor
+from ..launch import launch
 from ..records import Inputs, Lists, Operand, Output, Planes, Scene, Slab, Store, Tiles
 from ..slabs import cut
+from ..tile.mask import Place
 from ..tile.memory import carried, load, store
 from ..tile.products import scaled
+from ..tile.ranges import tile_at
 from ..tile.sequence import Extent, find_tile, locate, row_address
-from ..tile.slab import key_piece, poison, read_stored, stored_at, tile_in, visible_run
+from ..tile.slab import key_piece, piece_walk, poison, read_stored, stored_at
 from ..tile.softmax import Running, absorb, begin, conclude, store_pair
 from . import slab_scores
 from .tile_lists import key_lists
@@ -44,24 +47,22 @@ def slab_softmax(
     piece = key_piece(slab, seq, tile, block)
     if not piece.due:
         return
-    run = visible_run(piece, lists, slot, head, seq.kv.length, block)
+    walk = piece_walk(piece, lists, slot, head)
     rows = tl.arange(0, block)
     i = tile * block + rows
-    own = Extent(rest, 0, block)
+    own = Extent(rest, 0, block, 0)
     sums = carry_sums + tl.program_id(0).to(tl.int64) * 2 * block + rows
     state = begin(block, spec.v_dims)
     if not piece.opens:
         state = Running(carried(carry, own, 0, rows, feature, spec.v_dims), tl.load(sums), tl.load(sums + block))
-    for ragged in tl.static_range(2):
-        whole_steps = (run.tiles - run.ragged) * steps
-        for n in range(whole_steps if ragged else 0, run.tiles * steps if ragged else whole_steps):
-            kv_tile = tile_in(run.first, lists, n // steps)
-            first = kv_tile * block + n % steps * spec.step
-            row = stored_at(slab, seq, head, slot, tile, kv_tile, block) * block
-            x = read_stored(scores.memory, store_tma, row, n % steps * spec.step, block, spec.step, block)
-            values = load(v, v_tma, seq.kv, head // scene.group, first, spec.step, feature, ragged, spec.v_dims, spec)
-            j = (first + tl.arange(0, spec.step))[None, :]
-            state = absorb(state, x, values, scene, seq, head, i[:, None], j, spec)
+    for n in range(walk.tiles * steps):
+        kv_tile = tile_at(walk, lists, n // steps)[0]
+        left = kv_tile * block + n % steps * spec.step
+        row = stored_at(slab, seq, head, slot, tile, kv_tile, block) * block
+        x = read_stored(scores.memory, store_tma, row, n % steps * spec.step, block, spec.step, block)
+        values = load(v, v_tma, seq.kv, head // scene.group, left, spec.step, feature, spec.v_dims, spec)
+        at = Place(head, i[:, None], (left + tl.arange(0, spec.step))[None, :], left, n < 0)
+        state = absorb(state, x, values, scene, seq, at, spec)
     if piece.closes:
         factor, shift, log_sum = conclude(state.row_max, state.row_sum, scene, head)
         total = scaled(state.total, (factor * poison(slab, seq))[:, None])
@@ -77,15 +78,21 @@ def slab_softmax(
 
 def run(job: Job, score_tiles: Tiles, tiles: Tiles, x: Inputs, out: Output, stats: Planes) -> None:
     scene, block, slices = job.scene, tiles.block_q, tiles.v_dims.slices
-    lists = None if scene.keeps is None and scene.intervals is None else key_lists(job, tiles, one_list=True)
+    lists = None if scene.keeps is None and scene.intervals is None else key_lists(job, tiles)
     pieces = cut(job, block, 1, stats.data.dtype)
-    scores = Store(pieces.memory, pieces.tiles, None)
+    scores = Store(pieces.memory, pieces.tiles, None, None)
     rows = pieces.slabs[0].heads * pieces.slabs[0].slots
     carry = output(pieces.carry(pieces.rows_span_slabs, rows, block, 1, tiles.v_dims.dim))
     sums = pieces.carry(pieces.rows_span_slabs, rows * slices * 2 * block)
-    v_tma = rows_descriptor(x.v, tiles, tiles.step, tiles.v_dims)
-    store_tma = descriptor(pieces.memory, [block, tiles.step]) if tiles.tma else None
+    v_tma = descriptors.of_rows(x.v, tiles, tiles.step, tiles.v_dims)
+    store_tma = descriptors.of_matrix(pieces.memory, tiles, block, tiles.step)
     for slab in pieces.slabs:
         slab_scores.run(job, score_tiles, x, scores, None, lists, slab)
         arguments = (x.v, v_tma, store_tma, scores, out, stats, carry, sums, scene, lists, slab)
-        launch(slab_softmax, job.device, slab.heads * slab.slots * slices, (tiles, job.traits), *arguments)
+        launch(
+            slab_softmax,
+            job.device,
+            slab.heads * slab.slots * slices,
+            (tiles.indirect(lists is not None or x.v.pages is not None), job.traits),
+            *arguments,
+        )

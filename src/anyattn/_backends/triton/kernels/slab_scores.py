@@ -11,43 +11,25 @@ import triton
 import triton.language as tl
 
 from ...._device import describe
+from .. import descriptors
 from ..arguments import Job
-from ..launch import descriptor, launch, rows_descriptor
-from ..records import Inputs, Lists, Planes, Scene, Slab, Store, Tiles
+from ..launch import launch
+from ..records import Inputs, Lists, PerToken, Scene, Slab, Store, Tiles
+from ..tile.mask import place
 from ..tile.memory import streamed, streamed_pair
 from ..tile.products import narrow, power_below
-from ..tile.ranges import is_whole
-from ..tile.sequence import Sequence, find_tile, locate
-from ..tile.slab import key_piece, stored_at, tile_in, visible_run, write_stored
-from ..tile.softmax import gradient, masked_scores, row_terms
+from ..tile.ranges import is_whole, tile_at
+from ..tile.scores import scores
+from ..tile.sequence import find_tile, locate
+from ..tile.slab import key_piece, piece_walk, stored_at, write_stored
+from ..tile.softmax import gradient, row_terms
 
 WAVES = 16  # programs for each processor: each has to find its sequence, and many find nothing to do
 
 
 class _Pass(NamedTuple):
     backward: bool
-
-
-@triton.jit
-def _stored_gradient(
-    found: tl.tuple,
-    terms: Planes,
-    store: Store,
-    scene: Scene,
-    seq: Sequence,
-    head: tl.tensor,
-    i: tl.tensor,
-    j: tl.tensor,
-    edge: tl.constexpr,
-    spec: tl.constexpr,
-) -> tl.tuple:
-    rows = row_terms(terms, scene, seq, head, i, edge)
-    weights, _, d_scores = gradient(found[0], found[1], rows, scene, seq, head, i, j, edge, spec)
-    if store.bound is not None:
-        weights *= 2.0**14
-        d_scores *= power_below(tl.load(store.bound))[1]
-    dtype: tl.constexpr = store.memory.dtype.element_ty
-    return narrow(d_scores, dtype, spec), narrow(weights, dtype, spec)
+    sums: bool
 
 
 @triton.jit
@@ -59,7 +41,7 @@ def slab_scores(
     d_out_tma: tl.tensor,
     store_tma: tl.tensor,
     store: Store,
-    terms: Planes,
+    terms: PerToken,
     scene: Scene,
     lists: Lists,
     slab: Slab,
@@ -75,44 +57,52 @@ def slab_scores(
     piece = key_piece(slab, seq, tile, block)
     if not piece.due:
         return
-    run = visible_run(piece, lists, slot, head, seq.kv.length, block)
+    walk = piece_walk(piece, lists, slot, head)
     kv_head = head // scene.group
-    for n in range(tl.program_id(0) % sharers, run.tiles, sharers):
-        kv_tile = tile_in(run.first, lists, n)
-        queries = (x.q, q_tma, seq.q, head, tile * block)
-        keys = (x.k, k_tma, seq.kv, kv_head, kv_tile * block)
-        i = (tile * block + tl.arange(0, block))[:, None]
-        j = (kv_tile * block + tl.arange(0, block))[None, :]
-        whole = is_whole(scene, seq, tile * block, kv_tile * block, block, block) & (lists is None)
+    top = tile * block
+    for n in range(tl.program_id(0) % sharers, walk.tiles, sharers):
+        kv_tile, edge = tile_at(walk, lists, n)
+        left = kv_tile * block
+        at = place(head, top, left, edge | ~is_whole(scene, seq, top, left, block, block), spec)
+        queries = (x.q, q_tma, seq.q, head, top)
+        keys = (x.k, k_tma, seq.kv, kv_head, left)
         index = stored_at(slab, seq, head, slot, tile, kv_tile, block)
         if terms is None:
-            products = streamed(queries, keys, spec.k_dims, spec)
-            if whole:
-                masked = masked_scores(products, scene, seq, head, i, j, False, spec)
-            else:
-                masked = masked_scores(products, scene, seq, head, i, j, True, spec)
+            masked = scores(streamed(queries, keys, spec.k_dims, spec), scene, seq, at, spec)[0]
             write_stored(store.memory, store_tma, index, masked, block)
         else:
-            d_out = (x.d_out, d_out_tma, seq.q, head, tile * block)
-            found = streamed_pair(queries, keys, d_out, (x.v, v_tma, seq.kv, kv_head, kv_tile * block), spec)
-            if whole:
-                d_scores, weights = _stored_gradient(found, terms, store, scene, seq, head, i, j, False, spec)
-            else:
-                d_scores, weights = _stored_gradient(found, terms, store, scene, seq, head, i, j, True, spec)
-            write_stored(store.memory, store_tma, index, d_scores, block)
-            write_stored(store.memory, store_tma, store.tiles + index, weights, block)
+            rows = row_terms(terms, None, seq, head, top, 1, spec)
+            d_out = (x.d_out, d_out_tma, seq.q, head, top)
+            products, d_weights = streamed_pair(queries, keys, d_out, (x.v, v_tma, seq.kv, kv_head, left), spec)
+            weights, _, d_scores = gradient(products, d_weights, rows, scene, seq, at, spec)
+            if store.sums is not None:
+                tl.store(store.sums + index.to(tl.int64) * block + tl.arange(0, block), tl.sum(d_scores, 1))
+            if store.bound is not None:
+                weights *= 2.0**14
+                d_scores *= power_below(tl.load(store.bound))[1]
+            dtype: tl.constexpr = store.memory.dtype.element_ty
+            write_stored(store.memory, store_tma, index, narrow(d_scores, dtype, spec), block)
+            write_stored(store.memory, store_tma, store.tiles + index, narrow(weights, dtype, spec), block)
 
 
-def run(job: Job, tiles: Tiles, x: Inputs, store: Store, terms: Planes | None, lists: Lists | None, slab: Slab) -> None:
+def run(
+    job: Job, tiles: Tiles, x: Inputs, store: Store, terms: PerToken | None, lists: Lists | None, slab: Slab
+) -> None:
     block, backward = tiles.block_q, terms is not None
-    descriptors = (
-        rows_descriptor(x.q, tiles, block, tiles.k_dims),
-        rows_descriptor(x.k, tiles, block, tiles.k_dims),
-        rows_descriptor(x.v, tiles, block, tiles.v_dims) if backward else None,
-        rows_descriptor(x.d_out, tiles, block, tiles.v_dims) if backward else None,
-        descriptor(store.memory, [block, block]) if tiles.tma else None,
+    fetchers = (
+        descriptors.of_rows(x.q, tiles, block, tiles.k_dims),
+        descriptors.of_rows(x.k, tiles, block, tiles.k_dims),
+        descriptors.of_rows(x.v, tiles, block, tiles.v_dims) if backward else None,
+        descriptors.of_rows(x.d_out, tiles, block, tiles.v_dims) if backward else None,
+        descriptors.of_matrix(store.memory, tiles, block, block),
     )
     rows = slab.heads * slab.slots
     sharers = min(slab.columns, -(-WAVES * (describe(job.device).processors or 1) // rows))
-    arguments = (x, *descriptors, store, terms, job.scene, lists, slab, sharers)
-    launch(slab_scores, job.device, rows * sharers, (tiles, job.traits, _Pass(backward)), *arguments)
+    arguments = (x, *fetchers, store, terms, job.scene, lists, slab, sharers)
+    launch(
+        slab_scores,
+        job.device,
+        rows * sharers,
+        (tiles, job.traits, _Pass(backward, store.sums is not None)),
+        *arguments,
+    )

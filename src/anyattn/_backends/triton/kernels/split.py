@@ -6,11 +6,11 @@ import torch
 import triton
 import triton.language as tl
 
-from ..arguments import Job
+from ..arguments import Job, per_token
 from ..launch import launch
 from ..records import Operand, Side
-from ..tile.memory import load, row_pointers
-from ..tile.sequence import extent, find_tile, slot_count
+from ..tile.memory import in_quads, load, row_pointers, value_pointers
+from ..tile.sequence import extent, find_tile
 from .rowwise import rowwise
 
 
@@ -22,14 +22,13 @@ def split_rows(x: Operand, parts: Operand, side: Side, spec: tl.constexpr) -> No
     first = tile * spec.block
     rows = tl.arange(0, spec.block)
     real = first + rows < at.length
-    found = load(x, None, at, head, first, spec.block, 0, True, spec.dims, spec)
+    found = load(x, None, at, head, first, spec.block, 0, spec.dims, spec)
     features = tl.arange(0, spec.dims.main)[None, :]
     pointers = row_pointers(parts, at, head, first, rows, spec)[:, None] + features
     tl.store(pointers, found.high, mask=real[:, None] & (features < spec.dims.part))
     if spec.parts == 2:
         tl.store(pointers + spec.dims.part, found.low, mask=real[:, None] & (features < spec.dims.part))
-    scales = parts.scales + (at.batch.to(tl.int64) * x.heads + head) * side.size + at.start + first
-    tl.store(scales + rows, found.scale, mask=real)
+    tl.store(value_pointers(parts.scales, 0, at, head, first + rows), found.scale, mask=in_quads(at, first + rows))
 
 
 def run(job: Job, x: Operand, dim: int, of_keys: bool) -> Operand:
@@ -38,6 +37,6 @@ def run(job: Job, x: Operand, dim: int, of_keys: bool) -> Operand:
     shape = rowwise(dim, traits.dtype, traits.sides[of_keys], traits.page_size if of_keys else 0, traits.parts)
     batch = side.sequences if side.offsets is None else 1
     data = x.data.new_empty((batch, side.size, x.heads, traits.parts * shape.dims.part), dtype=torch.float16)
-    parts = Operand(data, *data.stride()[:3], side.size, x.heads, x.data.new_empty((batch, x.heads, side.size)))
-    launch(split_rows, job.device, slot_count(side, shape.block) * x.heads, (shape,), x, parts, side)
+    parts = Operand(data, *data.stride()[:3], side.size, x.heads, per_token(side, 1, x.heads, job.device))
+    launch(split_rows, job.device, side.slots(shape.block) * x.heads, (shape,), x, parts, side)
     return parts

@@ -17,7 +17,7 @@ from ..launch import launch
 from ..records import Grid, Lists, Scene, Tiles
 from ..tile.mask import grid_row, keep_row, key_interval
 from ..tile.ranges import band_keys, band_queries, covering, is_whole, list_of
-from ..tile.sequence import Sequence, find_tile, locate, slot_count
+from ..tile.sequence import Sequence, find_tile, locate
 
 _ELEMENTS = 16384  # that a program looks at in one step
 
@@ -26,7 +26,6 @@ class _Survey(NamedTuple):
     block_q: int
     block_kv: int
     by_key: bool
-    one_list: bool  # every visible tile goes to the front list, in ascending order
     chunk: int  # tiles a step
     reach: tuple[tuple[int, int], ...]  # the most rows and columns of each mask tensor under one tile
     warps: int = 8
@@ -78,8 +77,7 @@ def list_tiles(lists: Lists, scene: Scene, spec: tl.constexpr) -> None:
         start, stop = band_keys(seq, own * spec.block_q, spec.block_q)
         first, end = covering(start, tl.where(own * spec.block_q < seq.q.length, stop, 0), spec.block_kv)
     entries = list_of(lists, slot, head)
-    wholes = slot * 0
-    edges = slot * 0
+    count = slot * 0
     for at in range(first, end, spec.chunk):
         real = at + tl.arange(0, spec.chunk) < end
         tile = tl.minimum(at + tl.arange(0, spec.chunk), end - 1)
@@ -97,38 +95,34 @@ def list_tiles(lists: Lists, scene: Scene, spec: tl.constexpr) -> None:
                 some, every = _survey_keep(scene.keeps[n], scene, seq, head, i, j, n, spec)
                 shown &= some
                 whole &= every
-        front = shown if spec.one_list else shown & whole
-        back = shown & ~front
-        tl.store(entries + 1 + wholes + tl.cumsum(front.to(tl.int32), 0), tile, mask=front)
-        tl.store(entries + 2 + lists.width - edges - tl.cumsum(back.to(tl.int32), 0), tile, mask=back)
-        wholes += tl.sum(front.to(tl.int32), 0)
-        edges += tl.sum(back.to(tl.int32), 0)
-    tl.store(entries, wholes)
-    tl.store(entries + 1, edges)
+        found = 2 * tile + tl.where(whole, 0, 1)
+        tl.store(entries + count + tl.cumsum(shown.to(tl.int32), 0), found, mask=shown)
+        count += tl.sum(shown.to(tl.int32), 0)
+    tl.store(entries, count)
 
 
-def key_lists(job: Job, tiles: Tiles, one_list: bool = False) -> Lists:
-    slots, width = slot_count(job.scene.q, tiles.block_q), -(-job.scene.kv.size // tiles.block_kv)
-    return _run(job, _survey(tiles.block_q, tiles.block_kv, False, one_list, job.traits.keep_blocks), slots, width)
+def key_lists(job: Job, tiles: Tiles) -> Lists:
+    slots, width = job.scene.q.slots(tiles.block_q), -(-job.scene.kv.size // tiles.block_kv)
+    return _run(job, _survey(tiles.block_q, tiles.block_kv, False, job.traits.keep_blocks), slots, width)
 
 
-def query_lists(job: Job, tiles: Tiles, one_list: bool = False) -> Lists:
-    slots, width = slot_count(job.scene.kv, tiles.block_kv), -(-job.scene.q.size // tiles.block_q)
-    return _run(job, _survey(tiles.block_q, tiles.block_kv, True, one_list, job.traits.keep_blocks), slots, width)
+def query_lists(job: Job, tiles: Tiles) -> Lists:
+    slots, width = job.scene.kv.slots(tiles.block_kv), -(-job.scene.q.size // tiles.block_q)
+    return _run(job, _survey(tiles.block_q, tiles.block_kv, True, job.traits.keep_blocks), slots, width)
 
 
 def _run(job: Job, survey: _Survey, slots: int, width: int) -> Lists:
     heads = job.scene.heads if any(keep.head for keep in job.scene.keeps or ()) else 1
-    lists = Lists(torch.empty((slots, heads, width + 2), dtype=torch.int32, device=job.device), heads, width)
+    lists = Lists(torch.empty((slots, heads, width + 1), dtype=torch.int32, device=job.device), heads, width)
     launch(list_tiles, job.device, slots * heads, (survey, job.traits), lists, job.scene)
     return lists
 
 
 @cache
-def _survey(block_q: int, block_kv: int, by_key: bool, one_list: bool, blocks: tuple[tuple[int, int], ...]) -> _Survey:
+def _survey(block_q: int, block_kv: int, by_key: bool, blocks: tuple[tuple[int, int], ...]) -> _Survey:
     reach = tuple((_reach(block_q, rows), _reach(block_kv, columns)) for rows, columns in blocks)
     largest = max([block_q * 4, *(rows * columns for rows, columns in reach)])
-    return _Survey(block_q, block_kv, by_key, one_list, max(1, _ELEMENTS // largest), reach)
+    return _Survey(block_q, block_kv, by_key, max(1, _ELEMENTS // largest), reach)
 
 
 def _reach(tile: int, block: int) -> int:

@@ -7,6 +7,7 @@ import triton.language as tl
 
 from ...._features.dropout import MULTIPLIERS
 from ..records import Scene
+from .mask import Place
 from .sequence import Sequence
 
 _FIRST = tl.constexpr(MULTIPLIERS[0])
@@ -21,11 +22,11 @@ def _mix(word: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def kept(scene: Scene, seq: Sequence, head: tl.tensor, i: tl.tensor, j: tl.tensor) -> tl.tensor:
+def kept(scene: Scene, seq: Sequence, at: Place) -> tl.tensor:
     batch = seq.q.batch.to(tl.uint32)
-    head = head.to(tl.uint32)
-    row = (scene.q.origin + seq.q.start + i).to(tl.uint32)
-    column = (seq.kv.start + j).to(tl.uint32)
+    head = at.head.to(tl.uint32)
+    row = (scene.q.origin + seq.q.start + at.i).to(tl.uint32)
+    column = (seq.kv.start + at.j).to(tl.uint32)
     row_word = _mix(_mix(_mix(tl.load(scene.dropout.seed).to(tl.uint32) + batch) + head) + row)
     column_word = _mix(_mix(_mix(tl.load(scene.dropout.seed + 1).to(tl.uint32) + head) + batch) + column)
     # This is _mix(row_word ^ column_word), with its first step taken a row and a column at a time.

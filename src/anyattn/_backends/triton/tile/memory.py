@@ -5,7 +5,7 @@ from __future__ import annotations
 import triton
 import triton.language as tl
 
-from ..records import Operand, Output
+from ..records import Operand, Output, PerToken
 from .products import Sum, Tile, add_inner, narrow, split, unlift
 from .sequence import Extent, clamp
 
@@ -33,11 +33,7 @@ def read(
 ) -> tl.tensor:
     """`count` features of each row from `feature`, with zeros from `limit` on (0: none) and in rows that are not real."""
     features = (feature + tl.arange(0, count))[None, :]
-    if real is None and limit == 0:
-        values = tl.load(pointers[:, None] + features)
-    elif real is None:
-        values = tl.load(pointers[:, None] + features, mask=features < limit, other=0.0)
-    elif limit == 0:
+    if limit == 0:
         values = tl.load(pointers[:, None] + features, mask=real[:, None], other=0.0)
     else:
         values = tl.load(pointers[:, None] + features, mask=real[:, None] & (features < limit), other=0.0)
@@ -45,9 +41,27 @@ def read(
 
 
 @triton.jit
-def _scales(x: Operand, at: Extent, head: tl.tensor, index: tl.tensor) -> tl.tensor:
-    row = x.scales + (at.batch.to(tl.int64) * x.heads + head) * x.size + at.start
-    return tl.load(row + index, mask=(index >= 0) & (index < at.length), other=0.0)
+def value_pointers(x: PerToken, plane: tl.constexpr, at: Extent, head: tl.tensor, index: tl.tensor) -> tl.tensor:
+    return x.data + ((plane * x.heads + head).to(tl.int64) * x.size + at.quad * 4) + index
+
+
+@triton.jit
+def in_quads(at: Extent, index: tl.tensor) -> tl.tensor:
+    return (index >= 0) & (index < tl.cdiv(at.length, 4) * 4)
+
+
+@triton.jit
+def load_values(
+    x: PerToken, tma: tl.tensor, plane: tl.constexpr, at: Extent, head: tl.tensor, first: tl.tensor, count: tl.constexpr
+) -> tl.tensor:
+    """Zeros beyond the sequence's last quad."""
+    if tma is None:
+        index = first + tl.arange(0, count)
+        values = tl.load(value_pointers(x, plane, at, head, index), mask=in_quads(at, index), other=0.0)
+    else:
+        quads = tl.cdiv(at.length, 4)
+        values = tma.load([plane * x.heads + head, at.quad + quads, x.size - quads * 4 + first]).reshape(count)
+    return values
 
 
 @triton.jit
@@ -62,8 +76,8 @@ def _piece(
     limit: tl.constexpr,
     dims: tl.constexpr,
 ) -> tl.tensor:
-    if tma is not None and real is None and count == dims.main:
-        values = tma.load([corner[0], corner[1], corner[2], part + feature]).reshape(pointers.shape[0], count)
+    if tma is not None and count == dims.main:
+        values = tma.load([corner[0], corner[1], corner[2], corner[3], part + feature]).reshape(real.shape[0], count)
     else:
         values = read(pointers + part, real, feature, count, limit)
     return values
@@ -85,7 +99,7 @@ def load_rows(
     width: tl.constexpr = dims.readable if x.scales is None else dims.part
     limit: tl.constexpr = 0 if width % (dims.main + dims.tail) == 0 else width
     pointers = row_pointers(x, at, head, first, rows, spec)
-    corner = (at.batch, at.start + first, head)
+    corner = (at.batch, head, at.start + at.length, x.size - at.length + first)
     high = _piece(tma, pointers, real, corner, 0, feature, dims.main, limit, dims)
     tail = high
     if dims.tail > 0:
@@ -101,7 +115,7 @@ def load_rows(
             low = _piece(tma, pointers, real, corner, width, feature, dims.main, limit, dims)
             if dims.tail > 0:
                 tail_low = _piece(tma, pointers, real, corner, width, feature + dims.main, dims.tail, limit, dims)
-        tile = Tile(high, low, tail, tail_low, _scales(x, at, head, first + rows))
+        tile = Tile(high, low, tail, tail_low, load_values(x.scales, None, 0, at, head, first, rows.shape[0]))
     return tile
 
 
@@ -114,28 +128,22 @@ def load(
     first: tl.tensor,
     count: tl.constexpr,
     feature: tl.tensor,
-    ragged: tl.constexpr,
     dims: tl.constexpr,
     spec: tl.constexpr,
 ) -> Tile:
-    """`count` tokens from `first`. If `ragged`, some may lie outside the sequence, and those read as zeros."""
+    """`count` tokens from `first`. Those past the sequence's end read as zeros."""
     rows = tl.arange(0, count)
-    if ragged:
-        real = (first + rows >= 0) & (first + rows < at.length)
-        tile = load_rows(x, None, at, head, first, rows, real, feature, dims, spec)
-    else:
-        tile = load_rows(x, tma, at, head, first, rows, None, feature, dims, spec)
-    return tile
+    real = (first + rows >= 0) & (first + rows < at.length)
+    return load_rows(x, tma, at, head, first, rows, real, feature, dims, spec)
 
 
 @triton.jit
-def _add_slice(total: tl.tensor, a: tl.tuple, b: tl.tuple, n: tl.tensor, dims: tl.constexpr, spec: tl.constexpr) -> tl.tensor:
-    """Add slice n of `a @ b.T`. Each is (operand, descriptor, extent, head, first token).
-
-    With descriptors, tokens outside the sequence give scores that hold anything.
-    """
-    left = load(a[0], a[1], a[2], a[3], a[4], total.shape[0], n * dims.main, a[1] is None, dims, spec)
-    right = load(b[0], b[1], b[2], b[3], b[4], total.shape[1], n * dims.main, b[1] is None, dims, spec)
+def _add_slice(
+    total: tl.tensor, a: tl.tuple, b: tl.tuple, n: tl.tensor, dims: tl.constexpr, spec: tl.constexpr
+) -> tl.tensor:
+    """Add slice n of `a @ b.T`. Each is (operand, descriptor, extent, head, first token)."""
+    left = load(a[0], a[1], a[2], a[3], a[4], total.shape[0], n * dims.main, dims, spec)
+    right = load(b[0], b[1], b[2], b[3], b[4], total.shape[1], n * dims.main, dims, spec)
     if spec.parts == 2 and dims.slices > 2:
         total += add_inner(tl.zeros_like(total), left, right, dims, spec)
     else:
@@ -146,8 +154,8 @@ def _add_slice(total: tl.tensor, a: tl.tuple, b: tl.tuple, n: tl.tensor, dims: t
 @triton.jit
 def _unlifted(total: tl.tensor, a: tl.tuple, b: tl.tuple, spec: tl.constexpr) -> tl.tensor:
     if spec.parts > 0:
-        row_scale = _scales(a[0], a[2], a[3], a[4] + tl.arange(0, total.shape[0]))
-        total = unlift(total, row_scale, _scales(b[0], b[2], b[3], b[4] + tl.arange(0, total.shape[1])))
+        row_scale = load_values(a[0].scales, None, 0, a[2], a[3], a[4], total.shape[0])
+        total = unlift(total, row_scale, load_values(b[0].scales, None, 0, b[2], b[3], b[4], total.shape[1]))
     return total
 
 

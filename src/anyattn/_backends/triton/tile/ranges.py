@@ -10,16 +10,16 @@ import triton.language as tl
 from ..records import Lists, Scene
 from .mask import key_interval
 from .scores import bias_is_regular
-from .sequence import Sequence, clamp, first_slot
+from .sequence import Sequence, first_slot
 
 
 class Walk(NamedTuple):
-    """`wholes` tiles from `whole_first`, and `edges` tiles around them from `first`; or the list at `first`."""
+    """`tiles` tiles from `first`, of which those from `whole_first` to `whole_end` are whole; or a list at `first`."""
 
     first: tl.tensor
+    tiles: tl.tensor
     whole_first: tl.tensor
-    wholes: tl.tensor
-    edges: tl.tensor
+    whole_end: tl.tensor
 
 
 @triton.jit
@@ -52,13 +52,13 @@ def is_whole(
 
 @triton.jit
 def list_of(lists: Lists, slot: tl.tensor, head: tl.tensor) -> tl.tensor:
-    return lists.table + (slot.to(tl.int64) * lists.heads + head % lists.heads) * (lists.width + 2)
+    return lists.table + (slot.to(tl.int64) * lists.heads + head % lists.heads) * (lists.width + 1)
 
 
 @triton.jit
 def _listed(lists: Lists, slot: tl.tensor, head: tl.tensor) -> Walk:
     entries = list_of(lists, slot, head)
-    return Walk(entries + 2, lists.width - 1, tl.load(entries), tl.load(entries + 1))
+    return Walk(entries + 1, tl.load(entries), slot, slot)
 
 
 @triton.jit
@@ -66,9 +66,7 @@ def _ranged(
     start: tl.tensor, stop: tl.tensor, whole_start: tl.tensor, whole_stop: tl.tensor, block: tl.constexpr
 ) -> Walk:
     first, end = covering(start, stop, block)
-    whole_first = clamp(tl.cdiv(whole_start, block), first, end)
-    wholes = clamp(whole_stop // block, whole_first, end) - whole_first
-    return Walk(first, whole_first, wholes, end - first - wholes)
+    return Walk(first, end - first, tl.cdiv(whole_start, block), whole_stop // block)
 
 
 @triton.jit
@@ -109,13 +107,12 @@ def query_walk(scene: Scene, lists: Lists, seq: Sequence, head: tl.tensor, tile:
 
 
 @triton.jit
-def tile_at(walk: Walk, lists: Lists, n: tl.tensor, edge: tl.constexpr) -> tl.tensor:
-    """The nth edge tile, or the nth whole one."""
+def tile_at(walk: Walk, lists: Lists, n: tl.tensor) -> tl.tuple:
+    """The nth tile, and whether it is an edge."""
     if lists is not None:
-        tile = tl.load(walk.first + (walk.whole_first - n if edge else n))
-    elif edge:
-        tile = walk.first + n
-        tile = tl.where(tile < walk.whole_first, tile, tile + walk.wholes)
+        entry = tl.load(walk.first + n)
+        found = entry >> 1, (entry & 1) != 0
     else:
-        tile = walk.whole_first + n
-    return tile
+        tile = walk.first + n
+        found = tile, (tile < walk.whole_first) | (tile >= walk.whole_end)
+    return found

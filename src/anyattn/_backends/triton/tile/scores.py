@@ -1,4 +1,4 @@
-"""From products of q and k to scores, in units of `scene.unit`: scale, soft cap, bias and ALiBi."""
+"""From products of q and k to scores, in units of `scene.unit`: scale, soft cap, bias, ALiBi and the mask."""
 
 from __future__ import annotations
 
@@ -6,9 +6,10 @@ import triton
 import triton.language as tl
 
 from ..records import Scene
-from .mask import grid_row
+from .mask import Place, grid_row, grid_vectors, inside, visible
 from .sequence import Sequence
 
+INF = tl.constexpr(float("inf"))
 LOG2E = tl.constexpr(1.4426950408889634)
 
 
@@ -31,30 +32,8 @@ def bias_is_regular(scene: Scene, seq: Sequence) -> tl.tensor:
 
 
 @triton.jit
-def _bias(scene: Scene, seq: Sequence, head: tl.tensor, i: tl.tensor, j: tl.tensor, edge: tl.constexpr) -> tl.tensor:
-    bias = scene.bias
-    if edge:
-        inside = (i >= 0) & (i < seq.q.length) & (j >= 0) & (j < seq.kv.length)
-        at = grid_row(bias, seq, head, seq.q.start + i) + (seq.kv.start + j).to(tl.int64) * bias.column
-        values = tl.load(bias.data + at, mask=inside, other=0)
-    else:
-        row = grid_row(bias, seq, head, seq.q.start + tl.minimum(i, seq.q.length - 1)) + seq.kv.start
-        values = tl.load(bias.vectors + row // 8 * 8 + j)  # the rounding changes nothing, but shows the alignment
-    return values.to(tl.float32)
-
-
-@triton.jit
-def scores(
-    products: tl.tensor,
-    scene: Scene,
-    seq: Sequence,
-    head: tl.tensor,
-    i: tl.tensor,
-    j: tl.tensor,
-    edge: tl.constexpr,
-    spec: tl.constexpr,
-) -> tl.tuple:
-    """The scores, and the soft cap's derivative."""
+def scores(products: tl.tensor, scene: Scene, seq: Sequence, at: Place, spec: tl.constexpr) -> tl.tuple:
+    """The scores, -inf where hidden, and the soft cap's derivative."""
     x = products
     derivative = 1.0
     if scene.softcap is not None:
@@ -64,9 +43,17 @@ def scores(
     elif not spec.raw:
         x *= scene.scale
     if scene.bias is not None:
-        x += _bias(scene, seq, head, i, j, edge)
+        # Outside the branch below, the load joins the loop's pipeline.
+        rows = seq.q.start + tl.minimum(at.i, seq.q.length - 1)
+        x += tl.load(grid_vectors(scene.bias, seq, at, rows, 8), mask=at.edge == 0, other=0).to(tl.float32)
     if scene.alibi is not None:
-        slope = tl.load(scene.alibi.slopes + seq.number.to(tl.int64) * scene.alibi.stride + head)
+        slope = tl.load(scene.alibi.slopes + seq.number.to(tl.int64) * scene.alibi.stride + at.head)
         # Converting once a row and once a column is cheaper than once a score, and exact up to 2^24 tokens.
-        x -= slope * tl.abs((i + seq.diagonal).to(tl.float32) - j.to(tl.float32))
+        x -= slope * tl.abs((at.i + seq.diagonal).to(tl.float32) - at.j.to(tl.float32))
+    if at.edge:
+        if scene.bias is not None:
+            row = scene.bias.data + grid_row(scene.bias, seq, at.head, seq.q.start + at.i)
+            column = (seq.kv.start + at.j).to(tl.int64) * scene.bias.column
+            x += tl.load(row + column, mask=inside(seq, at), other=0).to(tl.float32)
+        x = tl.where(visible(scene, seq, at, spec), x, -INF)
     return x, derivative

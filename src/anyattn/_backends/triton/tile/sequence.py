@@ -18,6 +18,7 @@ class Extent(NamedTuple):
     batch: tl.tensor
     start: tl.tensor
     length: tl.tensor
+    quad: tl.tensor  # where it starts in a PerToken
 
 
 class Sequence(NamedTuple):
@@ -29,10 +30,6 @@ class Sequence(NamedTuple):
     low: tl.tensor
     high: tl.tensor
     diagonal: tl.tensor
-
-
-def slot_count(side: Side, block: int) -> int:
-    return side.sequences * -(-side.size // block) if side.offsets is None else side.size // block + side.sequences
 
 
 @triton.jit
@@ -57,7 +54,12 @@ def _bounds(side: Side, n: tl.tensor) -> tl.tuple:
 @triton.jit
 def _seen(side: Side, n: tl.tensor, start: tl.tensor, end: tl.tensor) -> Extent:
     first = clamp(start - side.origin, 0, side.size)
-    return Extent(n if side.offsets is None else n * 0, first, clamp(end - side.origin, 0, side.size) - first)
+    length = clamp(end - side.origin, 0, side.size) - first
+    if side.offsets is None:
+        found = Extent(n, first, length, n * tl.cdiv(side.size, 4))
+    else:
+        found = Extent(n * 0, first, length, first // 4 + n)
+    return found
 
 
 @triton.jit

@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 
 from ..records import Lists, Scene, Slab
-from .ranges import band_keys, band_queries, covering, list_of
+from .ranges import Walk, band_keys, band_queries, covering, list_of
 from .sequence import Sequence, first_slot
 
 
@@ -20,14 +20,6 @@ class Piece(NamedTuple):
     due: tl.tensor  # the program has work: one slab also answers for each sum that has no tiles at all
     opens: tl.tensor
     closes: tl.tensor
-
-
-class Run(NamedTuple):
-    """Visible tiles from `first`, or from the list at `first`. The last one may be ragged."""
-
-    first: tl.tensor
-    tiles: tl.tensor
-    ragged: tl.tensor
 
 
 @triton.jit
@@ -49,7 +41,13 @@ def _band_start(seq: Sequence, block: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def stored_at(
-    slab: Slab, seq: Sequence, head: tl.tensor, slot: tl.tensor, q_tile: tl.tensor, kv_tile: tl.tensor, block: tl.constexpr
+    slab: Slab,
+    seq: Sequence,
+    head: tl.tensor,
+    slot: tl.tensor,
+    q_tile: tl.tensor,
+    kv_tile: tl.tensor,
+    block: tl.constexpr,
 ) -> tl.tensor:
     column = kv_tile - tl.maximum(q_tile + _band_start(seq, block), 0) - slab.column_first
     return ((head - slab.head_first) * slab.slots + slot - slab.slot_first) * slab.columns + column
@@ -86,17 +84,10 @@ def query_piece(slab: Slab, scene: Scene, seq: Sequence, tile: tl.tensor, block:
 
 
 @triton.jit
-def tile_in(first: tl.tensor, lists: Lists, n: tl.tensor) -> tl.tensor:
-    return first + n if lists is None else tl.load(first + n)
-
-
-@triton.jit
-def visible_run(
-    piece: Piece, lists: Lists, slot: tl.tensor, head: tl.tensor, length: tl.tensor, block: tl.constexpr
-) -> Run:
+def piece_walk(piece: Piece, lists: Lists, slot: tl.tensor, head: tl.tensor) -> Walk:
+    """A piece's visible tiles. Without a list, all count as whole."""
     if lists is None:
-        first = piece.first
-        count = piece.end - piece.first
+        walk = Walk(piece.first, piece.end - piece.first, piece.first, piece.end)
     else:
         entries = list_of(lists, slot, head)
         listed = tl.load(entries)
@@ -104,12 +95,11 @@ def visible_run(
         count = listed * 0
         for at in range(0, listed, 256):
             n = at + tl.arange(0, 256)
-            tiles = tl.load(entries + 2 + n, mask=n < listed, other=piece.end)
+            tiles = tl.load(entries + 1 + n, mask=n < listed, other=2 * piece.end) >> 1
             before += tl.sum((tiles < piece.first).to(tl.int32), 0)
             count += tl.sum(((tiles >= piece.first) & (tiles < piece.end)).to(tl.int32), 0)
-        first = entries + 2 + before
-    last = tile_in(first, lists, count - 1)
-    return Run(first, count, ((count > 0) & (last == length // block)).to(tl.int32))
+        walk = Walk(entries + 1 + before, count, count, count)
+    return walk
 
 
 @triton.jit

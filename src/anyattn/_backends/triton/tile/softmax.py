@@ -11,14 +11,13 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from ..records import Planes, Scene
+from ..records import PerToken, Planes, Scene
 from .dropout import kept
-from .mask import visible
+from .mask import Place
+from .memory import load_values
 from .products import Sum, Tile, add_weighted, scaled, zeros
-from .scores import LOG2E, scores
-from .sequence import Sequence, row_address
-
-INF = tl.constexpr(float("inf"))
+from .scores import INF, LOG2E, scores
+from .sequence import Sequence
 
 
 class Running(NamedTuple):
@@ -41,33 +40,8 @@ def begin(rows: tl.constexpr, dims: tl.constexpr) -> Running:
 
 
 @triton.jit
-def masked_scores(
-    products: tl.tensor,
-    scene: Scene,
-    seq: Sequence,
-    head: tl.tensor,
-    i: tl.tensor,
-    j: tl.tensor,
-    edge: tl.constexpr,
-    spec: tl.constexpr,
-) -> tl.tensor:
-    x, _ = scores(products, scene, seq, head, i, j, edge, spec)
-    if edge:
-        x = tl.where(visible(scene, seq, head, i, j, spec), x, -INF)
-    return x
-
-
-@triton.jit
 def absorb(
-    state: Running,
-    x: tl.tensor,
-    v: Tile,
-    scene: Scene,
-    seq: Sequence,
-    head: tl.tensor,
-    i: tl.tensor,
-    j: tl.tensor,
-    spec: tl.constexpr,
+    state: Running, x: tl.tensor, v: Tile, scene: Scene, seq: Sequence, at: Place, spec: tl.constexpr
 ) -> Running:
     """Take in one tile of masked scores and its values."""
     row_max = tl.maximum(state.row_max, tl.max(x, 1))
@@ -76,7 +50,7 @@ def absorb(
     decay = tl.exp2((state.row_max - shift) * (scene.unit * LOG2E))
     row_sum = state.row_sum * decay + tl.sum(weights, 1)
     if scene.dropout is not None:
-        weights = tl.where(kept(scene, seq, head, i, j), weights, 0.0)
+        weights = tl.where(kept(scene, seq, at), weights, 0.0)
     total = add_weighted(scaled(state.total, decay[:, None]), weights, v, spec.v_dims, spec)
     return Running(total, row_max, row_sum)
 
@@ -115,16 +89,21 @@ def store_pair(planes: Planes, address: tl.tensor, real: tl.tensor, first: tl.te
 
 
 @triton.jit
-def row_terms(terms: Planes, scene: Scene, seq: Sequence, head: tl.tensor, i: tl.tensor, ragged: tl.constexpr) -> RowTerms:
-    at = terms.data + row_address(scene, seq, head, i)
-    if ragged:
-        real = (i >= 0) & (i < seq.q.length)
-        shift = tl.load(at, mask=real, other=0.0)
-        log2_sum = tl.load(at + terms.plane, mask=real, other=0.0)
-        found = RowTerms(shift, log2_sum, tl.load(at + terms.plane + terms.plane, mask=real, other=0.0))
-    else:
-        found = RowTerms(tl.load(at), tl.load(at + terms.plane), tl.load(at + terms.plane + terms.plane))
-    return found
+def row_terms(
+    terms: PerToken,
+    tma: tl.tensor,
+    seq: Sequence,
+    head: tl.tensor,
+    top: tl.tensor,
+    axis: tl.constexpr,
+    spec: tl.constexpr,
+) -> RowTerms:
+    """For a tile of queries, with keys along `axis`."""
+    return RowTerms(
+        tl.expand_dims(load_values(terms, tma, 0, seq.q, head, top, spec.block_q), axis),
+        tl.expand_dims(load_values(terms, tma, 1, seq.q, head, top, spec.block_q), axis),
+        tl.expand_dims(load_values(terms, tma, 2, seq.q, head, top, spec.block_q), axis),
+    )
 
 
 @triton.jit
@@ -134,14 +113,11 @@ def gradient(
     terms: RowTerms,
     scene: Scene,
     seq: Sequence,
-    head: tl.tensor,
-    i: tl.tensor,
-    j: tl.tensor,
-    edge: tl.constexpr,
+    at: Place,
     spec: tl.constexpr,
 ) -> tl.tuple:
     """The weights that survive dropout (without its gain), and the gradient of the scores after and before the cap."""
-    x, derivative = scores(products, scene, seq, head, i, j, edge, spec)
+    x, derivative = scores(products, scene, seq, at, spec)
     exponent = (x - terms.shift) * (scene.unit * LOG2E) - terms.log2_sum
     if spec.parts > 0 or spec.k_dims.slices > 1:
         # These products are summed in another order than the forward's, and one ulp of a huge score would overflow.
@@ -149,14 +125,34 @@ def gradient(
     weights = tl.exp2(exponent)
     survivors = weights
     if scene.dropout is not None:
-        keep = kept(scene, seq, head, i, j)
+        keep = kept(scene, seq, at)
         survivors = tl.where(keep, weights, 0.0)
         d_weights = tl.where(keep, d_weights * scene.dropout.gain, 0.0)
     d_scores = weights * (d_weights - terms.delta)
-    d_uncapped = d_scores * derivative
-    if edge:
-        shown = visible(scene, seq, head, i, j, spec)
-        survivors = tl.where(shown, survivors, 0.0)
-        d_scores = tl.where(shown, d_scores, 0.0)
-        d_uncapped = tl.where(shown, d_uncapped, 0.0)
-    return survivors, d_scores, d_uncapped
+    return survivors, d_scores, d_scores * derivative
+
+
+@triton.jit
+def _centre(centres: tl.tensor, feature: tl.tensor, count: tl.constexpr, dims: tl.constexpr) -> tl.tensor:
+    features = feature + tl.arange(0, count)
+    return tl.load(centres + features, mask=features < dims.dim, other=0.0)[None, :]
+
+
+@triton.jit
+def recentred(
+    total: Sum,
+    excess: tl.tensor,
+    centres: tl.tensor,
+    scene: Scene,
+    seq: Sequence,
+    head: tl.tensor,
+    feature: tl.tensor,
+    dims: tl.constexpr,
+) -> Sum:
+    """`dS @ K` without what the excess in each row's sum of dS has added: see `kernels/centres.py`."""
+    centres += (seq.number.to(tl.int64) * scene.heads + head) // scene.group * dims.dim
+    main = total.main - excess[:, None] * _centre(centres, feature, dims.main, dims)
+    tail = total.tail
+    if dims.tail > 0:
+        tail -= excess[:, None] * _centre(centres, feature + dims.main, dims.tail, dims)
+    return Sum(main, tail)
