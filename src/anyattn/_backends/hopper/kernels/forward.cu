@@ -16,11 +16,6 @@ struct Shared {
   Queue<Work> queue;
 };
 
-template <class Buffers, class Barriers>
-DEVICE void fill(Buffers& ring, Barriers& gate, unsigned use, const Source& source, const Tokens& from, int row) {
-  ring[use].load(source, gate.await_empty(use).expect(sizeof(ring[use])), from, row);
-}
-
 DEVICE void load(const Forward& call, Shared& shared) {
   call.q.prefetch_map(), call.k.prefetch_map(), call.v.prefetch_map();
   for (unsigned number = 0, use = 0;; number++) {
@@ -29,12 +24,12 @@ DEVICE void load(const Forward& call, Shared& shared) {
     const Tokens keys = work.sequence.keys(work.head / call.layout.group);
     int column = work.column + (work.blocks - 1) * BLOCK_KV;
     if (work.blocks <= 2) shared.queue.ask();
-    fill(shared.k, shared.k_gate, use, call.k, keys, column);
-    fill(shared.q, shared.q_gate, number, call.q, work.sequence.queries(work.head), work.row);
+    fill(shared.k[use], shared.k_gate, use, call.k, keys, column);
+    fill(shared.q[number], shared.q_gate, number, call.q, work.sequence.queries(work.head), work.row);
     NO_UNROLL for (int left = work.blocks - 1; left >= 0; left--, use++, column -= BLOCK_KV) {
-      if (left > 0) fill(shared.k, shared.k_gate, use + 1, call.k, keys, column - BLOCK_KV);
+      if (left > 0) fill(shared.k[use + 1], shared.k_gate, use + 1, call.k, keys, column - BLOCK_KV);
       if (left == 2) shared.queue.ask();
-      fill(shared.v, shared.v_gate, use, call.v, keys, column);
+      fill(shared.v[use], shared.v_gate, use, call.v, keys, column);
     }
   }
 }

@@ -9,6 +9,8 @@
 #include "forward.cuh"
 
 constexpr int BLOCK_KV = 128, SLOTS = 8, K_PANELS = ceil_div(DIM, 64), HALF = round_up(VALUE_DIM, 128) / 2;
+// ptxas holds each instruction to the 128 registers that a block of 512 threads starts with.
+constexpr int PARTS = HALF == 256 ? 2 : 1;
 
 union Slot {
   Tile<BLOCK_KV, 64> k;  // slot i: all keys, panel i
@@ -24,7 +26,7 @@ struct Factors {
 struct Shared {
   Tile<64, 64> q[K_PANELS];
   Slot slots[SLOTS];
-  Ring<BlockTile<64, BLOCK_KV>, 2> p;
+  Ring<uint4[BLOCK_KV / 16][128], 2> p;  // as it lies in registers
   Ring<Factors, 2> factors;
   Gate<1> k_gates[SLOTS], v_gates[SLOTS];
   Gate<2> p_gate;
@@ -71,10 +73,11 @@ DEVICE void load(const Forward& call, Shared& shared) {
     }
     NO_UNROLL for (int left = work.blocks - 1; left >= 0; left--, use++) {
       const int column = work.column + left * BLOCK_KV;
-      if (left == 0) shared.queue.ask();
+      const Tokens keys = work.sequence.keys(work.head / call.layout.group);
+      if (left == 0 && block_rank() == 0) shared.queue.ask();
       load_keys(call, shared, use, work, column, left == work.blocks - 1);
       if (use > 0) load_values(call, shared, use - 1, use + 1, waiting, waiting_column);
-      waiting = work.sequence.keys(work.head / call.layout.group), waiting_column = column;
+      waiting = keys, waiting_column = column;
     }
   }
 }
@@ -104,7 +107,8 @@ DEVICE void score(const Forward& call, Shared& shared) {
       pack(p, s);
 
       Barrier& full = shared.p_gate.await_empty(use);
-      shared.p[use].write(p);
+      UNROLL for (int k = 0; k < BLOCK_KV / 16; k++)
+        shared.p[use][k][threadIdx.x % 128] = {p[4 * k], p[4 * k + 1], p[4 * k + 2], p[4 * k + 3]};
       Factors& factors = shared.factors[use];
       const bool writes = lane() % 4 == 0;
       UNROLL for (int half = 0; half < 2; half++)
@@ -125,27 +129,33 @@ DEVICE void accumulate(const Forward& call, Shared& shared, int half) {
     const Work& work = shared.queue.get(number);
     const int blocks = uniform(work.blocks);
     if (blocks == 0) return;
-    float out[HALF / 2], factor[2];
-    clear(out);
+    float out[PARTS][HALF / PARTS / 2], factor[2];
+    for (auto& part : out) clear(part);
     NO_UNROLL for (int left = blocks - 1; left >= 0; left--, use++) {
       shared.p_gate.await_full(use);
       const Factors& factors = shared.factors[use];
       factor[0] = factors.earlier[thread_row()], factor[1] = factors.earlier[thread_row() + 8];
-      if (__any_sync(WARP, factor[0] != 1 || factor[1] != 1)) scale_rows(out, factor);
-      pin(out);
+      if (__any_sync(WARP, factor[0] != 1 || factor[1] != 1))
+        for (auto& part : out) scale_rows(part, factor);
+      for (auto& part : out) pin(part);
       UNROLL for (int quarter = 0; quarter < 4; quarter++) {
         const int i = 2 * quarter + half;
+        const uint4 a = shared.p[use][2 * quarter][threadIdx.x % 128];
+        const uint4 b = shared.p[use][2 * quarter + 1][threadIdx.x % 128];
+        Pair p[8] = {a.x, a.y, a.z, a.w, b.x, b.y, b.z, b.w};
         shared.v_gates[i].await_full(use);
-        start_product<2>(out, shared.p[use].by_columns(32 * quarter), shared.slots[i].v.by_rows(), true);
+        UNROLL for (int part = 0; part < PARTS; part++)
+          start_product(out[part], p, shared.slots[i].v.by_rows(2 * part), true);
         await_products<0>();
         release_slot(shared.v_gates[i]);
       }
-      pin(out);
+      for (auto& part : out) pin(part);
       if (left == 0) factor[0] = factors.final[thread_row()], factor[1] = factors.final[thread_row() + 8];
       shared.p_gate.empty[use % 2].arrive_as_warp();
     }
     const int row = work.row + 64 * block_rank();
-    call.out.store(out, factor, call.layout.q, work.sequence.queries(work.head), row, half * HALF);
+    UNROLL for (int part = 0; part < PARTS; part++)
+      call.out.store(out[part], factor, call.layout.q, work.sequence.queries(work.head), row, half * HALF + 128 * part);
     shared.queue.release(number);
   }
 }
@@ -168,9 +178,8 @@ extern "C" __global__ void __cluster_dims__(2, 1, 1) __launch_bounds__(512, 1)
     __syncwarp();
     cluster_sync();  // a block's shared memory must outlive the other's last signal
   } else {
-    grow_registers<160>();
-    if (warp < 8) score(call, shared);
-    else accumulate(call, shared, warp / 4 - 2);
+    if (warp < 8) grow_registers<144>(), score(call, shared);
+    else grow_registers<168>(), accumulate(call, shared, warp / 4 - 2);
     cluster_sync();
   }
 }

@@ -13,6 +13,17 @@ DEVICE void spin_until(Condition holds) {
 #endif
 }
 
+// A counter in global memory orders blocks: who sees a count also sees what was written before it, by the copy engine
+// or for it.
+DEVICE void count(unsigned* counter) {
+  asm volatile("fence.proxy.async.global; red.release.gpu.global.add.u32 [%0], 1;" ::"l"(counter) : "memory");
+}
+
+DEVICE void await_count(const unsigned* counter, unsigned least) {
+  spin_until([&] { return int(load_acquire(counter) - least) >= 0; });
+  asm volatile("fence.proxy.async.global;" ::: "memory");
+}
+
 struct Barrier {
   unsigned long long state;
 
@@ -52,31 +63,31 @@ struct Barrier {
 };
 
 // A ring of buffers that a loader fills and warpgroups drain. Both sides number the uses from 0.
-template <class Buffer, int STAGES>
+template <class Buffer, int DEPTH>
 struct Ring {
-  Buffer buffers[STAGES];
-  DEVICE Buffer& operator[](unsigned use) { return buffers[use % STAGES]; }
+  Buffer buffers[DEPTH];
+  DEVICE Buffer& operator[](unsigned use) { return buffers[use % DEPTH]; }
 };
 
 // The barriers of a ring. They are kept apart from it because buffers are aligned to 1024 bytes.
-template <int STAGES>
+template <int DEPTH>
 struct Gate {
-  Barrier full[STAGES], empty[STAGES];
+  Barrier full[DEPTH], empty[DEPTH];
 
   DEVICE void init(int warpgroups, int fillers = 1) {
-    for (int stage = 0; stage < STAGES; stage++) full[stage].init(fillers), empty[stage].init(warpgroups);
+    for (int stage = 0; stage < DEPTH; stage++) full[stage].init(fillers), empty[stage].init(warpgroups);
   }
 
   DEVICE Barrier& await_empty(unsigned use) {
-    empty[use % STAGES].await(use / STAGES - 1);
-    return full[use % STAGES];
+    empty[use % DEPTH].await(use / DEPTH - 1);
+    return full[use % DEPTH];
   }
 
-  DEVICE void await_full(unsigned use) { full[use % STAGES].await(use / STAGES); }
+  DEVICE void await_full(unsigned use) { full[use % DEPTH].await(use / DEPTH); }
 
   // After the products that read the buffer have finished. They finish for a whole warpgroup at once.
   DEVICE void release(unsigned use) {
-    if (threadIdx.x % 128 == 0) empty[use % STAGES].arrive();
+    if (threadIdx.x % 128 == 0) empty[use % DEPTH].arrive();
   }
 };
 
@@ -84,7 +95,7 @@ struct Gate {
 // The scheduler claims an item only once the loader asks, so that no block sits on work that another could start.
 template <class Item, int BLOCKS = 1>
 struct Queue {
-  static constexpr int SLOTS = 4, WORDS = sizeof(Item) / 4;
+  static constexpr int SLOTS = 4;
   alignas(16) Item items[SLOTS];
   Barrier full[SLOTS], empty[SLOTS], asked;
 
@@ -96,12 +107,21 @@ struct Queue {
   DEVICE void ask() { asked.arrive(); }
   DEVICE void await_request(unsigned number) { asked.await(number - 1); }
 
+  DEVICE Item& reserve(unsigned number) {
+    empty[number % SLOTS].await(number / SLOTS - 1);
+    return items[number % SLOTS];
+  }
+
   // The whole warp calls this, and lane `owner` holds the item.
   DEVICE void put(unsigned number, const Item& item, int owner) {
+    Item& reserved = reserve(number);
+    if (lane() == owner) reserved = item, send(number);
+    __syncwarp();
+  }
+
+  // By the lane that filled the reserved item.
+  DEVICE void send(unsigned number) {
     const int slot = number % SLOTS;
-    empty[slot].await(number / SLOTS - 1);
-    if (lane() != owner) return;
-    items[slot] = item;
     if constexpr (BLOCKS > 1) {
       static_assert(sizeof(Item) % 16 == 0);
       publish_shared();
@@ -109,7 +129,7 @@ struct Queue {
         asm volatile("mbarrier.arrive.expect_tx.shared::cluster.b64 _, [%2], %3;"
                      "cp.async.bulk.shared::cluster.shared::cta.mbarrier::complete_tx::bytes [%0], [%1], %3, [%2];"
                      ::"r"(cluster_address(items + slot, rank)), "r"(shared_address(items + slot)),
-                     "r"(cluster_address(full + slot, rank)), "n"(WORDS * 4) : "memory");
+                     "r"(cluster_address(full + slot, rank)), "n"(sizeof(Item)) : "memory");
     }
     full[slot].arrive();
   }
@@ -119,7 +139,7 @@ struct Queue {
     return items[number % SLOTS];
   }
 
-  // Each computing warp, once it is done with the item. The loader is done before them.
+  // By each warp that may be the last to read the item.
   DEVICE void release(unsigned number) {
     __syncwarp();
     if (lane() != 0) return;
@@ -129,12 +149,17 @@ struct Queue {
 };
 
 // Warpgroups take turns to issue their products, so that one's exponentials run under another's products.
-template <int WARPGROUPS, bool ENABLED>
+template <int GROUPS, bool ENABLED>
 struct Turns {
   int group;
 
   DEVICE Turns(int group) : group(group) {
-    if (group == WARPGROUPS - 1) pass();
+    if (group == GROUPS - 1) pass();
+  }
+
+  // The last warpgroup has passed once more than the first has taken.
+  DEVICE ~Turns() {
+    if (group == 0) take();
   }
 
   DEVICE void take() const {
@@ -142,6 +167,6 @@ struct Turns {
   }
 
   DEVICE void pass() const {
-    if (ENABLED) asm volatile("bar.arrive %0, 256;" ::"r"(1 + (group + 1) % WARPGROUPS) : "memory");
+    if (ENABLED) asm volatile("bar.arrive %0, 256;" ::"r"(1 + (group + 1) % GROUPS) : "memory");
   }
 };

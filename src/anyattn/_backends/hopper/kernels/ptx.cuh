@@ -100,6 +100,14 @@ DEVICE unsigned load_acquire(const unsigned* from) {
   return x;
 }
 
+DEVICE void store_streaming(Pair* to, Pair pair) {
+#if STREAMING
+  asm volatile("st.global.cs.b32 [%0], %1;" ::"l"(to), "r"(pair));
+#else
+  asm volatile("st.global.b32 [%0], %1;" ::"l"(to), "r"(pair));
+#endif
+}
+
 // Warpgroups that only move data hand their registers to those that compute.
 template <int REGISTERS>
 DEVICE void shrink_registers() {

@@ -1,4 +1,4 @@
-// From products q.k to probabilities: online in the forward pass, from the saved statistics in the backward.
+// From products q.k to probabilities, online.
 #pragma once
 #include "mma.cuh"
 
@@ -10,6 +10,9 @@ constexpr float HUGE_SCORE = 2048;
 struct Scores {
   float scale, scale_log2, squash;
   float slack;  // how far x may pass a row's running maximum before the row is rescaled
+
+  // The derivative of a score by q.k, short of the derivative of tanh.
+  DEVICE float slope() const { return scale * squash; }
 
   template <int N>
   DEVICE void cap(float (&s)[N]) const {
@@ -67,27 +70,3 @@ struct OnlineSoftmax {
     return fabsf(row_max[half] * scores.scale_log2) > HUGE_SCORE;
   }
 };
-
-// What the forward pass saved for each query, laid out [batch, heads, rows].
-struct Statistics {
-  const float *shift, *log_sum;
-  const float *lse_log2, *delta;  // from prepare.cu
-
-  // log2 of a probability. It holds at any size, since the largest score rounds as it did when it became the shift.
-  DEVICE float exact_exponent(float x, Offset query, const Scores& scores) const {
-    return fminf(__fmul_rn(x, scores.scale) - shift[query] - log_sum[query], 0) * LOG2E;
-  }
-};
-
-// Rebuilds the probabilities p from x, given their log2 as exponent(i), and the weights that turn dP - delta into
-// the gradient of q.k, short of a constant factor. Without SOFTCAP the two are the same.
-template <int N, class Exponent>
-DEVICE void rebuild(Pair (&p)[N], Pair (&weights)[N], const float (&x)[2 * N], Exponent exponent) {
-  UNROLL for (int i = 0; i < N; i++) {
-    const float a = x[2 * i], b = x[2 * i + 1];
-    const float first = fast_exp2(exponent(2 * i)), second = fast_exp2(exponent(2 * i + 1));
-    p[i] = pack(first, second);
-    // Saturation also gives a hidden score, which is -inf, the slope 0.
-    if (SOFTCAP) weights[i] = pack(first * __saturatef(1 - a * a), second * __saturatef(1 - b * b));
-  }
-}

@@ -58,6 +58,21 @@ struct alignas(1024) Tile {
   }
 };
 
+// Loads a tile once its buffer is free.
+template <class Buffer, int DEPTH>
+DEVICE void fill(Buffer& tile, Gate<DEPTH>& gate, unsigned use, const Source& source, const Tokens& from, int row) {
+  tile.load(source, gate.await_empty(use).expect(sizeof(tile)), from, row);
+}
+
+// Adds floats in shared memory to global memory, and returns once they have been read.
+DEVICE void add_to_global(void* to, const void* from, int bytes) {
+  asm volatile("cp.reduce.async.bulk.global.shared::cta.bulk_group.add.f32 [%0], [%1], %2;"
+               "cp.async.bulk.commit_group; cp.async.bulk.wait_group.read 0;"
+               ::"l"(to), "r"(shared_address(from)), "r"(bytes) : "memory");
+}
+
+DEVICE void await_global_writes() { asm volatile("cp.async.bulk.wait_group 0;" ::: "memory"); }
+
 // Blocks of 8 x 8, each 128 contiguous bytes. One register of a warp's packed accumulator is one block.
 template <int ROWS, int COLUMNS>
 struct alignas(128) BlockTile {
@@ -78,6 +93,10 @@ struct alignas(128) BlockTile {
                    "r"(from[4 * k + 3]) : "memory");
     publish_shared();
   }
+
+  // Pair i of this thread's packed accumulator lies at own() + place(i).
+  DEVICE Pair* own() { return reinterpret_cast<Pair*>(blocks[0][thread_row()]) + lane() % 4; }
+  static constexpr int place(int i) { return i / 2 * ROWS * 4 + i % 2 * 32; }
 
   DEVICE void load(const BlockTile* from, Barrier& barrier) {
     asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"

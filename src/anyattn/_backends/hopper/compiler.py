@@ -1,0 +1,102 @@
+"""Kernel source -> machine code, by NVRTC, through a disk cache that many processes may share."""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import os
+import tempfile
+from functools import cache
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from ... import _settings
+from ..base import Unavailable
+
+INSTALL = "pip install cuda-bindings, in the major version of torch's CUDA (12 or later)"
+_SOURCES = Path(__file__).with_name("kernels")
+_FLAGS = ("-arch=sm_90a", "-std=c++17", "-default-device", "--ptxas-options=-v")
+_DIGEST_BYTES = 32
+
+
+class Build(NamedTuple):
+    """The kernel `name`, from the file of that name, with these macros."""
+
+    name: str
+    macros: tuple[tuple[str, int], ...]
+
+    @property
+    def flags(self) -> list[str]:
+        return [*_FLAGS, *(f"-D{name}={int(value)}" for name, value in self.macros)]
+
+
+def machine_code(build: Build) -> bytes:
+    """From the cache if it is there and whole. A cache that cannot be used only costs time."""
+    key = hashlib.sha256(repr((_toolchain(), build.name, build.flags)).encode()).hexdigest()[:32]
+    folder = _private_folder()
+    if folder is None:
+        return compile_kernel(build)[0]
+    entry = folder / f"{build.name}-{key}"
+    with contextlib.suppress(OSError):
+        stored = entry.read_bytes()
+        if hashlib.sha256(stored[_DIGEST_BYTES:]).digest() == stored[:_DIGEST_BYTES]:
+            return stored[_DIGEST_BYTES:]
+    code = compile_kernel(build)[0]
+    with contextlib.suppress(OSError), tempfile.TemporaryDirectory(dir=folder) as staging:
+        draft = Path(staging, entry.name)
+        draft.write_bytes(hashlib.sha256(code).digest() + code)
+        draft.replace(entry)
+    return code
+
+
+def compile_kernel(build: Build) -> tuple[bytes, str]:
+    """The machine code, and the compiler's report on registers and spills."""
+    nvrtc, files = _nvrtc(), _files()
+    main = f"{build.name}.cu".encode()
+    _, program = nvrtc.nvrtcCreateProgram(files[main], main, len(files), list(files.values()), list(files))
+    try:
+        (status,) = nvrtc.nvrtcCompileProgram(program, len(build.flags), [flag.encode() for flag in build.flags])
+        log = bytearray(nvrtc.nvrtcGetProgramLogSize(program)[1])
+        nvrtc.nvrtcGetProgramLog(program, log)
+        report = log.decode(errors="replace").rstrip("\0\n")
+        if status:
+            raise Unavailable(f"NVRTC could not compile {build.name}.cu: {report[:2000]}", INSTALL)
+        code = bytearray(nvrtc.nvrtcGetCUBINSize(program)[1])
+        nvrtc.nvrtcGetCUBIN(program, code)
+        return bytes(code), report
+    finally:
+        nvrtc.nvrtcDestroyProgram(program)
+
+
+def _private_folder() -> Path | None:
+    """The cache, unless it cannot be made or another user could put code in it."""
+    folder = _settings.cache_folder() / "hopper"
+    try:
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        facts = folder.stat()
+    except OSError:
+        return None
+    return folder if facts.st_uid == os.getuid() and not facts.st_mode & 0o022 else None
+
+
+@cache
+def _files() -> dict[bytes, bytes]:
+    return {path.name.encode(): path.read_bytes() for path in sorted(_SOURCES.glob("*.cu*"))}
+
+
+@cache
+def _toolchain() -> str:
+    return hashlib.sha256(repr((_nvrtc().nvrtcVersion()[1:], _files())).encode()).hexdigest()
+
+
+@cache
+def _nvrtc() -> Any:
+    try:
+        from cuda.bindings import nvrtc
+
+        version = nvrtc.nvrtcVersion()[1:]
+    except Exception as error:  # a missing library raises a type of cuda-bindings' own
+        raise Unavailable(f"NVRTC does not load ({type(error).__name__}: {error})", INSTALL) from error
+    if version < (12, 0):
+        raise Unavailable(f"needs NVRTC 12.0 or later, not {version[0]}.{version[1]}", INSTALL)
+    return nvrtc

@@ -1,0 +1,65 @@
+"""Which kernel, with which tiles, for a problem."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import torch
+
+from ..._problem import Feature, Problem
+from .compiler import Build
+
+
+class Config(NamedTuple):
+    kernel: Build
+    block_q: int
+    block_kv: int
+    common: tuple[tuple[str, int], ...]  # the macros that the small kernels around it take
+
+    def __str__(self) -> str:
+        return f"{self.kernel.name}.cu, {self.block_q} queries x {self.block_kv} keys"
+
+
+def forward(problem: Problem) -> Config:
+    dim, value_dim = _panels(problem.dim), _panels(problem.value_dim)
+    if max(dim, value_dim) > 256:
+        return _config(problem, "forward_wide", 128, 128)
+    warpgroups = 3 if max(dim, value_dim) <= 64 else 2
+    block_kv = 128 if dim + value_dim <= 320 and value_dim <= 192 else 96 if dim + value_dim <= 384 else 80
+    if value_dim > 192:
+        block_kv = 80
+    return _config(
+        problem,
+        "forward",
+        64 * warpgroups,
+        block_kv,
+        WARPGROUPS=warpgroups,
+        BLOCK_KV=block_kv,
+        STAGES=2,
+        Q_STAGES=2 if dim + value_dim <= 256 else 1,
+        TAKE_TURNS=max(dim, value_dim) <= 128,
+        Q_IN_REGISTERS=False,
+    )
+
+
+def backward(problem: Problem) -> Config:
+    widest = max(problem.dim, problem.value_dim)
+    if widest > 128:
+        return _config(problem, "backward_slab", 128, 128, LEAD=2, STREAMING=0)
+    block_q = 128 if widest <= 64 and Feature.SOFTCAP not in problem.features else 64
+    return _config(problem, "backward", block_q, 128, BLOCK_Q=block_q, STAGES=2)
+
+
+def _panels(dim: int) -> int:
+    """The columns that a head takes in shared memory."""
+    return dim + -dim % 64
+
+
+def _config(problem: Problem, name: str, block_q: int, block_kv: int, **macros: int) -> Config:
+    common = (
+        ("FLOAT16", problem.dtype == torch.float16),
+        ("DIM", problem.dim + -problem.dim % 8),
+        ("VALUE_DIM", problem.value_dim + -problem.value_dim % 8),
+    )
+    softcap = ("SOFTCAP", Feature.SOFTCAP in problem.features)
+    return Config(Build(name, (*common, softcap, *macros.items())), block_q, block_kv, (*common, ("SOFTCAP", False)))

@@ -1,0 +1,65 @@
+"""Launches backward.cu and finish.cu."""
+
+from __future__ import annotations
+
+from struct import Struct
+
+import torch
+
+from ..._device import describe
+from ..._problem import Call, Gradients, Result, Upstream
+from . import driver, prepare, structs
+from .compiler import Build
+from .config import Config
+
+_SUMS, _OUTPUTS, _FINISH = Struct("2Q"), Struct("4Q2i"), Struct("Qf")
+_SLOT, _SLOTS_A_BLOCK = 8, 8
+_TILES_A_PROCESSOR = 4  # with fewer, the last tiles leave much of the card idle
+
+
+def run(call: Call, result: Result, upstream: Upstream, config: Config) -> Gradients:
+    q, k, v = call[:3]
+    (batch, rows, heads, dim), (_, columns, kv_heads, value_dim), device = q.shape, v.shape, q.device
+    stream, processors = driver.current_stream(device.index), describe(device).processors
+    kernel = driver.kernel(config.kernel, device.index)
+    finish = driver.kernel(Build("finish", config.common), device.index)
+
+    slots = rows // _SLOT + call.sequences if call.q_side.packed else batch * -(-rows // _SLOT)
+    floats = heads * slots * _SLOT * (dim + -dim % 64)
+    sums = q.new_empty(floats + (4 * heads * slots if call.deterministic else 0), dtype=torch.float32)
+    gradients, statistics = prepare.run(call, result, upstream, config, stream, sums)
+    query_sums = _SUMS.pack(sums.data_ptr(), sums.data_ptr() + 4 * floats if call.deterministic else 0)
+
+    group = heads // kv_heads
+    parts = _parts(group, batch * kv_heads * -(-columns // config.block_kv), processors)
+    dk_parts = dv_parts = None
+    if parts > 1:
+        dk_parts = q.new_zeros((batch, columns, kv_heads, parts, dim), dtype=torch.float32)
+        dv_parts = q.new_zeros((batch, columns, kv_heads, parts, value_dim), dtype=torch.float32)
+    layout, counter = structs.layout(call), structs.ticket_counter(device.index, stream)
+    kernel.launch(
+        processors,
+        stream,
+        structs.source(q, config.block_q),
+        structs.source(k, config.block_kv),
+        structs.source(v, config.block_kv),
+        structs.source(upstream.d_out, config.block_q),
+        layout,
+        structs.scores(call.scale, call.softcap),
+        structs.schedule(counter, kv_heads * parts, 1, group // parts * (6 * dim + 2 * value_dim)),
+        statistics,
+        query_sums,
+        _OUTPUTS.pack(*map(structs.address, (gradients.dk, gradients.dv, dk_parts, dv_parts)), parts, group // parts),
+    )
+    fields = _FINISH.pack(gradients.dq.data_ptr(), call.scale)
+    finish.launch(-(-heads * slots // _SLOTS_A_BLOCK), stream, layout, query_sums, fields, shared=0)
+    if dk_parts is not None and dv_parts is not None:
+        gradients.dk.copy_(dk_parts.sum(3))
+        gradients.dv.copy_(dv_parts.sum(3))
+    return gradients
+
+
+def _parts(group: int, tiles: int, processors: int) -> int:
+    """Into how many tiles the query heads of one block of keys are split, so that there are enough tiles."""
+    enough = (parts for parts in range(1, group) if tiles * parts >= _TILES_A_PROCESSOR * processors)
+    return next((parts for parts in enough if group % parts == 0), group)

@@ -1,0 +1,33 @@
+// After backward.cu: scales, transposes and rounds the sums of dQ. A warp takes one slot of one head.
+#include "query_sums.cuh"
+#include "store.cuh"
+
+struct Finish {
+  Layout layout;
+  QuerySums sums;
+  Target<DIM> dq;
+  float scale;
+};
+
+DEVICE Pair transposed(Pair block) {
+  asm("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(block));
+  return block;
+}
+
+extern "C" __global__ void __launch_bounds__(256) finish(const __grid_constant__ Finish call) {
+  const Layout& layout = call.layout;
+  const unsigned warp = blockIdx.x * 8 + threadIdx.x / 32;
+  const int head = warp % layout.q.heads, slot = warp / layout.q.heads;
+  if (slot >= layout.slots(QuerySums::SLOT)) return;
+  float4 sums[ceil_div(DIM, 16)];
+  UNROLL for (int i = 0; i < ceil_div(DIM, 16); i++)
+    sums[i] = call.sums.at(layout, head, i / 4, slot)[i % 4 * 32 + lane()];
+
+  const Sequence sequence = layout.sequence(layout.owner_of_slot(slot, QuerySums::SLOT));
+  const int row = (slot - layout.first_slot(sequence.number, QuerySums::SLOT)) * QuerySums::SLOT + lane() / 4;
+  Element* to = call.dq.data + layout.q.token_major(sequence.batch, sequence.q_start + row, head) * DIM;
+  store_row<DIM>(to, row >= 0 && row < sequence.band.rows ? DIM : 0, [&](int j) {
+    const float4 x = sums[j / 2];
+    return transposed(j % 2 ? pack(x.z * call.scale, x.w * call.scale) : pack(x.x * call.scale, x.y * call.scale));
+  });
+}

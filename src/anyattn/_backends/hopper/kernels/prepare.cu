@@ -1,0 +1,59 @@
+// Before either backward kernel: two terms for each query, zeros in the gradients of idle tokens, and cleared scratch.
+#include "rebuild.cuh"
+#include "store.cuh"
+
+struct Prepare {
+  Layout layout;
+  Statistics statistics;
+  const Element* out;
+  const float* d_lse;  // may be null
+  const Element* d_out;
+  Offset batch_stride, token_stride, head_stride;
+  Target<DIM> dq, dk;
+  Target<VALUE_DIM> dv;
+  uint4* zeroed;
+  Offset zeroed_size;
+};
+
+constexpr int THREADS = 256, LANES = 8;  // that many lanes share a row
+
+DEVICE float dot(uint4 a, uint4 b, float sum) {
+  const Pair x[4] = {a.x, a.y, a.z, a.w}, y[4] = {b.x, b.y, b.z, b.w};
+  UNROLL for (int i = 0; i < 4; i++) {
+    const float2 left = unpack(x[i]), right = unpack(y[i]);
+    sum = fmaf(left.x, right.x, fmaf(left.y, right.y, sum));
+  }
+  return sum;
+}
+
+extern "C" __global__ void __launch_bounds__(THREADS) prepare(const __grid_constant__ Prepare call) {
+  const Layout& layout = call.layout;
+  const int thread = blockIdx.x * THREADS + threadIdx.x, threads = gridDim.x * THREADS;
+  const Offset rows = (Offset)layout.batches() * layout.q.size * layout.q.heads;
+  for (Offset first = thread / 32 * (32 / LANES); first < rows; first += threads / LANES) {
+    const Offset row = min(first + lane() / LANES, rows - 1), place = row / layout.q.heads;
+    const int head = row - place * layout.q.heads, batch = place / layout.q.size;
+    const int token = place - (Offset)batch * layout.q.size;
+    const uint4* out = reinterpret_cast<const uint4*>(call.out + row * VALUE_DIM);
+    const uint4* d_out = reinterpret_cast<const uint4*>(call.d_out + batch * call.batch_stride +
+                                                        token * call.token_stride + head * call.head_stride);
+    const Offset at = layout.q.head_major(batch, token, head);
+    const float lse = call.statistics.shift[at] + call.statistics.log_sum[at];
+    float delta = 0;
+    UNROLL for (int i = 0; i < VALUE_DIM / 8; i += LANES) {
+      const int run = i + lane() % LANES;
+      if (run < VALUE_DIM / 8) delta = dot(out[run], d_out[run], delta);
+    }
+    UNROLL for (int distance = 1; distance < LANES; distance *= 2) delta += __shfl_xor_sync(WARP, delta, distance);
+    if (lane() % LANES == 0) {
+      call.statistics.offset[at] = lse * LOG2E - P_SCALE_LOG2;
+      call.statistics.delta[at] = delta - (call.d_lse ? call.d_lse[at] : 0);
+    }
+  }
+  for (Offset i = thread; i < call.zeroed_size; i += threads) call.zeroed[i] = {};
+  layout.for_idle_tokens<false>(thread / 32, threads / 32,
+                                [&](int batch, int token, bool) { call.dq.clear(layout.q, batch, token); });
+  layout.for_idle_tokens<true>(thread / 32, threads / 32, [&](int batch, int token, bool) {
+    call.dk.clear(layout.kv, batch, token), call.dv.clear(layout.kv, batch, token);
+  });
+}

@@ -1,0 +1,19 @@
+// dQ in float32, while the blocks of keys add their shares to it.
+#pragma once
+#include "sequences.cuh"
+
+// The sums lie as a warpgroup's accumulator of dQ' does, so that a share is one contiguous copy:
+// [head][panel of 64 columns][slot of 8 queries][thread].
+struct QuerySums {
+  static constexpr int SLOT = 8, PANELS = ceil_div(DIM, 64);
+  float4* sums;
+  unsigned* turns;  // [head][warpgroup][slot]: how many shares have been added. Null if their order is free
+
+  DEVICE float4* at(const Layout& layout, int head, int panel, int slot) const {
+    return sums + (((Offset)head * PANELS + panel) * layout.slots(SLOT) + slot) * 128;
+  }
+
+  DEVICE unsigned* turn(const Layout& layout, int head, int group, int slot) const {
+    return turns + ((Offset)head * 2 + group) * layout.slots(SLOT) + slot;
+  }
+};

@@ -1,0 +1,71 @@
+// The backward pass's probabilities, rebuilt from the statistics that the forward pass saved.
+#pragma once
+#include "sequences.cuh"
+#include "softmax.cuh"
+
+// Small probabilities would lose bits in float16, so it holds them times this.
+constexpr int P_SCALE_LOG2 = FLOAT16 ? 14 : 0;
+constexpr float P_SCALE = 1 << P_SCALE_LOG2;
+
+// Four terms for each query, laid out [batch, heads, rows]. prepare.cu writes the last two.
+struct Statistics {
+  float *shift, *log_sum;
+  float* offset;  // log2 of the softmax's denominator, less P_SCALE_LOG2
+  float* delta;   // O.dO less the gradient of the LSE
+};
+
+// The same for a block of queries, in shared memory. They are zeros past the sequence.
+template <int QUERIES>
+struct alignas(16) QueryTerms {
+  float shift[QUERIES], log_sum[QUERIES], offset[QUERIES], delta[QUERIES];
+
+  // Run by a whole warp. Each lane arrives at the barrier once its copies have landed.
+  DEVICE void load(const Statistics& from, const Side& side, Barrier& barrier, const Tokens& queries, int row) {
+    const Offset first = side.head_major(queries.batch, queries.start, queries.head);
+    NO_UNROLL for (int i = lane(); i < QUERIES; i += 32) {
+      const Offset at = first + min(row + i, queries.length - 1);
+      const auto copy = [&](float* to, const float* array) {
+        asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;"
+                     ::"r"(shared_address(to + i)), "l"(array + at), "r"(row + i < queries.length ? 4 : 0) : "memory");
+      };
+      copy(shift, from.shift), copy(log_sum, from.log_sum), copy(offset, from.offset), copy(delta, from.delta);
+    }
+    asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(barrier.address()) : "memory");
+  }
+
+  DEVICE bool any_huge() const {
+    static_assert(QUERIES <= 128);
+    const float4 x = reinterpret_cast<const float4*>(offset)[min(lane(), QUERIES / 4 - 1)];
+    return __any_sync(WARP, fmaxf(fmaxf(fabsf(x.x), fabsf(x.y)), fmaxf(fabsf(x.z), fabsf(x.w))) > HUGE_SCORE);
+  }
+
+  // log2 of a scaled probability.
+  DEVICE float exponent(float x, int query, const Scores& scores) const {
+    return fmaf(x, scores.scale_log2, -offset[query]);
+  }
+
+  // The same at any size, since the largest score rounds as it did when it became the shift.
+  DEVICE float exact_exponent(float x, int query, const Scores& scores) const {
+    const float exponent = __fmul_rn(x, scores.scale) - shift[query] - log_sum[query];
+    return fmaf(x == -INFINITY ? x : exponent > 0 ? 0 : exponent, LOG2E, P_SCALE_LOG2);
+  }
+};
+
+// Rebuilds the probabilities p from x, given their log2 as exponent(i), and the weights that turn dP - delta into
+// the gradient of q.k, short of a constant factor. Without SOFTCAP the two are the same.
+template <int N, class Exponent>
+DEVICE void rebuild(Pair (&p)[N], Pair (&weights)[N], const float (&x)[2 * N], Exponent exponent) {
+  UNROLL for (int i = 0; i < N; i++) {
+    const float a = x[2 * i], b = x[2 * i + 1];
+    const float first = fast_exp2(exponent(2 * i)), second = fast_exp2(exponent(2 * i + 1));
+    p[i] = pack(first, second);
+    // Saturation also gives a hidden score, which is -inf, the slope 0.
+    if (SOFTCAP) weights[i] = pack(first * __saturatef(1 - a * a), second * __saturatef(1 - b * b));
+  }
+}
+
+// Two elements of dS, from their weights and their dP - delta.
+DEVICE Pair score_gradients(Pair weights, float first, float second) {
+  const float2 weight = unpack(weights);
+  return pack(weight.x * (first * (1 / P_SCALE)), weight.y * (second * (1 / P_SCALE)));
+}

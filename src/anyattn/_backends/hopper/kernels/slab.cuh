@@ -1,0 +1,52 @@
+// A slab: P and dS of a bounded part of the scores, and the tasks that write and read it.
+//
+// A cell is 128 queries x 128 keys of one head. A slab has the visible cells of a few KV heads, of a run of up to 32
+// tiles of queries, and of a panel of `width` blocks of keys, counted inside each sequence. Where a gradient's sum goes
+// on in a later slab, it is carried over in float32.
+#pragma once
+#include "sequences.cuh"
+
+constexpr int CELL = 128;
+
+struct Cell {
+  BlockTile<64, 64> p[2][2], ds[2][2];  // [half of the queries][half of the keys]
+};
+
+// A gradient is computed in COUNT parts of up to 256 columns.
+template <int WIDTH>
+struct Parts {
+  static constexpr int COUNT = ceil_div(WIDTH, 256), STEP = round_up(ceil_div(WIDTH, COUNT), 64);
+  static constexpr int COLUMNS = COUNT == 1 ? round_up(WIDTH, 16) : STEP;
+  static constexpr int CARRIED = CELL * STEP / 4;  // float4s
+};
+using KeyParts = Parts<DIM>;
+using ValueParts = Parts<VALUE_DIM>;
+
+enum class Kind { END, SCORE, DQ, DK, DV };
+
+struct alignas(16) Task {
+  Sequence sequence;
+  Kind kind;
+  int head;         // a KV head for DK and DV
+  int tile;         // of keys for DK and DV, else of queries
+  int start, stop;  // of the other side: whole blocks for SCORE, else halves of blocks
+  int part;
+  int cell;         // where the sequence's tile 0 of the task's first query head would have its cells
+  int counter;      // counts the task once it is done
+  const float4* carried_in;  // either may be null
+  float4* carried_out;
+};
+
+struct Slabs {
+  Cell* cells;          // [2 buffers][query head][tile][block of keys % width]
+  float4* query_carry;  // [query head][tile][part]
+  float4* key_carry;    // [bank][KV head][block of keys % ring][part of dK or dV]
+  unsigned* counters;   // zero at the start: SCORE tasks done in each buffer, other tasks done, tickets drawn
+  int kv_heads, tiles, width, ring, banks, unused;
+
+  static constexpr int PRODUCTS_DONE = 2, TICKETS = 3;
+
+  DEVICE Cell& cell(const Task& task, int head, int tile, int block) const {
+    return cells[task.cell + (head * tiles + tile) * width + block % width];
+  }
+};

@@ -1,0 +1,145 @@
+// Shares the tasks of all slabs among persistent blocks.
+//
+// Tickets run through the slabs, and in each through its scores, then dK and dV, then dQ. Slabs alternate between two
+// buffers, so the scores of one fill the card while the last products of the one before end. A task waits only for
+// tasks with earlier tickets, which are running, so nothing depends on how many blocks fit the card.
+#pragma once
+#include "slab.cuh"
+
+// One warp of each block walks through every slab. Each lane looks after one tile of queries.
+class SlabWalk {
+  const Layout& layout;
+  const Slabs& slabs;
+  Queue<Task>& queue;
+  Sequence& sequence;  // this lane's, in shared memory
+  unsigned number = 0, passed = 0, ticket;
+  unsigned scores = 0, other_scores = 0;        // dealt so far into this buffer, and into the other
+  unsigned products = 0, earlier_products = 0;  // dealt before this slab, and before the one before it
+  int buffer = 0, first_head, run, panel, tile;
+
+ public:
+  DEVICE SlabWalk(const Layout& layout, const Slabs& slabs, Queue<Task>& queue, Sequence& own)
+      : layout(layout), slabs(slabs), queue(queue), sequence(own) {}
+
+  DEVICE void walk() {
+    draw();
+    NO_UNROLL for (first_head = 0; first_head < layout.kv.heads; first_head += slabs.kv_heads) {
+      NO_UNROLL for (run = 0; run * slabs.tiles < layout.slots(CELL); run++) {
+        const int slot = run * slabs.tiles + lane();
+        sequence = layout.sequence(layout.owner_of_slot(min(slot, layout.slots(CELL) - 1), CELL));
+        tile = slot - layout.first_slot(sequence.number, CELL);
+        if (lane() >= slabs.tiles || tile < 0 || tile >= ceil_div(sequence.band.rows, CELL)) tile = -1;
+        for (panel = 0; find_panel(); panel += slabs.width) deal_slab();
+      }
+    }
+    queue.put(number, Task{}, 0);
+  }
+
+ private:
+  DEVICE void draw() {
+    queue.await_request(number);
+    ticket = uniform(lane() == 0 ? atomicAdd(slabs.counters + Slabs::TICKETS, 1) : 0);
+  }
+
+  DEVICE Range blocks_seen(int tile) const {
+    return tile < 0 ? Range{} : sequence.band.blocks_seen(tile * CELL, CELL, CELL);
+  }
+
+  // Moves `panel` on to one that has a visible cell. Where every tile's blocks fit the width, one panel has them all.
+  DEVICE bool find_panel() {
+    const Range seen = blocks_seen(tile);
+    if (panel == 0 && __all_sync(WARP, seen.stop - seen.start <= slabs.width)) {
+      panel = ALL_PANELS;
+      return __any_sync(WARP, tile >= 0);
+    }
+    const int next = __reduce_min_sync(WARP, seen.stop > panel ? max(seen.start, panel) : ALL_PANELS);
+    panel = next;
+    return next < ALL_PANELS;
+  }
+  static constexpr int ALL_PANELS = 1 << 30;
+
+  DEVICE Range in_panel(Range blocks) const {
+    if (panel == ALL_PANELS) return blocks;
+    return {max(blocks.start, panel), min(blocks.stop, panel + slabs.width)};
+  }
+
+  // The blocks of keys that no earlier tile of this run sees.
+  DEVICE Range first_seen() const {
+    const Range seen = blocks_seen(tile);
+    return in_panel({max(seen.start, blocks_seen(lane() > 0 ? tile - 1 : -1).stop), seen.stop});
+  }
+
+  static DEVICE int size(Range range) { return max(0, range.stop - range.start); }
+
+  DEVICE void deal_slab() {
+    constexpr int KEY_TASKS = KeyParts::COUNT + ValueParts::COUNT;
+    const int blocks = size(in_panel(blocks_seen(tile)));
+    scores += deal<true, false>(ceil_div(blocks, 2) * layout.group, [&](Task& task, int head, int index) {
+      const Range seen = in_panel(blocks_seen(tile));
+      describe(task, Kind::SCORE, head * layout.group + index % layout.group, tile);
+      task.start = seen.start + index / layout.group * 2, task.stop = min(task.start + 2, seen.stop);
+    });
+    unsigned dealt = deal<false, false>(size(first_seen()) * KEY_TASKS, [&](Task& task, int head, int index) {
+      describe_key_task(task, head, first_seen().start + index / KEY_TASKS, index % KEY_TASKS);
+    });
+    dealt += deal<false, true>(blocks ? layout.group * KeyParts::COUNT : 0, [&](Task& task, int head, int index) {
+      describe_query_task(task, head * layout.group + index / KeyParts::COUNT, index % KeyParts::COUNT);
+    });
+    earlier_products = products, products += dealt, buffer ^= 1;
+    const unsigned own = scores;
+    scores = other_scores, other_scores = own;
+  }
+
+  // Each lane has `count` tasks for each KV head. Queues those whose tickets this block draws; returns how many exist.
+  template <bool SCORES, bool LAST_FIRST, class Describe>
+  DEVICE unsigned deal(int count, Describe describe) {
+    const int stop = running_sum(count), each = __shfl_sync(WARP, stop, 31);
+    const unsigned total = each * min(slabs.kv_heads, layout.kv.heads - first_head);
+    for (; ticket - passed < total; number++, draw()) {
+      const int head = (ticket - passed) / each, place = (ticket - passed) % each;
+      const int index = (LAST_FIRST ? each - 1 - place : place) - (stop - count);
+      Task& task = queue.reserve(number);
+      if (index >= 0 && index < count) {
+        describe(task, head, index);
+        await_count(slabs.counters + Slabs::PRODUCTS_DONE, SCORES ? earlier_products : products);
+        if (!SCORES) await_count(slabs.counters + buffer, scores);
+        queue.send(number);
+      }
+      __syncwarp();
+    }
+    passed += total;
+    return total;
+  }
+
+  // `head` is a query head of the slab.
+  DEVICE void describe(Task& task, Kind kind, int head, int own_tile) const {
+    task.sequence = sequence, task.kind = kind, task.head = first_head * layout.group + head, task.tile = own_tile;
+    task.cell = ((buffer * slabs.kv_heads * layout.group + head) * slabs.tiles + lane() - tile) * slabs.width;
+    task.counter = kind == Kind::SCORE ? buffer : Slabs::PRODUCTS_DONE;
+  }
+
+  DEVICE void describe_query_task(Task& task, int head, int part) const {
+    describe(task, Kind::DQ, head, tile);
+    const Range all = sequence.band.blocks_seen(tile * CELL, CELL, CELL / 2), here = in_panel(blocks_seen(tile));
+    task.start = max(all.start, 2 * here.start), task.stop = min(all.stop, 2 * here.stop), task.part = part;
+    float4* carry = slabs.query_carry + (Offset)((head * slabs.tiles + lane()) * KeyParts::COUNT + part) * KeyParts::CARRIED;
+    task.carried_in = all.start < task.start ? carry : nullptr;
+    task.carried_out = all.stop > task.stop ? carry : nullptr;
+  }
+
+  // Runs alternate between the banks, since the sequence that carries out of a run need not be the one that carried in.
+  DEVICE void describe_key_task(Task& task, int head, int block, int index) const {
+    const bool is_dk = index < KeyParts::COUNT;
+    describe(task, is_dk ? Kind::DK : Kind::DV, head * layout.group, block);
+    task.head = first_head + head, task.part = is_dk ? index : index - KeyParts::COUNT;
+    const Range all = sequence.band.transposed().blocks_seen(block * CELL, CELL, CELL / 2);
+    task.start = max(all.start, 2 * (tile - lane())), task.stop = min(all.stop, 2 * (tile - lane() + slabs.tiles));
+    constexpr int DK_SIZE = KeyParts::COUNT * KeyParts::CARRIED, SIZE = DK_SIZE + ValueParts::COUNT * ValueParts::CARRIED;
+    const auto carry = [&](int run) {
+      const Offset at = (Offset)(run % slabs.banks * slabs.kv_heads + head) * slabs.ring + block % slabs.ring;
+      return slabs.key_carry + at * SIZE + (is_dk ? task.part * KeyParts::CARRIED : DK_SIZE + task.part * ValueParts::CARRIED);
+    };
+    task.carried_in = all.start < task.start ? carry(run + 1) : nullptr;
+    task.carried_out = all.stop > task.stop ? carry(run) : nullptr;
+  }
+};

@@ -1,0 +1,41 @@
+"""Brings a call into the form that the kernels take. The usual call is already in it."""
+
+from __future__ import annotations
+
+from torch import Tensor
+
+from ..._problem import Call
+
+_LEAST_SCALE = 1e-30
+
+
+def readable(tensor: Tensor) -> Tensor:
+    """The tensor, or a copy with zeros after each row if the copy engine needs one: it moves aligned 16 bytes."""
+    (batch, tokens, heads, dim), (batch_step, token_step, head_step, step) = tensor.shape, tensor.stride()
+    steps = (batch_step if batch > 1 else 8, token_step if tokens > 1 else 8, head_step if heads > 1 else 8)
+    if step == 1 and all(steps) and not (steps[0] | steps[1] | steps[2] | dim) % 8 and not tensor.data_ptr() % 16:
+        return tensor
+    copy = tensor.new_empty((batch, tokens, heads, dim + -dim % 8))
+    copy[..., :dim] = tensor
+    if dim % 8:
+        copy[..., dim:] = 0
+    return copy
+
+
+def trimmed(tensor: Tensor, like: Tensor) -> Tensor:
+    """Without the columns that `readable` added to `like`."""
+    dim = like.shape[3]
+    return tensor[..., :dim].contiguous() if dim % 8 else tensor
+
+
+def q_factor(scale: float) -> float:
+    """What of the scale must go into q: the kernels take maxima before they scale, so theirs is positive."""
+    return scale if abs(scale) < _LEAST_SCALE else -1.0 if scale < 0 else 1.0
+
+
+def prepared(call: Call) -> Call:
+    factor = q_factor(call.scale)
+    if factor != 1:
+        call = call._replace(q=call.q * factor, scale=call.scale / factor if factor else 1.0)
+    q, k, v = readable(call.q), readable(call.k), readable(call.v)
+    return call if q is call.q and k is call.k and v is call.v else call._replace(q=q, k=k, v=v)

@@ -1,0 +1,73 @@
+"""The structs that kernels share, as bytes. Each function is named after its struct in the headers."""
+
+from __future__ import annotations
+
+import math
+from functools import lru_cache
+from struct import Struct
+
+import torch
+from torch import Tensor
+
+from ..._problem import Call
+from .driver import tensor_map
+
+_LAYOUT, _SCORES, _SCHEDULE = Struct("2Q2i2Q2i8i"), Struct("4f"), Struct("Q4i")
+_CACHED_BYTES = 24 << 20  # of the 50 MB L2 cache, whose two halves each keep a copy of what both read
+_RESCALE_SLACK_LOG2 = 8
+
+_tickets: dict[tuple[int, int], Tensor] = {}
+
+
+def address(tensor: Tensor | None) -> int:
+    return 0 if tensor is None else tensor.data_ptr()
+
+
+def source(tensor: Tensor, box_rows: int) -> bytes:
+    return _source(tensor.data_ptr(), tensor.shape, tensor.stride(), box_rows)
+
+
+@lru_cache(maxsize=4096)
+def _source(start: int, shape: tuple[int, ...], strides: tuple[int, ...], box_rows: int) -> bytes:
+    batch, tokens, heads, dim = shape
+    batch_step, token_step, head_step = (2 * stride if size > 1 else 16 for size, stride in zip(shape, strides[:3]))
+    encoded = tensor_map(
+        start - tokens * token_step,
+        (dim, tokens, tokens + 1, heads, batch),
+        (token_step, token_step, head_step, batch_step),
+        (64, box_rows, 1, 1, 1),
+    )
+    return encoded + tokens.to_bytes(64, "little")
+
+
+def layout(call: Call) -> bytes:
+    (_, rows, heads, _), (_, columns, kv_heads, _) = call.q.shape, call.k.shape
+    q_side, kv_side = call.q_side, call.kv_side
+    return _LAYOUT.pack(
+        *(address(q_side.starts), address(q_side.used), rows, heads),
+        *(address(kv_side.starts), address(kv_side.used), columns, kv_heads),
+        *call.band,
+        *(call.sequences, q_side.packed, heads // kv_heads, q_side.plain and kv_side.plain),
+    )
+
+
+@lru_cache(maxsize=256)
+def scores(scale: float, softcap: float | None) -> bytes:
+    scale, squash = (scale, 1.0) if softcap is None else (softcap, scale / softcap)
+    scale_log2 = scale / math.log(2)
+    return _SCORES.pack(scale, scale_log2, squash, _RESCALE_SLACK_LOG2 / scale_log2)
+
+
+def schedule(counter: Tensor, heads: int, sharers: int, streamed_token_bytes: int) -> bytes:
+    return _SCHEDULE.pack(counter.data_ptr(), heads, sharers, _CACHED_BYTES // streamed_token_bytes, 0)
+
+
+def ticket_counter(device: int, stream: int) -> Tensor:
+    """Kernels leave the counter at zero, so a stream reuses one. A graph may replay on any stream and gets its own."""
+    capturing = torch.cuda.is_current_stream_capturing()
+    counter = None if capturing else _tickets.get((device, stream))
+    if counter is None:
+        counter = torch.zeros(1, dtype=torch.int32, device=torch.device("cuda", device))
+        if not capturing:
+            _tickets[device, stream] = counter
+    return counter
