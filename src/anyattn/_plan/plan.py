@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from .._backends.base import Refusal, dtype_name
-from .._problem import Problem
+from .._problem import FEW_QUERIES, Problem
 
 
 class Choice(NamedTuple):
@@ -38,6 +38,8 @@ class Plan:
         problem = self._problem
         dims = str(problem.dim) if problem.dim == problem.value_dim else f"{problem.dim}/{problem.value_dim}"
         facts = [dtype_name(problem.dtype), f"head dim {dims}", *sorted(f.value for f in problem.features)]
+        if problem.few_queries:
+            facts.append(f"decoding (at most {FEW_QUERIES} queries a sequence)")
         lines = [f"{problem.device}: {'; '.join(facts)}"]
         for stage, choice in (("forward", self._forward), ("backward", self._backward)):
             lines.append(f"  {stage + ':':<9} {choice.backend} ({choice.config})")

@@ -20,7 +20,7 @@ _warned: set[tuple[str, Refusal]] = set()
 @lru_cache(maxsize=4096)
 def choose(problem: Problem, stage: Stage, forced: str | None) -> Choice:
     refused: list[tuple[str, Refusal]] = []
-    for name in BACKENDS if forced is None else (forced,):
+    for name in _fastest_first(problem, stage) if forced is None else (forced,):
         failure = _failures.get((name, problem, stage))
         refusals = [failure] if failure else BACKENDS[name].refusals(problem, stage)
         if not refusals:
@@ -31,6 +31,12 @@ def choose(problem: Problem, stage: Stage, forced: str | None) -> Choice:
         refused += [(name, refusal if fixable else Refusal(refusal.reason)) for refusal in refusals]
     reasons = "; ".join(explained(refusal) for _, refusal in refused)
     raise ValueError(f"backend={forced!r} cannot run the {stage.value} of this call: {reasons}")
+
+
+def _fastest_first(problem: Problem, stage: Stage) -> list[str]:
+    """A few queries fill a card only if their keys are split over it, which `triton` alone does."""
+    decoding = problem.few_queries and stage is Stage.FORWARD
+    return sorted(BACKENDS, key=lambda name: not (decoding and name == "triton"))
 
 
 def plan(problem: Problem, forced: str | None) -> Plan:
