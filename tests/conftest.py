@@ -1,11 +1,18 @@
-"""Markers that skip without their device, and hostile memory on a GPU."""
+"""Markers that skip without their device, hostile memory, and the backends as a fixture."""
+
+import os
+from typing import NamedTuple, Optional
 
 import pytest
 import torch
 
+import anyattn
+from anyattn._testing import compare
+from anyattn._testing.hostile import hostile_memory
 
-def pytest_addoption(parser):
-    parser.addoption("--random-cases", type=int, default=0, help="how many cases the GPU property test draws")
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "plain_memory: leave torch's allocation functions alone")
 
 
 def pytest_collection_modifyitems(items):
@@ -18,26 +25,57 @@ def pytest_collection_modifyitems(items):
 
 
 @pytest.fixture(autouse=True)
-def hostile_memory(request, monkeypatch):
-    """In GPU tests, memory that nobody has written reads as NaN in every float type, and as -1 in integers."""
-    if not (request.node.get_closest_marker("gpu") or request.node.get_closest_marker("hopper")):
-        return
-
-    def poisoned(allocate):
-        def wrapper(*args, **kwargs):
-            tensor = allocate(*args, **kwargs)
-            if type(tensor) is torch.Tensor and tensor.is_cuda and not torch.compiler.is_compiling():
-                torch.tensor((), dtype=torch.uint8, device=tensor.device).set_(tensor.untyped_storage()).fill_(0xFF)
-            return tensor
-
-        return wrapper
-
-    if request.node.get_closest_marker("plain_memory"):
-        return
-    for name in ("empty", "empty_like", "empty_strided"):
-        monkeypatch.setattr(torch, name, poisoned(getattr(torch, name)))
-    monkeypatch.setattr(torch.Tensor, "new_empty", poisoned(torch.Tensor.new_empty))
+def hostile_gpu_memory(request):
+    """On for every GPU test but those that trace, count bytes or run under a sanitizer with allocator caching off."""
+    marked = request.node.get_closest_marker
+    if (marked("gpu") or marked("hopper")) and not (
+        marked("plain_memory") or os.environ.get("PYTORCH_NO_CUDA_MEMORY_CACHING")
+    ):
+        with hostile_memory("cuda"):
+            yield
+    else:
+        yield
 
 
-def pytest_configure(config):
-    config.addinivalue_line("markers", "plain_memory: leave torch's allocation functions alone, as torch.compile needs")
+class Target(NamedTuple):
+    """A backend on a device, with a head dim. Narrow and wide heads have different kernels."""
+
+    backend: Optional[str]  # None is the plan's choice, which on sm90 pairs hopper with the others
+    device: str
+    dim: int
+
+    def attention(self, *operands, **options):
+        return anyattn.attention(*operands, backend=self.backend, **options)
+
+    def normal(self, *shape, dtype=torch.bfloat16):
+        """A leaf with the head dim after `shape`."""
+        return torch.randn(*shape, self.dim, dtype=dtype, device=self.device).requires_grad_()
+
+    def check(self, case):
+        compare.check(case.at(dim=self.dim), self.backend, self.device)
+
+    def check_inputs(self, inputs, attention=None):
+        found = compare.errors(attention or self.attention, inputs)
+        assert all(error.passed for error in found.values()), found
+
+
+GPU_TARGETS = [
+    pytest.param(Target("blocked", "cuda", 64), id="blocked_gpu", marks=pytest.mark.gpu),
+    pytest.param(Target("triton", "cuda", 64), id="triton_64", marks=pytest.mark.gpu),
+    pytest.param(Target("triton", "cuda", 512), id="triton_512", marks=pytest.mark.gpu),
+    pytest.param(Target(None, "cuda", 128), id="hopper_128", marks=pytest.mark.hopper),
+    pytest.param(Target(None, "cuda", 512), id="hopper_512", marks=pytest.mark.hopper),
+]
+
+
+@pytest.fixture(params=[pytest.param(Target("blocked", "cpu", 64), id="blocked_cpu"), *GPU_TARGETS])
+def target(request):
+    torch.manual_seed(0)
+    return request.param
+
+
+@pytest.fixture(params=GPU_TARGETS[1:])
+def kernels(request):
+    """The targets that promise no host synchronisation."""
+    torch.manual_seed(0)
+    return request.param

@@ -8,6 +8,7 @@ import pytest
 import torch
 
 import anyattn
+from anyattn._backends import hopper
 from anyattn._testing.cases import CASES, HEAD_DIMS
 from anyattn._testing.compare import check
 
@@ -21,27 +22,14 @@ def with_dims(dim, value_dim, dtype):
     return CASES["strides_wider"].at(dim=dim, value_dim=value_dim, dtype=DTYPES[dtype])
 
 
-def check_triton(case, device):
-    """A predicate is Python, which only `blocked` has to run."""
-    q, k, v, options, *_ = case.draw(device)
-    try:
-        anyattn.explain(q, k, v, backend="triton", **options)
-    except ValueError:
-        if "predicate" in case.masks:
-            pytest.skip("triton runs no predicates")
-        raise
-    check(case, "triton", device)
-
-
 def check_hopper(case):
-    """The plan prefers hopper, and pairs a pass that hopper lacks with another backend's."""
     q, k, v, options, *_ = case.draw("cuda")
-    before = anyattn.explain(q, k, v, **options)
-    if "hopper" not in (before.forward, before.backward):
-        pytest.skip(str(before))
-    check(case, None, "cuda")
-    after = anyattn.explain(q, k, v, **options)
-    assert (after.forward, after.backward) == (before.forward, before.backward), str(after)
+    plan = anyattn.explain(q, k, v, **options)
+    if reasons := hopper.SUPPORT.refusals(plan._problem):
+        pytest.skip(reasons[0].reason)
+    check(case, "hopper", "cuda")
+    if plan.forward != plan.backward:  # decoding, where the plan pairs two backends
+        check(case, None, "cuda")
 
 
 @named
@@ -72,7 +60,7 @@ def test_blocked_head_dims_on_gpu(dim, value_dim):
 @named
 @pytest.mark.parametrize(("dtype", "dim"), [("bfloat16", 64), ("float16", 512), ("float32", 128)])
 def test_triton_on_gpu(name, dtype, dim):
-    check_triton(CASES[name].at(dtype=DTYPES[dtype], dim=dim), "cuda")
+    check(CASES[name].at(dtype=DTYPES[dtype], dim=dim), "triton", "cuda")
 
 
 @pytest.mark.gpu
@@ -99,7 +87,7 @@ if INTERPRETING:
 
     @named
     def test_triton_interpreted(name):
-        check_triton(CASES[name].at(dtype=torch.float16, dim=32), "cpu")
+        check(CASES[name].at(dtype=torch.float16, dim=32), "triton")
 
 else:
 

@@ -133,18 +133,22 @@ def random_case(
     dtypes: Sequence[torch.dtype] = (torch.float16, torch.bfloat16, torch.float32),
     longest: int = 300,
     rarity: float = 0.15,
+    alike: int = 1,
 ) -> Case:
-    """A valid case. `rarity` is the chance of each option beyond bands, packing, grouped heads and strides."""
-    draw = random.Random(seed)
+    """A valid case. `rarity` is the chance of each option beyond bands, packing, grouped heads and strides.
+
+    Each run of `alike` seeds shares its dtype, head dims and choice of options, and so most of its compiled kernels.
+    """
+    kind, draw = random.Random(f"kind {seed // alike}"), random.Random(seed)
 
     def maybe(*values: Any, chance: float = rarity) -> Any:
-        return draw.choice(values) if draw.random() < chance else None
+        return kind.choice(values) if kind.random() < chance else None
 
     def length() -> int:
         edges = [n for n in (1, 2, 15, 16, 17, 63, 64, 65, 127, 128, 129, 256) if n <= longest]
         return draw.choice(edges) if draw.random() < 0.3 else draw.randint(1, longest)
 
-    storage = maybe(*STORAGES[3:], chance=2 * rarity) or draw.choice(STORAGES[:3])
+    storage = maybe(*STORAGES[3:], chance=2 * rarity) or kind.choice(STORAGES[:3])
     count = draw.randint(1, 4)
 
     def lengths() -> tuple[int, ...]:
@@ -153,9 +157,9 @@ def random_case(
         return (*(length() * (draw.random() > 0.1) for _ in range(count - 1)), length())
 
     def shape() -> str:
-        return "".join(letter if draw.random() < 0.6 else "1" for letter in "bhqk")[draw.choice((0, 0, 1, 2)) :]
+        return "".join(letter if kind.random() < 0.6 else "1" for letter in "bhqk")[kind.choice((0, 0, 1, 2)) :]
 
-    decoding, kv_heads = draw.random() < 0.15, draw.randint(1, 3)
+    decoding, kv_heads = kind.random() < 0.15, draw.randint(1, 3)
     edges = (None, 0, 1, draw.randint(0, longest), draw.randint(0, longest // 4))
     return Case(
         f"random_{seed}",
@@ -165,22 +169,22 @@ def random_case(
         page_size=draw.choice((1, 7, 16, 64)) if "paged" in storage else Case.page_size,
         heads=kv_heads * draw.choice((1, 1, 2, 3, 4)),
         kv_heads=kv_heads,
-        dim=draw.choice(dims),
+        dim=kind.choice(dims),
         value_dim=maybe(*dims),
-        dtype=draw.choice(dtypes),
+        dtype=kind.choice(dtypes),
         causal=draw.random() < 0.5,
-        window=maybe((draw.choice(edges), draw.choice(edges)), chance=0.3),
-        masks=tuple(name for name in MASKS if draw.random() < rarity / 3),
+        window=(draw.choice(edges), draw.choice(edges)) if draw.random() < 0.3 else None,
+        masks=tuple(name for name in MASKS if kind.random() < rarity / 3),
         bool_mask=maybe(shape()),
         bias=maybe(shape()),
-        bias_grad=draw.random() < 0.7,
+        bias_grad=kind.random() < 0.7,
         scale=maybe(0.01, 0.05, -0.05),
         softcap=maybe(1.5, 30.0),
         alibi=maybe("h", "bh"),
-        sinks=draw.random() < rarity,
+        sinks=kind.random() < rarity,
         dropout=maybe(0.1, 0.5) or 0.0,
-        deterministic=draw.random() < 0.2,
-        lse_grad=draw.random() < 0.2,
+        deterministic=kind.random() < 0.2,
+        lse_grad=kind.random() < 0.2,
         strides=maybe(*STRIDES, chance=0.5) or "contiguous",
         upstream=maybe(*STRIDES, "sum", chance=0.3) or "contiguous",
         seed=seed,

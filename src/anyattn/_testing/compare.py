@@ -33,18 +33,16 @@ def check(case: Case, backend: str | None = None, device: torch.device | str = "
     """Run the case forward and backward, and raise `AssertionError` unless everything meets the rule."""
     inputs = case.draw(device)
     found = run(functools.partial(_api.attention, backend=backend), inputs)
-    exact, plain = run(reference.attention, inputs, torch.float64), run(reference.attention, inputs)
+    exact, yardsticks = _references(inputs)
     problems = _exactness_problems(inputs, found, exact)
-    yardsticks = {name: _distance(plain[name], exact[name]) for name in exact}
     verdict = _judge(inputs, found, exact, yardsticks)
     for seed in range(case.seed + 2, case.seed + 2 * _REDRAWS + 1, 2):
         noisy = [name for name, error in verdict.items() if not error.passed and _is_few(exact[name])]
         if not noisy:
             break
-        other = case.at(seed=seed).draw(device)
-        other_exact, other_plain = run(reference.attention, other, torch.float64), run(reference.attention, other)
+        _, others = _references(case.at(seed=seed).draw(device))
         for name in noisy:
-            yardsticks[name] = torch.maximum(yardsticks[name], _distance(other_plain[name], other_exact[name]))
+            yardsticks[name] = torch.maximum(yardsticks[name], others[name])
         verdict = _judge(inputs, found, exact, yardsticks)
     problems += [f"{name}: error {e.ours:.2e}, plain {e.plain:.2e}" for name, e in verdict.items() if not e.passed]
     if problems:
@@ -54,8 +52,7 @@ def check(case: Case, backend: str | None = None, device: torch.device | str = "
 
 def errors(attention: Callable[..., Any], inputs: Inputs) -> dict[str, Error]:
     """Judge any function with the signature of `anyattn.attention` on any inputs that fit the dense reference."""
-    exact, plain = run(reference.attention, inputs, torch.float64), run(reference.attention, inputs)
-    return _judge(inputs, run(attention, inputs), exact, {name: _distance(plain[name], exact[name]) for name in exact})
+    return _judge(inputs, run(attention, inputs), *_references(inputs))
 
 
 def run(attention: Callable[..., Any], inputs: Inputs, dtype: torch.dtype | None = None) -> dict[str, Tensor]:
@@ -75,6 +72,12 @@ def run(attention: Callable[..., Any], inputs: Inputs, dtype: torch.dtype | None
         outputs, upstream = [out, lse], [*upstream, inputs.d_lse.to(lse.dtype)]
     gradients = torch.autograd.grad(outputs, list(leaves.values()), upstream)
     return {"out": out.detach(), "lse": lse.detach(), **dict(zip(leaves, gradients))}
+
+
+def _references(inputs: Inputs) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+    """The float64 results, and how far plain attention is from each."""
+    exact, plain = run(reference.attention, inputs, torch.float64), run(reference.attention, inputs)
+    return exact, {name: _distance(plain[name], exact[name]) for name in exact}
 
 
 def _exactness_problems(inputs: Inputs, found: dict[str, Tensor], exact: dict[str, Tensor]) -> list[str]:

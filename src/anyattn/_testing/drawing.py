@@ -185,7 +185,9 @@ class _Drawing:
         return k, v, order.argsort().view(live.shape).masked_fill(~live, -1).to(self.device, torch.int32)
 
     def strided(self, tensor: Tensor, strides: str, offset: int) -> Tensor:
-        tensor, dim = tensor.to(self.device, self.case.dtype), tensor.shape[-1]
+        # From `empty`, so that hostile memory puts guard bands around it.
+        tensor = torch.empty(tensor.shape, dtype=self.case.dtype, device=self.device).copy_(tensor)
+        dim = tensor.shape[-1]
         if strides == "sum":  # the gradient that `.sum()` sends: every stride is 0
             return tensor.new_ones(()).expand(tensor.shape)
         if strides == "heads_first":
