@@ -187,6 +187,11 @@ def test_a_whole_cache_with_nothing_new(device):
         ({"cache_seqlens": 0, "rotary_cos": torch.ones(8, 3), "rotary_sin": torch.ones(8, 3)}, "at most 2"),
         ({"cache_seqlens": 7, "block_table": int32(0, 1).view(2, 1), "cache_batch_idx": int32(0, 1)}, "both"),
         ({}, "cache_seqlens"),
+        ({"cache_seqlens": int32(0, -1)}, "holds -1"),
+        ({"cache_seqlens": int32(0)}, "batch of 2"),
+        ({"cache_seqlens": torch.zeros(2)}, "integer tensor"),
+        ({"cache_seqlens": 3, "rotary_cos": torch.ones(4, 2), "rotary_sin": torch.ones(4, 2)}, "need 5"),
+        ({"cache_seqlens": 0, "softmax_scale": math.nan}, "scale"),
     ],
 )
 def test_a_bad_append_leaves_the_cache_alone(options, message):

@@ -153,7 +153,7 @@ def test_a_causal_bias_stays_structure(variant, device, calls):
     torch.testing.assert_close(sdpa.scaled_dot_product_attention(q, k, v, bias), right)
     with anyattn.patch("sdpa"):
         torch.testing.assert_close(F.scaled_dot_product_attention(q, k, v, attn_mask=bias), right)
-    assert [isinstance(call["mask"], anyattn.masks.Mask) for call in calls] == [True, True]
+    assert [call["causal"] or isinstance(call["mask"], anyattn.masks.Mask) for call in calls] == [True, True]
 
 
 def test_the_patch_reaches_every_caller_and_is_undone(device, calls):

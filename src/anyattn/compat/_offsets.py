@@ -1,4 +1,4 @@
-"""`cu_seqlens` -> `Sequences`, built once although a model hands the same offsets to every layer."""
+"""Offsets or cache lengths -> `Sequences`, built once although a model hands the same ones to every layer."""
 
 from __future__ import annotations
 
@@ -18,13 +18,27 @@ def packed(q_offsets: Tensor, kv_offsets: Tensor, max_q_len: Any, max_kv_len: An
     return _remembered(*keys, _bound(max_q_len), _bound(max_kv_len))
 
 
+def cached(lengths: Tensor | None, pages: Tensor | None) -> Sequences | None:
+    """For a cache that holds `lengths` keys a row."""
+    if lengths is None and pages is None:
+        return None
+    key = None if is_compiling() else _key(lengths)
+    if key is None or (pages is not None and not _read_in_place(pages)):
+        return Sequences.from_padding(kv_used=lengths, pages=pages)
+    return _remembered_cache(key, pages)
+
+
+def _read_in_place(values: object) -> bool:
+    """Whether kernels read the tensor where it lies, so that its identity is enough."""
+    return type(values) is Tensor and values.is_cuda and values.dtype == torch.int32 and values.is_contiguous()
+
+
 def _key(offsets: object) -> object:
     """What identifies the offsets even after they are overwritten in place, or None."""
-    if not isinstance(offsets, Tensor) or offsets.dim() != 1:
+    if type(offsets) is not Tensor or offsets.dim() != 1:
         return None
     if offsets.is_cuda:
-        # Kernels read such a tensor where it lies, so its identity is enough.
-        return offsets if offsets.dtype == torch.int32 and offsets.is_contiguous() else None
+        return offsets if _read_in_place(offsets) else None
     return None if offsets.is_meta else tuple(offsets.tolist())
 
 
@@ -40,3 +54,8 @@ def _remembered(q_offsets: Any, kv_offsets: Any, max_q_len: Any, max_kv_len: Any
     if same and max_q_len == max_kv_len:
         return Sequences.from_offsets(q_offsets, max_q_len=max_q_len)
     return Sequences.from_offsets(q_offsets, kv_offsets, max_q_len=max_q_len, max_kv_len=max_kv_len)
+
+
+@lru_cache(maxsize=8)
+def _remembered_cache(lengths: Any, pages: Tensor | None) -> Sequences:
+    return Sequences.from_padding(kv_used=lengths, pages=pages)

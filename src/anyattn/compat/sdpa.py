@@ -40,37 +40,51 @@ def scaled_dot_product_attention(
     band = _TOP_LEFT if is_causal else None
     if attn_mask is not None and hasattr(attn_mask, "seq_len_kv"):
         band, attn_mask = _causal_bias(attn_mask, is_causal, query, key), None
-    q_shape, k_shape = query.shape, key.shape
-    usual = (
-        len(q_shape) == 4 == len(k_shape)
-        and q_shape[0] == k_shape[0]
-        and (enable_gqa or q_shape[1] == k_shape[1])
-        and k_shape[:3] == value.shape[:3]
-        and q_shape[3] * value.shape[-1] > 0
-        and value.dim() == 4
+    q_shape, k_shape, v_shape = query.shape, key.shape, value.shape
+    rank = len(q_shape)
+    alike = (
+        2 < rank == len(k_shape) == len(v_shape)
+        and q_shape[0] == k_shape[0] == v_shape[0]
+        and q_shape[-1] * v_shape[-1] > 0
     )
     try:
-        if usual:
+        if alike and rank == 4 and k_shape[1] == v_shape[1] and (enable_gqa or q_shape[1] == k_shape[1]):
             return _rank_4(query, key, value, attn_mask, band, dropout_p, scale)
+        if alike and rank == 3 and attn_mask is None:
+            q, k, v = query.unsqueeze(2), key.unsqueeze(2), value.unsqueeze(2)
+            return _attend(q, k, v, None, band, dropout_p, scale).squeeze(2)
         return _any_rank(query, key, value, attn_mask, band, dropout_p, scale, enable_gqa)
     except (TypeError, ValueError) as error:
         shapes = ", ".join(str(tuple(tensor.shape)) for tensor in (query, key, value))
         raise RuntimeError(f"scaled_dot_product_attention on {shapes}: {error}") from error
 
 
-def _rank_4(q: Tensor, k: Tensor, v: Tensor, mask: Any, band: Any, dropout: float, scale: float | None) -> Tensor:
-    bias = None
+def _attend(q: Tensor, k: Tensor, v: Tensor, mask: Any, band: Any, dropout: float, scale: float | None) -> Tensor:
+    """On `[batch, len, heads, dim]`."""
+    bias, causal = None, False
+    if band is _BOTTOM_RIGHT or (band is not None and q.shape[1] == k.shape[1]):
+        band, causal = None, True
     if mask is None:
         mask = band
     elif mask.dtype != torch.bool:
         mask, bias = band, mask
     elif band is not None:
         mask = band & mask
-    out = attention(
-        q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), mask=mask, bias=bias, dropout=dropout, scale=scale
-    ).transpose(1, 2)
+    return attention(q, k, v, causal=causal, mask=mask, bias=bias, dropout=dropout, scale=scale)
+
+
+def _rank_4(q: Tensor, k: Tensor, v: Tensor, mask: Any, band: Any, dropout: float, scale: float | None) -> Tensor:
     # Like torch's, the result is laid out as the query is, and programs rely on that to `view` it.
-    return out.contiguous() if q.is_contiguous() else out
+    heads_first = q.is_contiguous()
+    if heads_first and (mask is None or mask.dim() <= 2) and k.is_contiguous() and v.is_contiguous():
+        (batch, heads, q_len, dim), (_, kv_heads, kv_len, key_dim), (_, _, v_len, v_dim) = q.shape, k.shape, v.shape
+        if heads == kv_heads:
+            # With each head as an item of the batch, neither the result nor the gradients need a copy.
+            items = batch * heads
+            q, k, v = q.view(items, q_len, 1, dim), k.view(items, kv_len, 1, key_dim), v.view(items, v_len, 1, v_dim)
+            return _attend(q, k, v, mask, band, dropout, scale).view(batch, heads, q_len, v_dim)
+    out = _attend(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), mask, band, dropout, scale).transpose(1, 2)
+    return out.contiguous() if heads_first else out
 
 
 def _any_rank(

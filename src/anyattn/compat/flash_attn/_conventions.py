@@ -33,7 +33,8 @@ def window(window_size: Any) -> tuple[int | None, int | None] | None:
     if not isinstance(window_size, (tuple, list)) or len(window_size) != 2:
         raise TypeError(f"window_size is {window_size!r}; it must be a pair (left, right), with -1 for no limit")
     left, right = window_size
-    return None if left is None or left < 0 else left, None if right is None or right < 0 else right
+    left, right = None if left is None or left < 0 else left, None if right is None or right < 0 else right
+    return None if left is None and right is None else (left, right)
 
 
 def cap(softcap: float | None) -> float | None:

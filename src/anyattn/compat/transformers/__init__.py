@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ..._api import attention
 from .._patching import Patcher
-from ._layout import Frame, Layout, lay_out
+from ._layout import Frame, Layout, lay_out, real_keys
 from ._mask import ModelMask, attention_mask, stated_documents
 from ._pattern import Pattern
 
@@ -44,10 +44,11 @@ def attention_forward(
     q, k, v = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
     batch, q_len, _, _ = q.shape
     bias = position_bias
-    if isinstance(attention_mask, ModelMask) and attention_mask.shape == (batch, 1, q_len, k.shape[1]):
-        seqs, mask, keep, flat = attention_mask.layout(options, bias is None)
+    if isinstance(attention_mask, ModelMask) and attention_mask.fits(batch, q_len, k.shape[1]):
+        seqs, window, mask, keep, flat = attention_mask.layout(options, bias is None)
     else:
-        seqs, mask, keep, flat = _without_structure(module, q, k, attention_mask is not None, bias is None, options)
+        layout = _without_structure(module, q, k, attention_mask is not None, bias is None, options)
+        seqs, window, mask, keep, flat = layout
         if attention_mask is not None:
             dense = attention_mask[..., : k.shape[1]]
             if dense.is_floating_point():
@@ -63,6 +64,7 @@ def attention_forward(
         k,
         v,
         seqs=seqs,
+        window=window,
         mask=mask,
         bias=bias,
         scale=scaling,
@@ -71,7 +73,7 @@ def attention_forward(
         dropout=dropout,
         deterministic=options.get("deterministic") or None,
     )
-    return out.unflatten(0, (batch, q_len)) if flat else out, None
+    return out.view(batch, q_len, *out.shape[1:]) if flat else out, None
 
 
 def _without_structure(
@@ -86,8 +88,11 @@ def _without_structure(
             left, right = (None if edge < 0 else edge for edge in edges)
         if getattr(module, "is_causal", True) if causal is None else causal:
             right = 0
+    if (documents := stated_documents(options)) is None:
+        return Layout(None, (left, right))
+    pattern = Pattern(left, right)
     frame = Frame(q.shape[0], q.shape[1], k.shape[1], k.shape[1] - q.shape[1], 0, q.device)
-    return lay_out(Pattern(left, right), None, stated_documents(options), frame, may_flatten and not has_mask)
+    return lay_out(pattern, real_keys(pattern, None, frame), documents, frame, may_flatten and not has_mask)
 
 
 def _patch(patcher: Patcher) -> None:

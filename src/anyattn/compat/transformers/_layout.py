@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ... import masks
-from ..._features.sequences import Sequences
+from ..._features.sequences import Sequences, is_compiling
 from ._pattern import MaskFunction, Pattern
 
 
@@ -33,8 +33,18 @@ class Documents(NamedTuple):
     kv_offsets: Tensor
 
 
+class RealKeys(NamedTuple):
+    """The keys that are neither padding nor a static cache's empty slots."""
+
+    mask: Tensor | None  # bool [batch, kv_len]
+    first: list[int]  # each row's first one; both lists are empty if a row has a hole
+    end: list[int]  # one past its last
+    whole: bool  # they are all the keys, and the last query lies on the last one
+
+
 class Layout(NamedTuple):
     seqs: Sequences | None = None
+    window: tuple[int | None, int | None] | None = None
     mask: Any = None
     keys: Tensor | None = None  # bool [batch, 1, 1, kv_len], where the real keys are not one run
     flat: bool = False  # the batch is to be flattened
@@ -42,33 +52,48 @@ class Layout(NamedTuple):
 
 def documents_from_starts(starts: Tensor) -> Documents:
     """From a bool `[batch, len]`, which is read back to the host."""
-    offsets = torch.nn.functional.pad(starts.flatten().nonzero().flatten().cpu(), (0, 1), value=starts.numel())
+    first = starts.flatten().nonzero().flatten().cpu()
+    if is_compiling():
+        torch._check(first.shape[0] > 0)
+    offsets = torch.nn.functional.pad(first, (0, 1), value=starts.numel())
     return Documents(Sequences.from_offsets(offsets), offsets, offsets)
 
 
+def real_keys(pattern: Pattern, padding: Tensor | None, frame: Frame) -> RealKeys:
+    """From a bool `[batch, kv_len]`, True for the real keys, which is read back to the host."""
+    # A static cache hands over all its slots, but a causal query reaches none past the newest.
+    horizon = frame.q_offset - frame.kv_offset + frame.q_len
+    reach = min(horizon, frame.kv_len) if pattern.right == 0 else frame.kv_len
+    if padding is None or reach == 0:
+        return RealKeys(padding, [0] * frame.batch, [reach] * frame.batch, horizon == frame.kv_len)
+    real = padding[:, :reach].int()
+    first, trailing, count = torch.stack((real.argmax(1), real.flip(1).argmax(1), real.sum(1))).tolist()
+    if any(n not in (0, reach - before - after) for before, after, n in zip(first, trailing, count)):
+        return RealKeys(padding, [], [], False)
+    whole = set(count) == {frame.kv_len} == {horizon}
+    return RealKeys(padding, first, [before + n for before, n in zip(first, count)], whole)
+
+
 def lay_out(
-    pattern: Pattern, padding: Tensor | None, documents: Documents | None, frame: Frame, may_flatten: bool = True
+    pattern: Pattern, real: RealKeys, documents: Documents | None, frame: Frame, may_flatten: bool = True
 ) -> Layout:
-    """`padding` is bool `[batch, kv_len]`, True for the real keys. Chunks start anew in each document."""
+    """Chunks start anew in each document. No tensor is read back to the host."""
     left, right, shift = pattern.left, pattern.right, frame.q_offset - frame.kv_offset
     banded, horizon = left is not None or right is not None, shift + frame.q_len
     intervals = [(start - frame.kv_offset, stop - frame.kv_offset) for start, stop in pattern.intervals]
-    # A static cache hands over all its slots, but a causal query reaches none past the newest.
-    reach = min(horizon, frame.kv_len) if right == 0 else frame.kv_len
-    first, end = _real_keys(padding, reach, frame)
+    padding, first, end, whole = real
 
     if documents is not None:
-        whole = set(first) == {0} and set(end) == {frame.kv_len}
-        if may_flatten and whole and horizon == frame.kv_len and not intervals and not pattern.predicates:
+        if may_flatten and whole and not intervals and not pattern.predicates:
             parts = [masks.chunks(size) for size, _ in pattern.chunks]
-            return Layout(documents.seqs, reduce(and_, parts, masks.band(left, right)), flat=True)
+            return Layout(documents.seqs, (left, right), reduce(and_, parts) if parts else None, flat=True)
         intervals.append(own := _document_intervals(documents, frame))
     for size, origin in pattern.chunks:
         diagonal = torch.arange(shift, horizon, device=frame.device)
         start = diagonal - (diagonal - (origin - frame.kv_offset if documents is None else own[0])) % size
         intervals.append((start, start + size))
 
-    seqs = keys = starts = None
+    seqs = keys = starts = window = None
     diagonal_at_end = set(end) == {horizon}
     if not first or (banded and any(first) and not diagonal_at_end):
         keys = None if padding is None else padding[:, None, None, :]
@@ -84,22 +109,11 @@ def lay_out(
         start, stop = (edge if starts is None else edge - starts[:, None] for edge in interval)
         parts.append(masks.intervals(start, stop))
     if banded and diagonal_at_end:
-        parts.append(masks.band(left, right))
+        window = left, right
     elif banded:
         left, right = None if left is None else left - shift, None if right is None else right + shift
         parts.append(masks.band(left, right, align="top_left"))
-    return Layout(seqs, reduce(and_, parts) if parts else None, keys)
-
-
-def _real_keys(padding: Tensor | None, reach: int, frame: Frame) -> tuple[list[int], list[int]]:
-    """Each row's first real key and the one after its last, below `reach`; empty lists if a row has a hole."""
-    if padding is None or reach == 0:
-        return [0] * frame.batch, [reach] * frame.batch
-    real = padding[:, :reach].int()
-    first, trailing, count = torch.stack((real.argmax(1), real.flip(1).argmax(1), real.sum(1))).tolist()
-    if any(n not in (0, reach - before - after) for before, after, n in zip(first, trailing, count)):
-        return [], []
-    return first, [before + n for before, n in zip(first, count)]
+    return Layout(seqs, window, reduce(and_, parts) if parts else None, keys)
 
 
 def _document_intervals(documents: Documents, frame: Frame) -> tuple[Tensor, Tensor]:

@@ -9,15 +9,23 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map
 
+from ..._features.sequences import is_compiling
 from .._offsets import packed
-from ._layout import Documents, Frame, Layout, documents_from_starts, lay_out
+from ._layout import Documents, Frame, Layout, documents_from_starts, lay_out, real_keys
 from ._pattern import Queries, read
 
 
 def attention_mask(attention_mask: Any = None, **arguments: Any) -> ModelMask:
     """transformers' `AttentionMaskInterface` function. The result is for `attention_forward`."""
     # `generate` makes the masks of a static cache ahead of the model, which then asks again.
-    return attention_mask if isinstance(attention_mask, ModelMask) else ModelMask(attention_mask, arguments)
+    if isinstance(attention_mask, ModelMask):
+        return attention_mask
+    # It reads closures and tensors on the host: one graph break, before the layers, is the cheapest way to do that.
+    return (torch.compiler.disable(_make) if is_compiling() else _make)(attention_mask, arguments)
+
+
+def _make(padding: Tensor | None, arguments: dict[str, Any]) -> ModelMask:
+    return ModelMask(padding, arguments)
 
 
 class ModelMask:
@@ -36,45 +44,58 @@ class ModelMask:
         else:  # transformers 4
             q_len, q_offset, device = len(positions), int(positions[0]), positions.device
         batch, kv_len, kv_offset = arguments["batch_size"], arguments["kv_length"], int(arguments["kv_offset"])
-        self.shape = torch.Size((batch, 1, q_len, kv_len))
         self.dtype, self.device = arguments.get("dtype", torch.float32), torch.device(device)
         self._arguments = {**arguments, "attention_mask": padding, "allow_is_bidirectional_skip": False}
         if isinstance(arguments.get("q_offset"), Tensor):
             self._arguments["q_offset"] = q_offset  # a static cache goes on counting in that tensor
         if padding is not None:
             padding = torch.nn.functional.pad(padding, (-kv_offset, kv_offset + kv_len - padding.shape[1]))
-        self._padding = padding
         self._frame = Frame(batch, q_len, kv_len, q_offset, kv_offset, self.device)
         self._pattern = read(arguments["mask_function"], Queries(q_offset, q_len, self.device))
         starts = self._pattern.documents
         self._documents = None if starts is None else documents_from_starts(starts.expand(batch, -1))
-        self._layout = lay_out(self._pattern, padding, self._documents, self._frame)
+        self._real = real_keys(self._pattern, padding, self._frame)
+        self._layout = lay_out(self._pattern, self._real, self._documents, self._frame)
+        # transformers looks for documents only when there is no cache, and most models make one even in training.
+        # Padding is often numbered 0 too, and a mask with padding speaks for itself.
+        unpadded = q_len == kv_len > 1 and self._real.whole
+        self._may_restart = starts is None and self._pattern.right == 0 and unpadded
         self._memo: dict[str, Any] = {}
+
+    @property
+    def shape(self) -> torch.Size:
+        return torch.Size((self._frame.batch, 1, self._frame.q_len, self._frame.kv_len))
+
+    def fits(self, batch: int, q_len: int, kv_len: int) -> bool:
+        frame = self._frame
+        return frame.batch == batch and frame.q_len == q_len and frame.kv_len == kv_len
 
     def layout(self, options: dict[str, Any], may_flatten: bool) -> Layout:
         """For a layer with these keyword arguments, which may describe documents that the mask function never saw."""
         source = options.get("cu_seq_lens_q")
-        if source is None and self._documents is None and self.shape[2] == self.shape[3] and self._pattern.right == 0:
-            # transformers looks for documents only when there is no cache, and most models make one even in training.
+        if source is None and self._may_restart:
             source = options.get("position_ids")
         if source is None and (may_flatten or not self._layout.flat):
             return self._layout
+        if is_compiling():
+            return self._with_documents(source, options, may_flatten)
         known = self._memo.get("layout")
         if known is None or known[0] is not source or known[1] != may_flatten:
-            documents = stated_documents(options) or self._documents or self._restarts(source)
-            layout = self._layout
-            if documents is not None:
-                layout = lay_out(self._pattern, self._padding, documents, self._frame, may_flatten)
-            known = self._memo["layout"] = source, may_flatten, layout
+            known = self._memo["layout"] = source, may_flatten, self._with_documents(source, options, may_flatten)
         return known[2]
 
+    def _with_documents(self, source: Any, options: dict[str, Any], may_flatten: bool) -> Layout:
+        documents = stated_documents(options) or self._documents or self._restarts(source)
+        if documents is None:
+            return self._layout
+        return lay_out(self._pattern, self._real, documents, self._frame, may_flatten)
+
     def _restarts(self, position_ids: Any) -> Documents | None:
-        batch, _, length, _ = self.shape
+        batch, length = self._frame.batch, self._frame.q_len
         if not isinstance(position_ids, Tensor) or position_ids.shape not in ((1, length), (batch, length)):
             return None
         starts = position_ids == position_ids.amin(1, keepdim=True)
-        # Padding is often numbered 0 too, and a mask with padding speaks for itself.
-        if not starts[:, 1:].any() or (self._padding is not None and not self._padding.all()):
+        if not is_compiling() and not starts[:, 1:].any():
             return None
         starts[:, 0] = True
         return documents_from_starts(starts.expand(batch, -1))
@@ -129,21 +150,5 @@ def _on_dense(name: str) -> Callable[..., Any]:
     return lambda self, *args: getattr(self.dense(), name)(*args)
 
 
-for _name in (
-    "getitem",
-    "add",
-    "radd",
-    "sub",
-    "rsub",
-    "mul",
-    "rmul",
-    "truediv",
-    "neg",
-    "eq",
-    "ne",
-    "lt",
-    "le",
-    "gt",
-    "ge",
-):
+for _name in "getitem add radd sub rsub mul rmul truediv neg eq ne lt le gt ge".split():
     setattr(ModelMask, f"__{_name}__", _on_dense(f"__{_name}__"))
