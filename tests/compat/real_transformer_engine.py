@@ -55,6 +55,7 @@ def te():
     import transformer_engine.pytorch
 
     transformer_engine.common = common
+    transformer_engine.pytorch.cpp_extensions.get_cudnn_version = compiled.get_cudnn_version
     return transformer_engine.pytorch
 
 

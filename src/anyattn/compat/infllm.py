@@ -104,7 +104,7 @@ def _key_scores(stage: _Scored, lse: Tensor) -> Tensor:
     """The sum over queries of `exp(score - lse)`: its log is the LSE of attention with queries and keys swapped."""
     batch, heads, q_len, dim = stage.q.shape
     _, kv_heads, kv_len, _ = stage.k.shape
-    groups, size = batch * kv_heads, heads // kv_heads
+    groups, size = batch * kv_heads, heads // (kv_heads or 1)
     # Each group is a batch row, so that its key head can be expanded instead of repeated.
     keys = stage.k.reshape(groups, kv_len, 1, dim).expand(-1, -1, size, -1)
     queries = stage.q.reshape(groups, size, q_len, dim).transpose(1, 2)

@@ -75,7 +75,10 @@ class CoreAttention(nn.Module):
     ) -> Tensor:
         """`[s, b, heads, dim]` gives `[s, b, heads * dim]`; packed, `[t, heads, dim]` gives `[t, heads * dim]`."""
         name = (attn_mask_type or self.attn_mask_type).name
-        same_lengths = packed_seq_params is None and query.shape[0] == key.shape[0]
+        if packed_seq_params is None:
+            same_lengths = query.shape[0] == key.shape[0]
+        else:
+            same_lengths = packed_seq_params.cu_seqlens_q is packed_seq_params.cu_seqlens_kv is not None
         top_left = name in ("causal", "padding_causal") and not (same_lengths or self._always_masks)
         options = _visibility.band("causal" in name, self.window_size, not top_left)
         if self._always_masks or name == "arbitrary":
@@ -202,12 +205,16 @@ def _attend(
 ) -> Tensor:
     """What our classes and the patched local class share. `options` holds the scale and the masks."""
     config, layout = vars(module.config), "sbhd"
+    context = _context(module, packed) if packed is not None or config["context_parallel_size"] > 1 else None
+    if context is not None and (bias is not None or _visibility.is_dense(options)):
+        name = "attention_mask" if bias is None else "attention_bias"
+        raise NotImplementedError(f"{name} is not supported with context parallelism; pass None")
     if packed is not None:
         layout = packed.qkv_format or layout
         if layout == "thd":
             slots = (packed.cu_seqlens_q_padded, packed.cu_seqlens_kv_padded)
-            maxima = (packed.max_seqlen_q, packed.max_seqlen_kv)
-            options["seqs"] = _visibility.packed(packed.cu_seqlens_q, packed.cu_seqlens_kv, *slots, *maxima)
+            lengths = (packed.cu_seqlens_q, packed.cu_seqlens_kv, *slots, packed.max_seqlen_q, packed.max_seqlen_kv)
+            options["seqs"] = _visibility.packed(*lengths, split=context is not None)
         elif packed.cu_seqlens_q is not None:
             options["seqs"] = _visibility.padded(packed.cu_seqlens_q, packed.cu_seqlens_kv)
     if bias is not None:
@@ -220,7 +227,6 @@ def _attend(
         options["sinks"] = module.softmax_offset.to(q.device)
     if config.get("deterministic_mode") or config.get("batch_invariant_mode"):
         options["deterministic"] = True
-    context = _context(module, packed) if packed is not None or config["context_parallel_size"] > 1 else None
     if config.get("qk_clip") or config.get("log_max_attention_logit"):
         largest = _layouts.max_logit(q, k, v, layout, options, context)
         before = getattr(module, "current_max_attn_logits", None)
@@ -236,7 +242,7 @@ def _attend(
 
 
 def _context(module: Any, packed: Any) -> Context | None:
-    config = module.config
+    config, comm_type = module.config, getattr(module, "cp_comm_type", None)
     group = getattr(packed, "cp_group", None)
     if group is None:
         size = getattr(packed, "local_cp_size", None)
@@ -244,13 +250,13 @@ def _context(module: Any, packed: Any) -> Context | None:
             return None
         if size is not None:
             raise ValueError(f"packed_seq_params has local_cp_size {size} and no cp_group; it needs both")
-        group = getattr(getattr(module, "pg_collection", None), "cp", None)
+        group = getattr(getattr(module, "pg_collection", None), "hcp" if comm_type == "a2a+p2p" else "cp", None)
     if group is None:
-        from megatron.core.parallel_state import get_context_parallel_group
+        from megatron.core.parallel_state import get_context_parallel_group, get_hierarchical_context_parallel_groups
 
-        group = get_context_parallel_group()
-    zigzag = getattr(config, "attention_cp_layout", "zigzag") == "zigzag"
-    return context_of(group, getattr(module, "cp_comm_type", None), zigzag)
+        group = get_hierarchical_context_parallel_groups() if comm_type == "a2a+p2p" else get_context_parallel_group()
+    layout = getattr(config, "attention_cp_layout", "zigzag")
+    return context_of(group, comm_type, layout == "zigzag")
 
 
 def _patch(patcher: Patcher) -> None:

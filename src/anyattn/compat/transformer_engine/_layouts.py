@@ -9,6 +9,7 @@ from torch import Tensor
 
 from ... import attention
 from ._context import Context
+from ._visibility import is_dense
 
 _RANKS = {"sbhd": 4, "bshd": 4, "thd": 3}
 _SHARPNESS = 2.0**14
@@ -24,18 +25,19 @@ def attend(q: Tensor, k: Tensor, v: Tensor, layout: str, options: dict[str, Any]
     run = attention if context is None else context.attention
     if layout != "sbhd":
         return run(q, k, v, **options).flatten(-2)
-    length, batch, heads, _ = q.shape
-    if batch == k.shape[1] == v.shape[1] and heads % (k.shape[2] or 1) == 0 and _same_for_all_rows(options):
+    (length, batch, heads, _), (_, k_batch, kv_heads, _), (_, v_batch, _, value_dim) = q.shape, k.shape, v.shape
+    if batch == 1:
+        out = run(q.transpose(0, 1), k.transpose(0, 1), v.transpose(0, 1), **options)
+        return out.view(length, 1, heads * value_dim)
+    if batch == k_batch == v_batch and heads % (kv_heads or 1) == 0 and _same_for_all_rows(options):
         # As more heads of one batch row, the batch comes back in place, and so do the gradients: nothing is transposed.
-        return run(_folded(q), _folded(k), _folded(v), **options).view(length, batch, heads * v.shape[3])
+        return run(_folded(q), _folded(k), _folded(v), **options).view(length, batch, heads * value_dim)
     out = run(q.transpose(0, 1), k.transpose(0, 1), v.transpose(0, 1), **options)
     return out.flatten(-2).transpose(0, 1).contiguous()
 
 
 def _same_for_all_rows(options: dict[str, Any]) -> bool:
-    mask = options.get("mask")
-    dense = mask is not None and (isinstance(mask, Tensor) or bool(mask._keeps))
-    return not dense and options.keys().isdisjoint(("seqs", "bias", "alibi", "sinks"))
+    return not (is_dense(options) or "seqs" in options or "bias" in options or "alibi" in options or "sinks" in options)
 
 
 def _folded(tensor: Tensor) -> Tensor:
@@ -50,7 +52,7 @@ def max_logit(q: Tensor, k: Tensor, v: Tensor, layout: str, options: dict[str, A
     The LSE of scores times T, over T, exceeds their maximum by at most `log(keys) / T`, and by far less without ties.
     """
     sharp = {name: value for name, value in options.items() if name not in ("sinks", "dropout")}
-    sharp["scale"] = options["scale"] or q.shape[-1] ** -0.5
+    sharp["scale"] = q.shape[-1] ** -0.5 if options["scale"] is None else options["scale"]
     for name in ("scale", "softcap", "bias", "alibi"):
         if (value := sharp.get(name)) is not None:
             sharp[name] = (value.float() if isinstance(value, Tensor) else value) * _SHARPNESS

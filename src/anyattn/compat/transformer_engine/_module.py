@@ -165,12 +165,18 @@ class DotProductAttention(nn.Module):
             elif not padding or isinstance(attention_mask, Tensor):
                 bottom_right = q.shape[layout == "bshd"] == k.shape[layout == "bshd"]
 
+        context = None
+        if self.cp_group is not None:
+            balancing = settings.get("load_balancing_strategy")
+            zigzag = getattr(balancing, "value", balancing) != "no_load_balance"
+            context = context_of(self.cp_group, settings.get("cp_comm_type"), zigzag)
         options = _visibility.band(causal, self.window_size if window_size is None else window_size, bottom_right)
         if layout == "thd":
             if not padding:
                 raise ValueError(f"attn_mask_type is {attn_mask_type!r}; with qkv_format 'thd' it must name padding")
             slots = (cu_seqlens_q_padded, cu_seqlens_kv_padded)
-            options["seqs"] = _visibility.packed(cu_seqlens_q, cu_seqlens_kv, *slots, max_seqlen_q, max_seqlen_kv)
+            maxima = (max_seqlen_q, max_seqlen_kv)
+            options["seqs"] = _visibility.packed(cu_seqlens_q, cu_seqlens_kv, *slots, *maxima, context is not None)
         elif padding and cu_seqlens_q is not None and cu_seqlens_kv is not None:
             options["seqs"] = _visibility.padded(cu_seqlens_q, cu_seqlens_kv)
         elif padding:
@@ -190,11 +196,9 @@ class DotProductAttention(nn.Module):
         if self.deterministic:
             options["deterministic"] = True
 
-        context = None
-        if self.cp_group is not None:
-            balancing = settings.get("load_balancing_strategy")
-            zigzag = getattr(balancing, "value", balancing) != "no_load_balance"
-            context = context_of(self.cp_group, settings.get("cp_comm_type"), zigzag)
+        if context is not None and ("bias" in options or _visibility.is_dense(options)):
+            name = "core_attention_bias" if "bias" in options else "attention_mask"
+            raise Unsupported(f"{name} is not supported with context parallelism; padding can come as cu_seqlens")
         if self.training and self.attention_dropout:
             tracker = self.rng_states_tracker
             with contextlib.nullcontext() if tracker is None else tracker.fork():

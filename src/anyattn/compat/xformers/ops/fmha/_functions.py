@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ..... import attention, merge
-from ....._dispatch import autocast_dtype
+from ....._dispatch import autocast_for
 from ._operators import wants_packed_lse
 from ._translate import translate
 from .attn_bias import AttentionBias
@@ -145,9 +145,8 @@ def merge_attentions(
 def _attend(
     query: Tensor, key: Tensor, value: Tensor, bias: Any, p: float, scale: float | None, return_lse: bool
 ) -> tuple[Tensor, Any]:
-    device_type = "cuda" if query.is_cuda else query.device.type
-    if autocast_dtype(device_type) not in (None, query.dtype) and query.dtype == key.dtype == value.dtype:
-        with torch.autocast(device_type, enabled=False):  # the original computes in the query's dtype
+    if (cast := autocast_for(query)) is not None and cast != query.dtype == key.dtype == value.dtype:
+        with torch.autocast(query.device.type, enabled=False):  # the original computes in the query's dtype
             return _attend(query, key, value, bias, p, scale, return_lse)
     q, k, v, options = translate(query, key, value, bias)
     try:

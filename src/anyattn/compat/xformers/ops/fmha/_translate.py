@@ -16,8 +16,9 @@ _kinds: dict[type, type[AttentionBias]] = {}
 
 def translate(query: Tensor, key: Tensor, value: Tensor, bias: Any) -> tuple[Tensor, Tensor, Tensor, dict[str, Any]]:
     """q, k, v and the options. With `seqs` among them, q has lost its batch dim."""
-    rank = query.dim()
-    if not 3 <= rank <= 5 or key.dim() != rank or value.dim() != rank or query.shape[2:-1] != key.shape[2:-1]:
+    q_shape, k_shape = tuple(query.shape), tuple(key.shape)  # a tuple slices several times faster
+    rank = len(q_shape)
+    if not 3 <= rank <= 5 or len(k_shape) != rank or value.dim() != rank or q_shape[2:-1] != k_shape[2:-1]:
         raise ValueError(
             f"query, key and value have shapes {_shapes(query, key, value)}; all must be [B, M, K], [B, M, H, K] or"
             " [B, M, G, H, K] with the same heads. For grouped heads, expand key and value along H"
@@ -36,12 +37,14 @@ def translate(query: Tensor, key: Tensor, value: Tensor, bias: Any) -> tuple[Ten
     if kind is None and (kind := _kind(type(bias))) is None:
         return q, k, v, {"bias": _tensor_bias(bias, rank)}
     options: dict[str, Any] = {}
+    blocks = issubclass(kind, attn_bias._Blocks)
     if (band := kind._band(bias)) is not None:
-        if band.align == "bottom_right":
+        square = bias.q_seqinfo is bias.k_seqinfo if blocks else q_shape[1] == k_shape[1]
+        if square or band.align == "bottom_right":
             options["window"] = band[:2]
         else:
             options["mask"] = masks.band(band.left, band.right, align=band.align)
-    if issubclass(kind, attn_bias._Blocks):
+    if blocks:
         return _packed(q, k, v, bias, kind, options)
     if kind is attn_bias.LowerTriangularMaskWithTensorBias:
         # Releases in which a bias is a tensor subclass call the field `_subtensor`.

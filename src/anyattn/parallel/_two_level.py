@@ -1,0 +1,75 @@
+"""Two groups: an inner one trades tokens for heads, and an outer one runs the ring.
+
+Rank `a` of the inner group and `p` of the outer one holds the tokens of rank `p * inner size + a`. Together an inner
+group then holds what one rank of the outer group would, and holds it in the same layout, so the two steps nest.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._features.dropout import draw_seed, salted
+from .._features.sequences import Sequences, is_compiling
+from .._normalise import normalise
+from ._all_to_all import _Trade
+from ._api import run_blockwise
+from ._link import Link
+from ._request import _tokens, agreed, request
+from ._tokens import Tokens
+
+
+def attention(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Any:
+    """As `parallel.attention`, with `groups=(inner, outer)` for `group` and `strategy`."""
+    return (torch.compiler.disable(_attention) if is_compiling() else _attention)(q, k, v, **options)
+
+
+def _attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    groups: tuple[Any, ...],
+    layout: str,
+    seqs: Sequences | None = None,
+    sinks: Tensor | None = None,
+    return_lse: bool = False,
+    **options: Any,
+) -> Any:
+    inner, outer = map(Link, groups)
+    packed = seqs is not None and seqs._q.packed
+    q, k, v = (tensor.unsqueeze(0) if packed else tensor for tensor in (q, k, v))
+    call = normalise(q, k, v, sinks=sinks)
+    share, rest = divmod(q.shape[2], inner.ranks)
+    if rest:
+        raise ValueError(f"q has {q.shape[2]} heads; they must divide among the {inner.ranks} ranks that trade them")
+    q_tokens, kv_tokens = (_inside(each, inner) for each in _tokens(call, seqs, layout, inner.ranks * outer.ranks))
+    if (copies := inner.ranks // math.gcd(k.shape[2], inner.ranks)) > 1:
+        k, v = k.repeat_interleave(copies, 2), v.repeat_interleave(copies, 2)
+    traded = (_Trade.apply(t, inner, tokens, True) for t, tokens in ((q, q_tokens), (k, kv_tokens), (v, kv_tokens)))
+    operands = [tensor.squeeze(0) if packed else tensor for tensor in traded]
+
+    own_sinks = None if sinks is None else sinks.narrow(0, inner.rank * share, share)
+    options.update(layout=layout, strategy="ring", seqs=seqs, sinks=own_sinks)
+    made = agreed(outer, functools.partial(request, outer, *operands, **options), return_lse)
+    if made.call.dropout > 0:
+        seed = salted(draw_seed(q.device), outer.rank * inner.ranks + inner.rank)
+        made = made._replace(call=made.call._replace(seed=seed))
+    out, lse = run_blockwise(outer, made, None)
+
+    results = [_Trade.apply(out, inner, q_tokens, False)]
+    if return_lse:
+        results.append(_Trade.apply(lse.mT[..., None], inner, q_tokens, False)[..., 0].mT.contiguous())
+    results = [tensor.squeeze(0) if packed else tensor for tensor in results]
+    return tuple(results) if return_lse else results[0]
+
+
+def _inside(tokens: Tokens, inner: Link) -> Tokens:
+    """How the part of the row that an inner group holds is spread over its ranks."""
+    parts = tokens.ranks // inner.ranks
+    offsets = None if tokens.offsets is None else tuple(edge // parts for edge in tokens.offsets)
+    return Tokens(tokens.layout, inner.ranks, tokens.local, (), offsets)
