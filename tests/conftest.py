@@ -11,6 +11,10 @@ from anyattn._testing import compare
 from anyattn._testing.hostile import hostile_memory
 
 
+def pytest_addoption(parser):
+    parser.addoption("--kinds", default="0:40", metavar="START:STOP", help="of the random cases on a GPU, 50 to a kind")
+
+
 def pytest_configure(config):
     config.addinivalue_line("markers", "plain_memory: leave torch's allocation functions alone")
 

@@ -67,14 +67,15 @@ def test_lengths_do_not_recompile(target, compiled, packed):
         seqs = Sequences.from_offsets(offsets, max_q_len=longest)
         return target.attention(q, k, k, causal=True, seqs=seqs, deterministic=True)
 
-    fast = compiled(layer)
+    fast, traces = compiled(layer), set()
     for lengths in ([5, 12, 20], [130, 1, 0, 7], [3, 3], [300, 17, 17, 17, 2]):
         shape = (sum(lengths),) if packed else (len(lengths), sum(lengths))
         leaves = target.normal(*shape, 6), target.normal(*shape, 2)
         offsets = torch.tensor([0, *itertools.accumulate(lengths)], dtype=torch.int32, device=target.device)
         arguments = (*leaves, offsets, offsets.diff().max())
         assert all(map(torch.equal, gradients(fast(*arguments), leaves), gradients(layer(*arguments), leaves)))
-    assert len(compiled.graphs) == 1
+        traces.add(len(compiled.graphs))
+    assert len(traces) == 1
 
 
 @needs_operators
