@@ -129,6 +129,13 @@ def test_row_of_hugely_negative_bias(target, dtype, low):
     torch.testing.assert_close(out[0, 0], inputs.v[0].mean(0), atol=4 * torch.finfo(dtype).eps, rtol=0)
 
 
+def test_hugely_negative_row_beside_a_sink(target):
+    """The sink keeps the LSE moderate, so only the bias itself shows that the row is unusual."""
+    inputs = draw(target, q_lens=(24,), sinks=True, bias="qk", bias_grad=False)
+    inputs.options["bias"][0] = torch.finfo(torch.bfloat16).min
+    target.check_inputs(inputs)
+
+
 @dtypes
 @pytest.mark.parametrize("length", [1, 40])
 def test_huge_equal_logits(target, dtype, length):

@@ -39,7 +39,9 @@ def forward(group: Group, dtype: torch.dtype) -> tuple[Tensor, Tensor] | None:
     stats = q.new_zeros((2, *q.shape[:3]), dtype=stats_dtype(dtype))
     stats[1] = -torch.inf
     for strip in _strips(group):
-        mask, empty = _additive(strip, dtype)
+        if (additive := _additive(strip, dtype)) is None:
+            return None
+        mask, empty = additive
         part, lse = torch_kernels.forward(q[strip.queries], k[strip.keys], v[strip.keys], mask, False, scale)
         if not _moderate(lse):
             return None
@@ -73,7 +75,9 @@ def backward(group: Group, given: Given, dtype: torch.dtype) -> tuple[Tensor, Te
         return torch_kernels.backward(q, k, v, None, causal, scale, out, lse, d_out)
     dq, dk, dv = torch.zeros_like(q), torch.zeros_like(k, dtype=lse.dtype), torch.zeros_like(v, dtype=lse.dtype)
     for strip in _strips(group):
-        (mask, empty), rows, keys = _additive(strip, dtype), strip.queries, strip.keys
+        if (additive := _additive(strip, dtype)) is None:
+            return None
+        (mask, empty), rows, keys = additive, strip.queries, strip.keys
         strip_lse, strip_d_out = lse[rows], d_out[rows]
         if empty is not None:
             strip_lse = strip_lse.masked_fill(empty, _SILENCING_LSE)
@@ -137,8 +141,11 @@ def _strips(group: Group) -> Iterator[Strip]:
         yield from strips(group, chunk, rows)
 
 
-def _additive(strip: Strip, dtype: torch.dtype) -> tuple[Tensor | None, Tensor | None]:
-    """The strip's mask at rank 4, and the rows that see no key. Those are left open, or they would come back as NaN."""
+def _additive(strip: Strip, dtype: torch.dtype) -> tuple[Tensor | None, Tensor | None] | None:
+    """The strip's mask at rank 4, and the rows that see no key. Those are left open, or they would come back as NaN.
+
+    None if a row's largest term is NaN or huge: the kernel may turn that row into zeros with a harmless LSE.
+    """
     dtype = stats_dtype(dtype) if strip.group.q.is_cpu else dtype
     terms, hidden = list(strip.terms(dtype)), list(strip.hidden())
     if not terms and not hidden:
@@ -155,8 +162,8 @@ def _additive(strip: Strip, dtype: torch.dtype) -> tuple[Tensor | None, Tensor |
         mask[..., columns].masked_fill_(part, -torch.inf)
     top = mask.amax(-1)
     empty = top == -torch.inf
-    if top.isnan().any():  # make the LSE immoderate, in case the kernel hides the NaN
-        return mask.fill_(2 * _LARGEST_LSE), None
+    if terms and not _moderate(top.masked_fill(empty, 0)):
+        return None
     if not empty.any():
         return mask, None
     return mask.masked_fill_(empty[..., None], 0), empty

@@ -17,6 +17,7 @@ from .strips import Chunk, Strip, chunks, reach, strips
 _BYTES_A_SCORE = 40  # in the worst case: float64 scores, weights and gradients beside a dropout hash
 _CPU_SCORES_A_THREAD = 1 << 19  # 2 MiB of float32, which stays in the cache between operations
 _FLOAT16_ROOM = 60000.0
+_BETA = int(torch.__version__ < "2.1")  # at 0, torch 2.0's baddbmm multiplies unwritten memory by it
 
 
 def forward(group: Group, operands: torch.dtype) -> tuple[Tensor, Tensor]:
@@ -109,7 +110,7 @@ def _folded(tensor: Tensor, k: Tensor) -> Tensor:
 def _product(left: Tensor, right: Tensor, factor: float) -> Tensor:
     if factor == 0:  # baddbmm would leave its result unwritten
         return torch.bmm(left, right).zero_()
-    return torch.bmm(left, right) if factor == 1 else left.new_zeros(()).baddbmm(left, right, beta=0, alpha=factor)
+    return torch.bmm(left, right) if factor == 1 else left.new_zeros(()).baddbmm(left, right, beta=_BETA, alpha=factor)
 
 
 def _softmax(strip: Strip, q: Tensor, k: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
