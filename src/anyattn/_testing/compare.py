@@ -87,43 +87,46 @@ def _exactness_problems(inputs: Inputs, found: dict[str, Tensor], exact: dict[st
     if (found["out"].dtype, found["lse"].dtype) != (dtype, torch.promote_types(dtype, torch.float32)):
         problems.append(f"out is {found['out'].dtype} and lse {found['lse'].dtype}")
     problems += [f"{name} is not contiguous" for name in ("out", "dq", "dk", "dv") if not found[name].is_contiguous()]
-    zeros = {"out": empty, "dq": empty, "dk": inputs.k.isnan(), "dv": inputs.v.isnan()}
-    return problems + [f"{name} is not 0 in unused rows" for name, at in zeros.items() if (found[name][at] != 0).any()]
+    zeros = {"out": empty[..., None], "dq": empty[..., None], "dk": inputs.k.isnan(), "dv": inputs.v.isnan()}
+    written = torch.stack([((found[name] != 0) & unused).any() for name, unused in zeros.items()]).tolist()
+    return problems + [f"{name} is not 0 in unused rows" for name, wrong in zip(zeros, written) if wrong]
 
 
 def _judge(
     inputs: Inputs, found: dict[str, Tensor], exact: dict[str, Tensor], yardsticks: dict[str, Tensor]
 ) -> dict[str, Error]:
     dtype, verdict = inputs.q.dtype, {}
-    for name, right in exact.items():
-        size, ours = _norms(right.nan_to_num(0, 0, 0)), _distance(found[name], right)
+    # Few reads from the device: each waits its turn on a card that other processes share.
+    typical = torch.stack([_typical(tensor) for tensor in (*inputs[:3], inputs.d_out)]).tolist()
+    norms = [(_norms(x.nan_to_num(0, 0, 0)), _distance(found[name], x), yardsticks[name]) for name, x in exact.items()]
+    for name, (size, ours, plain) in zip(exact, torch.stack([torch.stack(three) for three in norms]).cpu()):
         # Where the terms of a gradient cancel, as with a single key, one rounding means one rounding of a term.
-        terms = _term_size(name, inputs, right)
+        terms = _term_size(name, inputs, typical, exact[name].numel())
         if size[0] < 1e-3 * terms[0]:
             size = terms
-        allowed = 2 * yardsticks[name] + torch.finfo(dtype).eps / 2 * size
+        allowed = 2 * plain + torch.finfo(dtype).eps / 2 * size
         allowed = torch.maximum(allowed, _RELATIVE.get(dtype, 0) * size) * torch.tensor([1, 2])
         unit = float(size[0]) or 1.0
-        verdict[name] = Error(float(ours[0]) / unit, float(yardsticks[name][0]) / unit, bool((ours <= allowed).all()))
+        verdict[name] = Error(float(ours[0]) / unit, float(plain[0]) / unit, bool((ours <= allowed).all()))
     return verdict
 
 
-def _term_size(name: str, inputs: Inputs, right: Tensor) -> Tensor:
+def _term_size(name: str, inputs: Inputs, typical: list[float], elements: int) -> Tensor:
     """The norms that a gradient through the softmax would have if one term of each element were left standing."""
     if name not in ("dq", "dk", "d_bias"):
         return torch.zeros(2, dtype=torch.float64)
-    term = _typical(inputs.d_out) * _typical(inputs.v) * inputs.v.shape[-1] ** 0.5
+    q, k, v, d_out = typical
+    term = d_out * v * inputs.v.shape[-1] ** 0.5
     if name == "d_bias":
-        term *= max(1, inputs.q[..., 0].numel() / max(1, right.numel())) ** 0.5
+        term *= max(1, inputs.q[..., 0].numel() / max(1, elements)) ** 0.5
     else:
         scale = inputs.options.get("scale")
-        term *= abs(inputs.q.shape[-1] ** -0.5 if scale is None else scale)
-        term *= _typical(inputs.k if name == "dq" else inputs.q)
-    return torch.tensor([term * right.numel() ** 0.5, 4 * term], dtype=torch.float64)
+        term *= abs(inputs.q.shape[-1] ** -0.5 if scale is None else scale) * (k if name == "dq" else q)
+    return torch.tensor([term * elements**0.5, 4 * term], dtype=torch.float64)
 
 
-def _typical(tensor: Tensor) -> float:
-    return float(tensor.detach().double().square().nanmean().nan_to_num().sqrt())
+def _typical(tensor: Tensor) -> Tensor:
+    return tensor.detach().double().square().nanmean().nan_to_num().sqrt()
 
 
 def _is_few(tensor: Tensor) -> bool:
@@ -139,4 +142,4 @@ def _distance(found: Tensor, right: Tensor) -> Tensor:
 def _norms(tensor: Tensor) -> Tensor:
     """The L2 norm and the largest magnitude."""
     flat = torch.cat((tensor.flatten(), tensor.new_zeros(1))).abs()
-    return torch.stack((flat.norm(), flat.max())).cpu()
+    return torch.stack((flat.norm(), flat.max()))

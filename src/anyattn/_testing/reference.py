@@ -55,9 +55,8 @@ def attention(
     count = len(seqs._q.starts) - 1 if packed and seqs._q.starts is not None else batch
     head = torch.arange(heads, device=device)[:, None, None]
 
-    for n in range(count):
+    for n, own_rows, own_columns in zip(range(count), _spans(seqs._q, count, rows), _spans(seqs._kv, count, columns)):
         b, kv_b = 0 if packed else n, 0 if seqs._kv.packed else n
-        own_rows, own_columns = _span(seqs._q, n, rows), _span(seqs._kv, n, columns)
         row, column = (
             torch.arange(rows, device=device)[own_rows, None],
             torch.arange(columns, device=device)[own_columns],
@@ -109,8 +108,8 @@ def attention(
     return (out, lse) if return_lse else out
 
 
-def _span(side: Side, n: int, size: int) -> slice:
-    start = 0 if side.starts is None else int(side.starts[n])
+def _spans(side: Side, count: int, size: int) -> list[slice]:
+    starts = [0] * count if side.starts is None else side.starts.tolist()
     if side.used is not None:
-        return slice(start, start + int(side.used[n]))
-    return slice(start, int(side.starts[n + 1]) if side.packed and side.starts is not None else size)
+        return [slice(start, start + used) for start, used in zip(starts, side.used.tolist())]
+    return list(map(slice, starts, starts[1:] if side.packed else [size] * count))
