@@ -19,8 +19,8 @@ from ..records import Inputs, Lists, Operand, Output, PerToken, Scene, Slab, Sto
 from ..slabs import cut
 from ..tile.memory import carried, load, load_values, store
 from ..tile.products import add_weighted, power_below, scaled, zeros
-from ..tile.ranges import tile_at
-from ..tile.sequence import Extent, find_tile, first_slot, locate
+from ..tile.ranges import Walk, tile_at
+from ..tile.sequence import Extent, Sequence, find_tile, first_slot, locate
 from ..tile.slab import key_piece, piece_walk, poison, query_piece, read_stored, stored_at
 from ..tile.softmax import recentred
 from . import slab_scores
@@ -48,6 +48,28 @@ class Keys(NamedTuple):
     slot_first: int
     slots: int
     heads: int
+
+
+@triton.jit
+def _row_sums(
+    stored: Store,
+    slab: Slab,
+    seq: Sequence,
+    walk: Walk,
+    lists: Lists,
+    head: tl.tensor,
+    slot: tl.tensor,
+    tile: tl.tensor,
+    block: tl.constexpr,
+) -> tl.tensor:
+    """Of a query tile's dS in this slab."""
+    sums = tl.zeros((8, block), tl.float32)
+    for first in range(0, walk.tiles, 8):
+        n = first + tl.arange(0, 8)
+        kv_tile = tile_at(walk, lists, tl.minimum(n, walk.tiles - 1))[0]
+        at = stored.sums + stored_at(slab, seq, head, slot, tile, kv_tile, block).to(tl.int64) * block
+        sums += tl.load(at[:, None] + tl.arange(0, block)[None, :], mask=(n < walk.tiles)[:, None], other=0.0)
+    return tl.sum(sums, 0)
 
 
 @triton.jit
@@ -91,13 +113,7 @@ def _query_product(
             keys = load(k, k_tma, seq.kv, head // scene.group, first, spec.step, feature, spec.k_dims, spec)
             total = add_weighted(total, weights, keys, spec.k_dims, spec)
         if centres is not None:
-            sums = tl.zeros((8, block), tl.float32)
-            for first in range(0, walk.tiles, 8):
-                n = first + tl.arange(0, 8)
-                kv_tile = tile_at(walk, lists, tl.minimum(n, walk.tiles - 1))[0]
-                at = stored.sums + stored_at(slab, seq, head, slot, tile, kv_tile, block).to(tl.int64) * block
-                sums += tl.load(at[:, None] + rows[None, :], mask=(n < walk.tiles)[:, None], other=0.0)
-            excess = tl.sum(sums, 0)
+            excess = _row_sums(stored, slab, seq, walk, lists, head, slot, tile, block)
             if piece.closes:
                 excess -= load_values(terms, None, 3, seq.q, head, tile * block, block)
             if stored.bound is not None:
