@@ -43,6 +43,30 @@ def test_a_script_keeps_its_arguments_input_status_and_site_and_its_workers_are_
     assert json.loads(result.stdout) == [words, "anyattn", 0, str(tmp_path / "sitecustomize.py"), "typed"]
 
 
+@pytest.mark.parametrize(
+    "first",
+    [
+        "import torch.nn",
+        "import anyattn.masks",
+        "assert importlib.util.find_spec('torch').origin and 'torch' not in sys.modules; import xformers.ops",
+        "assert importlib.metadata.version('flash-attn').startswith('2.')",
+    ],
+)
+def test_torch_loads_only_when_the_program_reaches_for_it_or_for_a_patched_package(tmp_path, monkeypatch, first):
+    (tmp_path / "train.py").write_text(
+        "import importlib.metadata, importlib.util, sys\n"
+        "assert 'torch' not in sys.modules\n"
+        f"{first}\n"
+        "print(*sys.modules['anyattn.compat._patching']._active)"
+    )
+    started = []
+    monkeypatch.setattr(os, "execve", lambda path, command, environment: started.append((command, environment)))
+    monkeypatch.setenv("PYTHONPATH", str(Path(anyattn.__file__).parents[1]))
+    main(["run", str(tmp_path / "train.py")])
+    result = subprocess.run(started[0][0], env=started[0][1], capture_output=True, text=True, timeout=300)
+    assert (tuple(result.stdout.split()), result.stderr) == (run.NAMES, "")
+
+
 def test_a_module_under_torchrun(tmp_path):
     (tmp_path / "train.py").write_text(
         "import os, sys, flash_attn\n"

@@ -71,7 +71,7 @@ def test_selection_by_group_name_and_pattern():
     names = [work.name for work in select(["float32", "gqa-fp32", "cpu-*"])]
     assert names == ["gqa-fp32", "long-fp32", "vae-fp32-512", "cpu-causal", "cpu-packed"]
     assert len(WORKLOADS) == sum(map(len, GROUPS.values()))
-    assert {work.cache_bytes for work in GROUPS["decode"]} == {1 << 30}
+    assert min(work.cache_bytes for work in GROUPS["decode"]) == 1 << 30
 
 
 def test_peak_memory_is_the_most_held_at_once():

@@ -1,6 +1,6 @@
 """`anyattn run`: run a program, unedited, with its attention calls served by anyattn.
 
-The Python processes that it starts are patched too. torch is imported before the program's first line.
+The Python processes that it starts are patched too.
 """
 
 from __future__ import annotations
@@ -13,6 +13,7 @@ import sys
 from argparse import ArgumentTypeError
 from pathlib import Path
 
+from ..compat._importing import Finder
 from ..compat._patching import NAMES, patch
 
 _STARTUP = Path(__file__).with_name("startup")  # holds the sitecustomize that reads the variable below
@@ -36,18 +37,25 @@ def split(words: list[str]) -> tuple[list[str], list[str]]:
 
 def main(arguments: argparse.Namespace) -> int:
     command = _command(arguments.program)
-    try:
-        patch(*arguments.patch.split(",")).undo()  # Python would only warn of an error in sitecustomize
-    except ValueError as error:
-        raise ArgumentTypeError(str(error)) from None
+    request = f"{arguments.patch}:{','.join(_packages(arguments.patch.split(',')))}"
     search_path = os.pathsep.join(filter(None, (str(_STARTUP), os.environ.get("PYTHONPATH"))))
-    environment = {**os.environ, "PYTHONPATH": search_path, _PATCHES: arguments.patch}
+    environment = {**os.environ, "PYTHONPATH": search_path, _PATCHES: request}
     if os.name == "nt":  # its exec returns to the shell at once
         return subprocess.call(command, env=environment)
     try:
         os.execve(command[0], command, environment)
     except OSError as error:
         raise ArgumentTypeError(f"{command[0]} cannot be run: {error.strerror}") from None
+
+
+def _packages(names: list[str]) -> set[str]:
+    """The top-level packages that these patches supply or edit."""
+    try:
+        with patch(*names):
+            finders = [finder for finder in sys.meta_path if isinstance(finder, Finder)]
+            return {module.partition(".")[0] for finder in finders for module in (*finder.supplied, *finder.watched)}
+    except ValueError as error:
+        raise ArgumentTypeError(str(error)) from None
 
 
 def _command(program: list[str]) -> list[str]:
