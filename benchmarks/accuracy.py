@@ -7,6 +7,7 @@ is the relative L2 error and, after it, the most that the accuracy rule allows.
 from __future__ import annotations
 
 import argparse
+import sys
 
 from anyattn._cli import shape, tables, versions
 from anyattn._device import describe
@@ -34,6 +35,7 @@ def main(argv: list[str] | None = None) -> int:
             errors = sampled.Referee(variant, device).judge(answer["samples"])
             cells = ["{:.1e} / {:.1e}".format(*errors[name]) if name in errors else "-" for name in TENSORS]
             lines.append([work.name, data, "+".join(answer["backends"]), *cells, sampled.verdict(errors)])
+            print(*lines[-1], sep="  ", file=sys.stderr)
     print(tables.aligned(lines))
     return int(any(line[-1] != "ok" for line in lines[1:]))
 

@@ -7,6 +7,7 @@ gradients, should stay under the scratch cap plus a few bytes for each token of 
 from __future__ import annotations
 
 import argparse
+import sys
 
 from anyattn._backends import scratch
 from anyattn._cli import shape, tables, versions
@@ -59,6 +60,7 @@ def main(argv: list[str] | None = None) -> int:
             sizes = map(str, (len(work.lengths), sum(work.lengths), work.heads))
             figures = (seconds * 1e3, 3.5e-12 * forward_flop(work) / seconds, memory["peak_mib"], memory["extra_mib"])
             lines.append([work.name, *sizes, "+".join(answer["backends"]), *map(tables.number, figures)])
+            print(*lines[-1], sep="  ", file=sys.stderr)
     print(tables.aligned(lines))
     return 0
 

@@ -12,7 +12,7 @@ def test_an_error_or_a_hang_costs_one_request():
             worker.ask("no_such_method")
         assert worker.ask("is_set") is False
         process, worker._timeout = worker._process, 0.1
-        with pytest.raises(Failure, match=r"no answer in 0\.1 s"):
+        with pytest.raises(Failure, match=r"the timeout of 0\.1 s"):
             worker.ask("wait")
         assert not process.is_alive()
     finally:

@@ -23,6 +23,7 @@ from .probes import Finding, Probes
 
 _MODULES = {"triton": "triton", "cuda-bindings": "cuda", "xformers": "xformers", "flash-attn": "flash_attn"}
 _OTHER_LIBRARIES = ("xformers", "flash-attn")  # each gets a process, which it may ruin
+_SUBJECTS = ("driver", "cuda-bindings", "triton", "compiler", "cache", "settings", *_OTHER_LIBRARIES)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -39,18 +40,19 @@ def main(arguments: argparse.Namespace) -> int:
         warnings.simplefilter("ignore")  # the driver's check reports what torch says here
         device = shape.present_device(arguments.device)
     base = shape.default(gpu=device.type == "cuda")
-    small = [base._replace(name="self-check", lengths=(200, 57, 1), heads=4, kv_heads=2, dim=dim) for dim in (64, 512)]
-    works = small[:1]
+    small = base._replace(name="self-check", lengths=(200, 57, 1), heads=4, kv_heads=2, dim=64)
+    works = [small]
     if arguments.config or shape.given(arguments):
         layers = model_config.layers(arguments.config, base) if arguments.config else [base]
         works = [shape.apply(arguments, work) for work in layers]
     say: Callable[[str], None] = (lambda text: None) if arguments.json else partial(print, flush=True)
     report: dict[str, Any] = {"versions": versions.versions(), "device": str(device), "checks": {}, "cases": []}
     say(f"{versions.line(report['versions'])}\n")
+    slow_to_compile = ["triton backend"] if device.type == "cuda" else []
     with ThreadPoolExecutor() as threads, contextlib.ExitStack() as scope:
         workers = {
             name: scope.enter_context(contextlib.closing(Worker(partial(Probes.quiet, device), arguments.timeout)))
-            for name in ("ours", *_OTHER_LIBRARIES)
+            for name in ("ours", *_OTHER_LIBRARIES, *slow_to_compile)
         }
         for subject, finding in _findings(workers, small, threads):
             report["checks"][subject] = finding._asdict()
@@ -66,19 +68,21 @@ def main(arguments: argparse.Namespace) -> int:
 
 
 def _findings(
-    workers: dict[str, Worker], small: list[Workload], threads: ThreadPoolExecutor
+    workers: dict[str, Worker], small: Workload, threads: ThreadPoolExecutor
 ) -> Iterator[tuple[str, Finding]]:
-    others = {subject: threads.submit(_examine, workers[subject], subject) for subject in _OTHER_LIBRARIES}
-    for subject in ("driver", "cuda-bindings", "triton", "compiler", "cache", "settings"):
-        yield subject, _examine(workers["ours"], subject)
-    for subject, future in others.items():
-        yield subject, future.result()
-    for name in BACKENDS:
-        try:
-            finding = workers["ours"].ask("backend", name, small)
-        except Failure as failure:
-            finding = Finding("problem", str(failure), probes.REPORT_IT)
-        yield f"{name} backend", finding
+    """A subject that has a worker of its own is examined meanwhile."""
+    checks = {subject: partial(_examine, subject=subject) for subject in _SUBJECTS}
+    checks.update({f"{name} backend": partial(_backend, name=name, work=small) for name in BACKENDS})
+    apart = {subject: threads.submit(checks[subject], workers[subject]) for subject in checks if subject in workers}
+    for subject, check in checks.items():
+        yield subject, apart[subject].result() if subject in apart else check(workers["ours"])
+
+
+def _backend(worker: Worker, name: str, work: Workload) -> Finding:
+    try:
+        return worker.ask("backend", name, work)
+    except Failure as failure:
+        return Finding("problem", str(failure), probes.REPORT_IT)
 
 
 def _examine(worker: Worker, subject: str) -> Finding:

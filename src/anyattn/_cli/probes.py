@@ -68,17 +68,15 @@ class Probes:
     def examine(self, subject: str) -> Finding:
         return getattr(self, "_" + subject.replace("-", "_"))()
 
-    def backend(self, name: str, works: list[Workload]) -> Finding:
-        """Runs the first of the workloads that the backend takes."""
-        for work in works:
-            problem = Pattern(work, self._device).plan()._problem
-            refusals = dict.fromkeys(found for stage in Stage for found in BACKENDS[name].refusals(problem, stage))
-            if not refusals:
-                case = self.case(work, name)
-                worst = max(error["found"] for error in case["errors"].values())
-                if case["status"] == "ok":
-                    return Finding("ok", f"forward and backward are {worst:.0e} from float64")
-                return Finding("problem", f"is {worst:.0e} from float64 on {work}", REPORT_IT)
+    def backend(self, name: str, work: Workload) -> Finding:
+        problem = Pattern(work, self._device).plan()._problem
+        refusals = dict.fromkeys(found for stage in Stage for found in BACKENDS[name].refusals(problem, stage))
+        if not refusals:
+            case = self.case(work, name)
+            worst = max(error["found"] for error in case["errors"].values())
+            if case["status"] == "ok":
+                return Finding("ok", f"forward and backward are {worst:.0e} from float64")
+            return Finding("problem", f"is {worst:.0e} from float64 on {work}", REPORT_IT)
         reasons, remedies = "; ".join(refusal.reason for refusal in refusals), [refusal.remedy for refusal in refusals]
         return (
             Finding("problem", reasons, "; ".join(map(str, remedies))) if all(remedies) else Finding("unused", reasons)

@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 
 from .operands import Pattern, draw
+from .timing import start_autograd
 from .workloads import Workload
 
 Samples = dict[str, Tensor]  # float64, on the CPU
@@ -36,6 +37,7 @@ class Referee:
     """Holds what float64 gives for a workload, and how far from it an answer may be."""
 
     def __init__(self, work: Workload, device: torch.device) -> None:
+        start_autograd(device)
         inputs, d_out = draw(work, device)
         if device.type not in _SLAB_SCORES:  # others may lack float64
             inputs, d_out = [tensor.cpu() for tensor in inputs], d_out.cpu()

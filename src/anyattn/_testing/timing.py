@@ -29,6 +29,13 @@ def synchronize(device: torch.device) -> None:
         getattr(torch, device.type).synchronize()
 
 
+def start_autograd(device: torch.device) -> None:
+    """torch imports much on its first backward pass, and gives that thread a CUDA context only at its first launch."""
+    leaf = torch.ones(1, device=device, requires_grad=True)
+    with torch.enable_grad():
+        torch.autograd.grad(2 * leaf, leaf, torch.ones_like(leaf))
+
+
 def wall_time(call: Callable[[], object], device: torch.device) -> float:
     """Seconds for one call, until the device has finished."""
     synchronize(device)
@@ -60,6 +67,7 @@ def device_time(call: Callable[[], object], device: torch.device, budget: float)
 def host_time(call: Callable[[], object], device: torch.device, budget: float) -> Timing:
     """The time until a warm call returns, in bursts too short to fill the launch queue."""
     burst, times = 50, list[float]()
+    call()
     while len(times) < _LEAST_RUNS or sum(times) * burst < budget:
         synchronize(device)
         start = time.perf_counter()

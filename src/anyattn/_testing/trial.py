@@ -25,8 +25,7 @@ class Trial:
     def answer(self) -> dict[str, Any]:
         """Runs once, which compiles. Gives the time that took, the samples to judge and, for anyattn, the plan."""
         inputs, d_out = draw(self._work, self._device)
-        # torch imports and starts much on its first backward pass, whatever the library.
-        torch.autograd.grad(2 * (leaf := d_out.new_ones(1).requires_grad_()), leaf, torch.ones_like(leaf))
+        timing.start_autograd(self._device)
         timing.synchronize(self._device)
         start = time.perf_counter()
         results = self._step(inputs, d_out)

@@ -37,7 +37,7 @@ class Worker:
             self._pipe.send((method, arguments))
             if not self._pipe.poll(self._timeout):
                 self.close()
-                raise Failure(f"no answer in {self._timeout:g} s")
+                raise Failure(f"no answer within the timeout of {self._timeout:g} s")
             result, error = pickle.loads(self._pipe.recv_bytes())
         except (EOFError, OSError):
             process.join(5)
