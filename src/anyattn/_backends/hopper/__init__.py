@@ -45,4 +45,5 @@ def backward(call: Call, result: Result, upstream: Upstream, config: Config) -> 
     factor = operands.q_factor(call.scale)
     if factor != 1:
         dq *= factor
-    return Gradients(*map(operands.trimmed, (dq, dk, dv), call[:3]), None, delta)
+    dq, dk, dv = map(operands.trimmed, (dq, dk, dv), call[:3])
+    return Gradients(dq, dk, dv, None, delta)

@@ -13,6 +13,7 @@ from ..._problem import Call
 from .driver import tensor_map
 
 _LAYOUT, _SCORES, _SCHEDULE = Struct("2Q2i2Q2i8i"), Struct("4f"), Struct("Q4i")
+_STEPS, _ROWS = Struct("3q40x"), 1 << 30
 _CACHED_BYTES = 24 << 20  # of the 50 MB L2 cache, whose two halves each keep a copy of what both read
 _RESCALE_SLACK_LOG2 = 8
 
@@ -24,20 +25,15 @@ def address(tensor: Tensor | None) -> int:
 
 
 def source(tensor: Tensor, box_rows: int) -> bytes:
-    return _source(tensor.data_ptr(), tensor.shape, tensor.stride(), box_rows)
+    return _source(tensor.data_ptr(), tensor.shape[3], tensor.stride(), box_rows)
 
 
 @lru_cache(maxsize=4096)
-def _source(start: int, shape: tuple[int, ...], strides: tuple[int, ...], box_rows: int) -> bytes:
-    batch, tokens, heads, dim = shape
-    batch_step, token_step, head_step = (2 * stride if size > 1 else 16 for size, stride in zip(shape, strides[:3]))
-    encoded = tensor_map(
-        start - tokens * token_step,
-        (dim, tokens, tokens + 1, heads, batch),
-        (token_step, token_step, head_step, batch_step),
-        (64, box_rows, 1, 1, 1),
-    )
-    return encoded + tokens.to_bytes(64, "little")
+def _source(start: int, dim: int, strides: tuple[int, ...], box_rows: int) -> bytes:
+    batch_step, token_step, head_step = (stride // 8 for stride in strides[:3])
+    token_step = token_step or 1  # only a single token has no stride
+    encoded = tensor_map(start, (dim, _ROWS, _ROWS, _ROWS), (16 * token_step, 16, 16 * _ROWS), (64, box_rows, 1, 1))
+    return encoded + _STEPS.pack(batch_step, token_step, head_step)
 
 
 def layout(call: Call) -> bytes:

@@ -2,12 +2,12 @@
 #pragma once
 #include "ptx.cuh"
 
-// With WATCHDOG, a wait that would hang the card traps instead.
+// With WATCHDOG, a wait that would hang the card faults instead. A trap would cost every warp its extra registers.
 template <class Condition>
 DEVICE void spin_until(Condition holds) {
 #if WATCHDOG
   for (const long long start = clock64(); !holds();)
-    if (clock64() - start > 4000000000) __trap();
+    if (clock64() - start > 4000000000) *(volatile int*)nullptr = 0;
 #else
   while (!holds()) {}
 #endif

@@ -8,23 +8,26 @@ struct Tokens {
   int start, length, head, batch;
 };
 
-// q, k, v or dO as the copy engine sees it: (column, row, end, head, batch), where a step in `row` and a step in
-// `end` are both one token. Rows are counted so that a sequence ends where the dimension does. The engine then reads
-// zeros past the sequence and past the head dim, whatever lies there.
+// q, k, v or dO as the copy engine sees it: columns, ROWS rows, and two dimensions that spell any 64-bit offset. A copy
+// picks the offset at which its sequence ends where the rows do. The engine then reads zeros past the sequence and past
+// the head dim, whatever lies there.
 struct alignas(64) Source {
+  static constexpr int ROWS = 1 << 30;
   char map[128];
-  int tokens;
+  Offset batch_step, token_step, head_step;  // in 16 bytes
 
   // Copies 64 columns of as many rows as the map was made for: to this block, or to both of a cluster.
   template <bool BOTH = false>
   DEVICE void copy(void* to, Barrier& barrier, const Tokens& from, int row, int column) const {
-#define COPY_BOX(SUFFIX, MASK)                                                                              \
-  asm volatile("cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes" SUFFIX         \
-               " [%0], [%1, {%3, %4, %5, %6, %7}], [%2]" MASK ";"                                           \
-               ::"r"(shared_address(to)), "l"(map), "r"(barrier.address()), "r"(column),                    \
-               "r"(tokens - from.length + row), "r"(from.start + from.length), "r"(from.head), "r"(from.batch), \
-               "h"((unsigned short)3) : "memory")
-    if constexpr (BOTH) COPY_BOX(".multicast::cluster", ", %8");
+    const Offset offset = from.batch * batch_step + (from.start + from.length - ROWS) * token_step + from.head * head_step;
+    // A box wholly past the end can fault. What it gets instead is never used.
+    row = ROWS - max(1, from.length - row);
+#define COPY_BOX(SUFFIX, MASK)                                                                                 \
+  asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes" SUFFIX            \
+               " [%0], [%1, {%3, %4, %5, %6}], [%2]" MASK ";"                                                  \
+               ::"r"(shared_address(to)), "l"(map), "r"(barrier.address()), "r"(column), "r"(row),             \
+               "r"(int(offset) & ROWS - 1), "r"(int(offset >> 30) & ROWS - 1), "h"((unsigned short)3) : "memory")
+    if constexpr (BOTH) COPY_BOX(".multicast::cluster", ", %7");
     else COPY_BOX("", "");
   }
 
