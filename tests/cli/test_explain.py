@@ -27,6 +27,13 @@ CONFIGS = [
         {"num_attention_heads": 16, "qk_nope_head_dim": 128, "qk_rope_head_dim": 64, "v_head_dim": 128},
         ["16/16 heads x 192/128, bfloat16, causal"],
     ),
+    ({"model_type": "bloom", "n_head": 16, "hidden_size": 1024}, ["16/16 heads x 64, bfloat16, causal, alibi"]),
+    (
+        {"n_heads": 8, "d_model": 512, "attn_config": {"kv_n_heads": 2, "alibi": True}},
+        ["8/2 heads x 64, bfloat16, causal, alibi"],
+    ),
+    ({"decoder_attention_heads": 6, "d_model": 384}, ["6/6 heads x 64, bfloat16, causal"]),
+    ({"n_head": 71, "num_kv_heads": 71, "multi_query": True, "head_dim": 64}, ["71/1 heads x 64, bfloat16, causal"]),
     (
         {"model_type": "gemma2", "n_heads": 8, "head_dim": 256, "sliding_window": 8, "attn_logit_softcapping": 50},
         [f"8/8 heads x 256, bfloat16, causal, {rest}softcap 50.0" for rest in ("window 7, ", "")],

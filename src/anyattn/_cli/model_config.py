@@ -12,8 +12,8 @@ from .shape import DTYPES
 
 Config = dict[str, Any]
 
-_HEADS = ("num_attention_heads", "n_heads", "n_head", "num_heads")
-_KV_HEADS = ("num_key_value_heads", "n_kv_heads", "num_kv_heads")
+_HEADS = ("num_attention_heads", "n_heads", "n_head", "num_heads", "decoder_attention_heads")
+_KV_HEADS = ("num_key_value_heads", "n_kv_heads", "num_kv_heads", "kv_n_heads")
 _WIDTH = ("hidden_size", "n_embd", "d_model", "dim")
 _DECODERS = ("CausalLM", "LMHeadModel", "ConditionalGeneration")
 
@@ -28,7 +28,8 @@ def layers(path: str, base: Workload) -> list[Workload]:
         text: Config = next(
             (config[key] for key in ("text_config", "llm_config") if isinstance(config.get(key), dict)), {}
         )
-        config = {**config, **{key: value for key, value in text.items() if value is not None}}
+        inner = {**text, **(config.get("attn_config") or {})}
+        config = {**config, **{key: value for key, value in inner.items() if value is not None}}
         found = [_layer(layer, kind, base) for kind, layer in _kinds(config)]
     except OSError as error:
         raise ArgumentTypeError(f"{file} cannot be read: {error.strerror}") from None
@@ -60,7 +61,8 @@ def _kinds(config: Config) -> list[tuple[str, Config]]:
 
 def _layer(config: Config, kind: str, base: Workload) -> Workload:
     heads = _size(config, *_HEADS)
-    kv_heads = _size(config, *_KV_HEADS, default=1 if config.get("multi_query") else heads)
+    multi_query = config.get("multi_query") and not config.get("new_decoder_architecture")
+    kv_heads = 1 if multi_query else _size(config, *_KV_HEADS, default=heads)
     if config.get("qk_nope_head_dim"):
         dim = _size(config, "qk_nope_head_dim") + _size(config, "qk_rope_head_dim")
     else:
@@ -78,7 +80,7 @@ def _layer(config: Config, kind: str, base: Workload) -> Workload:
         mask="causal" if causal else "full",
         window=_size(config, "sliding_window") - 1 if kind == "sliding_attention" else None,
         softcap=float(softcap) if softcap else None,
-        alibi=bool(config.get("alibi")),
+        alibi=bool(config.get("alibi")) or config.get("model_type") == "bloom",
     )
 
 

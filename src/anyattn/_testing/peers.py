@@ -49,7 +49,7 @@ def is_ours(contender: str) -> bool:
 def build(contender: str, pattern: Pattern) -> Attend:
     if not is_ours(contender):
         return PEERS[contender].build(pattern)
-    call = partial(attention, **pattern.options(), backend=contender.partition(":")[2] or None)
+    call: Any = partial(attention, **pattern.options(), backend=contender.partition(":")[2] or None)
     return (lambda q, k, v, bias: call(q, k, v, bias=bias)) if pattern.work.bias else call
 
 

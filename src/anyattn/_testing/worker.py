@@ -69,6 +69,7 @@ def _serve(pipe: Any, make: Callable[[], object], environment: dict[str, str]) -
     os.environ.update(environment)
     multiprocessing.current_process().daemon = False  # compilers start processes of their own
     served = make()
+    reply: tuple[object, Exception | None]
     while True:
         try:
             method, arguments = pipe.recv()
