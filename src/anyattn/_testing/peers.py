@@ -23,7 +23,7 @@ class Peer(NamedTuple):
     build: Callable[[Pattern], Attend]
     takes: str  # the words of `_needs` that it serves
     module: str = "torch"
-    compiles: bool = False  # slowly, so that its workloads are worth spreading over processes
+    compile_s: float = 0.0  # roughly, for one workload; it decides who gets the spare processes
 
     @property
     def installed(self) -> bool:
@@ -44,6 +44,10 @@ def ours(backend: str | None) -> str:
 
 def is_ours(contender: str) -> bool:
     return contender.partition(":")[0] == OURS
+
+
+def compile_seconds(contender: str) -> float:
+    return 8.0 if is_ours(contender) else PEERS[contender].compile_s
 
 
 def build(contender: str, pattern: Pattern) -> Attend:
@@ -252,15 +256,15 @@ PEERS = {
         _flex,
         "step 16-bit float32 dim<=256 dim>256 packed window spans blocks softcap alibi bias",
         "torch.nn.attention.flex_attention",
-        compiles=True,
+        compile_s=20,
     ),
     "fa4": Peer(
         _fa4,
         "step decode host 16-bit dim<=256 packed window softcap deterministic pages queries>1",
         "flash_attn.cute",
-        compiles=True,
+        compile_s=25,
     ),
-    "ffpa": Peer(_ffpa, "step 16-bit dim>256 packed", "ffpa_attn", compiles=True),
+    "ffpa": Peer(_ffpa, "step 16-bit dim>256 packed", "ffpa_attn", compile_s=45),
     "sdpa": Peer(_torch, f"step decode host {_ANY} packed window queries>1"),
     "sdpa-mask": Peer(partial(_torch, one_call=True), f"step {_ANY} packed window spans blocks"),
     "copy": Peer(_copy, f"decode {_ANY} window softcap alibi bias deterministic pages queries>1"),

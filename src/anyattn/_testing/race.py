@@ -192,9 +192,10 @@ def cache_variables(folder: str | os.PathLike[str]) -> dict[str, str]:
 def _shares(queues: dict[str, list[Workload]], jobs: int) -> dict[str, int]:
     """Processes for each contender: one, and the spare ones to those with the most to compile."""
     shares = dict.fromkeys(queues, 1)
-    slow = [name for name in queues if peers.is_ours(name) or peers.PEERS[name].compiles]
+    seconds = {name: peers.compile_seconds(name) * len(queues[name]) for name in queues}
+    slow = [name for name in queues if seconds[name]]
     while sum(shares.values()) < jobs and (slow := [name for name in slow if shares[name] < len(queues[name])]):
-        shares[max(slow, key=lambda name: len(queues[name]) / shares[name])] += 1
+        shares[max(slow, key=lambda name: seconds[name] / shares[name])] += 1
     return shares
 
 
