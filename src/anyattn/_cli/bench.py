@@ -14,7 +14,7 @@ from .._plan.select import BACKENDS
 from .._testing import peers, workloads
 from .._testing.race import Rules
 from .._testing.workloads import GROUPS, Kind, Workload
-from . import report, shape, tables
+from . import ranks, report, shape, tables
 
 _YARDSTICKS = {Kind.DECODE: "copy", Kind.HOST: "sdpa"}
 
@@ -36,6 +36,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--seconds", type=shape.positive, metavar="S", help="of each measurement (0.1 on a GPU, otherwise 1)")
     add("--timeout", type=shape.positive, metavar="S", help="for one library on one workload (300)")
     add("--jobs", type=shape.count, metavar="N", help="processes that compile at once (one a core)")
+    add("--ranks", type=shape.count, metavar="N", help="time each rank of a ring of N, in place of the workloads")
     shape.add_arguments(parser)
 
 
@@ -45,6 +46,10 @@ def main(arguments: argparse.Namespace) -> int:
             print(f"{group}\n{tables.aligned([(work.name, str(work)) for work in members], '  ')}")
         return 0
     device = shape.present_device(arguments.device)
+    if arguments.ranks:
+        if arguments.workloads or arguments.peers or arguments.plans or "," in arguments.backend:
+            raise ArgumentTypeError("--ranks takes shape flags and one backend; no workloads, --peers or --plans")
+        return ranks.main(arguments, device, _ours(arguments.backend).partition(":")[2] or None)
     entries = _entries(arguments, device.type == "cuda")
     _, budget, timeout, jobs = Rules.usual(device)
     rules = Rules(device, arguments.seconds or budget, arguments.timeout or timeout, arguments.jobs or jobs)

@@ -21,8 +21,8 @@ def run(entries: dict[Workload, list[str]], rules: Rules, json_path: str | None,
     """The exit status is 0 if every answer of anyattn's was accurate."""
     text, start = sys.stderr if json_path == "-" else sys.stdout, time.monotonic()
     rows: list[tables.Row] = []
-    report: dict[str, Any] = {**_machine(rules.device), "workloads": rows}
-    _save(report, json_path)
+    report: dict[str, Any] = {**machine(rules.device), "workloads": rows}
+    save(report, json_path)
     print(f"{report['device']}\n{versions.line(report['versions'])}", file=text, flush=True)
 
     def progress(message: str) -> None:
@@ -35,7 +35,7 @@ def run(entries: dict[Workload, list[str]], rules: Rules, json_path: str | None,
                 print(f"A large matrix product runs at {tables.number(report['product_tflops'])} TFLOP/s.", file=text)
             rows.append({**work._asdict(), "kind": work.kind.value, "shape": str(work), "results": cells})
             print(f"\n{tables.workload(rows[-1], plans)}", file=text, flush=True)
-            _save(report, json_path)
+            save(report, json_path)
     if len(rows) > 1 and (summary := tables.summary(rows)):
         print(f"\n{summary}", file=text)
     if json_path == "-":
@@ -44,7 +44,7 @@ def run(entries: dict[Workload, list[str]], rules: Rules, json_path: str | None,
     return int(any(cell["status"] != "ok" for cell in ours))
 
 
-def _machine(device: torch.device) -> dict[str, Any]:
+def machine(device: torch.device) -> dict[str, Any]:
     found = versions.versions()
     if device.type != "cuda":
         return {"device": f"{device.type}, {torch.get_num_threads()} threads", "versions": found}
@@ -53,7 +53,7 @@ def _machine(device: torch.device) -> dict[str, Any]:
     return {"device": str(describe(device)), "versions": found}
 
 
-def _save(report: dict[str, Any], path: str | None) -> None:
+def save(report: dict[str, Any], path: str | None) -> None:
     if path not in (None, "-"):
         try:
             Path(str(path)).write_text(tables.as_json(report) + "\n", encoding="utf-8")
