@@ -12,7 +12,7 @@ from ._device import CARDS, describe
 from ._features.dropout import draw_seed
 from ._features.sequences import Sequences
 from ._features.visibility import Mask
-from ._normalise import normalise
+from ._normalise import flag, normalise
 from ._plan import select
 from ._plan.plan import Plan
 from ._problem import problem_of
@@ -76,7 +76,7 @@ def attention(  # type: ignore[misc]
     call = normalise(q, k, v, causal, window, seqs, mask, bias, scale, softcap, alibi, sinks, dropout, deterministic)
     if call.dropout > 0:
         call = call._replace(seed=draw_seed(q.device))
-    out, lse = _ops.attend(call, backend, return_lse)
+    out, lse = _ops.attend(call, backend, flag("return_lse", return_lse))
     if call.q_side.packed:
         out, lse = out.squeeze(0), None if lse is None else lse.squeeze(0)
     return out if lse is None else (out, lse)

@@ -9,7 +9,7 @@ from ._dispatch import autocast_for
 from ._features.arguments import broadcastable, finite, float_tensor, integer, on_device
 from ._features.sequences import Sequences
 from ._features.visibility import Mask, as_mask, interval_table
-from ._problem import MAX_TOKENS, NO_BAND, UNLIMITED, Band, Call, Side, stats_dtype
+from ._problem import MAX_ROWS, MAX_TOKENS, NO_BAND, UNLIMITED, Band, Call, Side, stats_dtype
 
 _DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 _CAUSAL = Band(bottom_high=0)
@@ -45,6 +45,16 @@ def normalise(
         columns = columns if pages is None else columns * pages.shape[1]
     if rows > MAX_TOKENS or columns > MAX_TOKENS:
         raise ValueError(f"q has {rows} tokens a row and k has {columns}; the limit is {MAX_TOKENS}")
+    count = q_shape[0] if seqs is None or seqs._count is None else seqs._count
+    if count > MAX_TOKENS or count * q_shape[-2] > MAX_ROWS:
+        raise ValueError(
+            f"q has {count} sequences of {q_shape[-2]} heads; the limit is {MAX_TOKENS} sequences, "
+            f"and {MAX_ROWS} for their product"
+        )
+    if q.numel() > MAX_ROWS * q_shape[-1] or k.numel() > MAX_ROWS * q_shape[-1]:
+        raise ValueError(
+            f"q has shape {tuple(q_shape)} and k {tuple(k_shape)}; of tokens times heads, the limit is {MAX_ROWS}"
+        )
     scale = q_shape[-1] ** -0.5 if scale is None else finite("scale", scale)
     if softcap is not None and (softcap := finite("softcap", softcap)) <= 0:
         raise ValueError(f"softcap is {softcap}; it must be positive, or None for no cap")
@@ -52,7 +62,7 @@ def normalise(
         raise ValueError(f"dropout is {dropout}; it must be from 0 to 1")
     if deterministic is None:
         deterministic = torch.are_deterministic_algorithms_enabled()
-    band, deterministic = _band(causal, window), _flag("deterministic", deterministic)
+    band, deterministic = _band(causal, window), flag("deterministic", deterministic)
     # By position: keywords would add half a microsecond to every call.
     call = Call(
         q, k, v, q_side, kv_side, scale, band, pages, None, (), (), softcap, None, None, None, dropout, None,
@@ -113,14 +123,14 @@ def _shapes(q: Tensor, k: Tensor, v: Tensor, seqs: Sequences | None) -> tuple[to
     return q_shape, k_shape
 
 
-def _flag(name: str, value: object) -> bool:
+def flag(name: str, value: object) -> bool:
     if value is not True and value is not False and (isinstance(value, Tensor) or value not in (False, True)):
         raise TypeError(f"{name} is {value!r}; it must be True or False")
     return True if value else False  # noqa: SIM210 (torch.compile must branch on a symbolic flag)
 
 
 def _band(causal: bool, window: tuple[int | None, int | None] | None) -> Band:
-    causal = _flag("causal", causal)
+    causal = flag("causal", causal)
     if window is None:
         return _CAUSAL if causal else NO_BAND
     if not isinstance(window, (tuple, list)) or len(window) != 2:

@@ -12,6 +12,7 @@ from torch import Tensor
 from ._device import Device
 
 MAX_TOKENS = 1 << 29  # a position plus a band edge still fits in 32 bits
+MAX_ROWS = 1 << 30  # tokens times heads in one operand: kernels number their programs in 32 bits
 UNLIMITED = 1 << 30
 
 Predicate = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]

@@ -53,6 +53,8 @@ def on_device(name: str, tensor: Tensor, device: torch.device) -> Tensor:
 
 def broadcastable(name: str, tensor: Tensor, shape: tuple[int, int, int, int]) -> Tensor:
     """A rank-4 view of a tensor that broadcasts to `shape`."""
+    if tensor.is_nested or tensor.layout is not torch.strided:
+        raise TypeError(f"{name} is nested or sparse; it must be a plain tensor")
     if tensor.dim() > 4 or any(have != 1 and have != want for have, want in zip(tensor.shape[::-1], shape[::-1])):
         raise ValueError(
             f"{name} has shape {tuple(tensor.shape)}; it must broadcast to [batch, heads, q_len, kv_len] = {shape}"

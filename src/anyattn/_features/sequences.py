@@ -172,16 +172,21 @@ def _readable(tensor: Tensor) -> bool:
 def _integers(name: str, values: Integers, rank: int = 1) -> Tensor:
     if not isinstance(values, Tensor):
         try:
-            values = torch.tensor([operator.index(value) for value in values], dtype=torch.int64, device="cpu")
+            numbers = [operator.index(value) for value in values]
         except TypeError as error:
             raise TypeError(f"{name} must be an integer tensor or a list of integers: {error}") from None
+        _check_range(name, min([0, *numbers]), max([0, *numbers]))
+        values = torch.tensor(numbers, dtype=torch.int64, device="cpu")
     values = integer_tensor(name, values, rank)
     # Unused entries of a page table are often -1.
     if rank == 1 and _readable(values) and values.numel():
-        low, high = int(values.min()), int(values.max())
-        if low < 0 or high > MAX_TOKENS:
-            raise ValueError(f"{name} holds {low if low < 0 else high}; its values must be from 0 to {MAX_TOKENS}")
+        _check_range(name, int(values.min()), int(values.max()))
     return values
+
+
+def _check_range(name: str, low: int, high: int) -> None:
+    if low < 0 or high > MAX_TOKENS:
+        raise ValueError(f"{name} holds {low if low < 0 else high}; its values must be from 0 to {MAX_TOKENS}")
 
 
 def _side_from_lengths(name: str, values: Integers) -> Side:
