@@ -97,6 +97,19 @@ def transformer_engine(comm_type, layout, balancing=None):
     assert_close((*found[:2], [summed(share) for share in found[2]]), (local(by_token), largest, d_sinks))
 
 
+def transformer_engine_dropout(comm_type):
+    """Ranks share their seed, yet no two rows or heads drop the same weights. An identity V shows which they drop."""
+    torch.manual_seed(0)
+    q = torch.zeros(LENGTH // RANKS, 1, 4, LENGTH)
+    v = torch.eye(LENGTH)[zigzag(False, dist.get_rank(), RANKS), None, None].expand_as(q)
+    group = two_levels() if comm_type == "a2a+p2p" else dist.group.WORLD
+    module = DotProductAttention(4, LENGTH, None, 0.5, attn_mask_type="no_mask", cp_group=group, cp_comm_type=comm_type)
+    own = (module(q, q, v).view(-1, LENGTH) * LENGTH).round()
+    dist.all_gather(parts := [torch.empty_like(own) for _ in range(RANKS)], own)
+    weights = torch.cat(parts)
+    assert weights.unique().tolist() == [0, 2] and len(weights.unique(dim=0)) == len(weights)
+
+
 def refusals_are_named():
     q = torch.zeros(8, 1, 4, 8)
     for error, words, settings, options in (
@@ -112,6 +125,10 @@ def refusals_are_named():
     ):
         with pytest.raises(error, match=words):
             DotProductAttention(4, 8, **{"cp_group": dist.group.WORLD, **settings})(q, q, q, **options)
+    module = DotProductAttention(4, 8, cp_group=two_levels(), cp_comm_type="a2a+p2p")
+    for words, part in (("multiples of 8", q[:7]), ("3 heads", q[:, :, :3])):
+        with pytest.raises(ValueError, match=words):
+            module(part, part, part)
 
 
 def gpt_step(way, size, comm_type, packed, group=None):
@@ -162,17 +179,31 @@ def megatron(way, comm_type, packed, per_call=False):
     assert_close(found, right)
 
 
+def megatron_in_two_levels():
+    """It comes last, since it regroups the ranks."""
+    right = unsplit()
+    parallel_state.destroy_model_parallel()
+    parallel_state.initialize_model_parallel(context_parallel_size=RANKS)
+    with mock.patch.object(parallel_state, "_HIERARCHICAL_CONTEXT_PARALLEL_GROUPS", two_levels()):
+        for way, packed in (("slot", True), ("patch", False)):
+            with communicating_by("a2a+p2p"):
+                assert_close(gpt_step(way, RANKS, "a2a+p2p", packed), right[packed])
+
+
 def checks():
     found = [
         (transformer_engine, *each) for each in itertools.product((*COLLECTIVES, "a2a+p2p"), ("sbhd", "bshd", "thd"))
     ]
-    found += [(transformer_engine, "all_gather", "thd", "no_load_balance"), (refusals_are_named,)]
+    found += [(transformer_engine, comm_type, "thd", "no_load_balance") for comm_type in ("all_gather", "a2a+p2p")]
+    found += [(transformer_engine_dropout, comm_type) for comm_type in (*COLLECTIVES, "a2a+p2p")]
+    found += [(refusals_are_named,)]
     if HAS_MEGATRON:
         found += [(megatron, "slot", *each) for each in itertools.product(COLLECTIVES, (False, True))]
         found += [
             (megatron, "patch", None, False),
             (megatron, "patch", "a2a", True),
             (megatron, "slot", None, True, True),
+            (megatron_in_two_levels,),
         ]
     return {"-".join((check.__name__, *map(str, rest))): functools.partial(check, *rest) for check, *rest in found}
 

@@ -50,6 +50,7 @@ def te():
     for name in ("transformer_engine_torch", "transformer_engine.pytorch.onnx_extensions", "einops"):
         sys.modules[name] = mock.MagicMock()
     compiled = sys.modules["transformer_engine_torch"]
+    compiled.get_cudnn_version.return_value = 90000
     compiled.DType = mirror("constants", "DType")
     compiled.NVTE_Fused_Attn_Backend = mirror("cpp_extensions.fused_attn", "FusedAttnBackend", "NVTE_")
     import transformer_engine.pytorch
@@ -169,6 +170,16 @@ def test_fp8_attention_stays_with_the_original(te, monkeypatch):
         assert module(q, q, q) == "theirs"
         monkeypatch.setattr(state, "get_fp8_recipe", lambda: types.SimpleNamespace(fp8_dpa=False))
         assert module(q, q, q).shape == (5, 2, 16)
+
+
+@pytest.mark.parametrize(("balancing", "layout"), [("DUAL_CHUNK_SWAP", "zigzag"), ("NO_LOAD_BALANCE", "contiguous")])
+def test_the_originals_context_parallel_settings_are_read(te, balancing, layout):
+    module, q, group = build(te.DotProductAttention, 2, 8), torch.randn(4, 1, 2, 8), mock.Mock(size=lambda: 2)
+    strategy = te.constants.CPLoadBalancingStrategy[balancing]
+    module.set_context_parallel_group(group, [0, 1], None, "all_gather", strategy)
+    with anyattn.patch("transformer_engine"), mock.patch("anyattn.parallel.attention", return_value=q) as split:
+        module(q, q, q)
+    assert split.call_args.kwargs.items() >= {"group": group, "layout": layout, "strategy": "all_gather"}.items()
 
 
 @pytest.mark.skipif(not importlib.util.find_spec("megatron"), reason="needs megatron-core")
