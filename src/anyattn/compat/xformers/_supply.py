@@ -25,6 +25,12 @@ _LEFT_TO_INSTALLED = {
     " stack_or_none sequence_parallel_leading_matmul sequence_parallel_trailing_matmul fused_allgather_and_anything"
     " fused_allgather_and_linear fused_anything_and_reducescatter fused_linear_and_reducescatter",
 }
+# A module of diffusers.models, a name that it leaves None without xformers, and the module that the name stands for
+_DIFFUSERS_IMPORTS = (
+    ("attention_processor", "xformers", "xformers"),
+    ("attention", "xops", "xformers"),
+    ("attention_dispatch", "xops", "xformers.ops"),
+)
 
 
 def supply(patcher: Patcher) -> None:
@@ -76,8 +82,9 @@ def _tell_diffusers(patcher: Patcher, import_utils: ModuleType) -> None:
     """diffusers looks for xformers once, as it is imported."""
     patcher.set(import_utils, "_xformers_available", True)
     patcher.set(import_utils, "_xformers_version", VERSION)
-    for name in ("attention_processor", "attention"):
+    for name, alias, wanted in _DIFFUSERS_IMPORTS:
         module = sys.modules.get(f"diffusers.models.{name}")
-        for alias, wanted in (("xformers", "xformers"), ("xops", "xformers.ops")):
-            if getattr(module, alias, False) is None:
-                patcher.set(module, alias, importlib.import_module(wanted))
+        if getattr(module, alias, False) is None:
+            patcher.set(module, alias, importlib.import_module(wanted))
+        if hasattr(module, "_CAN_USE_XFORMERS_ATTN"):
+            patcher.set(module, "_CAN_USE_XFORMERS_ATTN", True)
