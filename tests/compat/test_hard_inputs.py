@@ -1,4 +1,4 @@
-"""Inputs that broke other libraries, through the xformers, TransformerEngine, Megatron and InfLLM drop-ins."""
+"""Inputs that broke other libraries, through the drop-ins."""
 
 from types import SimpleNamespace
 
@@ -10,9 +10,12 @@ from torch.utils.checkpoint import checkpoint
 from anyattn import Sequences, _ops
 from anyattn._testing import reference
 from anyattn._testing.timing import peak_memory
+from anyattn.compat.flash_attn import fa3, flash_attn_func, flash_attn_varlen_func, flash_attn_with_kvcache
 from anyattn.compat.infllm import MultiStageDotProductionAttention
 from anyattn.compat.megatron import CoreAttention
+from anyattn.compat.sdpa import scaled_dot_product_attention, varlen_attn
 from anyattn.compat.transformer_engine import DotProductAttention
+from anyattn.compat.transformers import attention_forward
 from anyattn.compat.xformers.ops import memory_efficient_attention
 from anyattn.compat.xformers.ops.fmha import attn_bias
 
@@ -61,7 +64,23 @@ def infllm(q, k, v, keys=999):
     return attention.get_result()[0].transpose(1, 2)
 
 
-through_each = pytest.mark.parametrize("attend", [xformers, transformer_engine, megatron, infllm])
+def flash_attn(q, k, v, keys=999):
+    return flash_attn_func(q, k, v, causal=True, window_size=(keys - 1, -1))
+
+
+def transformers(q, k, v, keys=999):
+    return attention_forward(None, *(tensor.transpose(1, 2) for tensor in (q, k, v)), sliding_window=keys)[0]
+
+
+def sdpa(q, k, v, keys=999):
+    shift = k.shape[1] - q.shape[1]
+    mask = torch.ones(q.shape[1], k.shape[1], dtype=torch.bool, device=q.device).tril(shift).triu(shift + 1 - keys)
+    q, k, v = (tensor.transpose(1, 2) for tensor in (q, k, v))
+    return scaled_dot_product_attention(q, k, v, mask, enable_gqa=True).transpose(1, 2)
+
+
+DENSE = [xformers, transformer_engine, megatron, infllm, flash_attn, transformers, sdpa]
+through_each = pytest.mark.parametrize("attend", DENSE)
 
 
 # Each takes and gives `[tokens, heads, dim]`, with no mask inside a sequence.
@@ -85,7 +104,27 @@ def megatron_packed(q, k, v, cu_q, cu_kv, slots=None, longest=None):
     return core_attention()(q, k, v, None, SimpleNamespace(name="no_mask"), packed_seq_params=packed).view(q.shape)
 
 
-WITH_SLOTS = [transformer_engine_packed, megatron_packed]
+def flash_attn_packed(q, k, v, cu_q, cu_kv):
+    return flash_attn_varlen_func(q, k, v, cu_q, cu_kv, len(q), len(k))
+
+
+def fa3_packed(q, k, v, cu_q, cu_kv, slots=None, longest=None):
+    layout = (cu_q, cu_kv, longest, longest, None, None)
+    if slots is not None:
+        layout = (slots, slots, longest, longest, cu_q.diff(), cu_kv.diff())
+    return fa3.flash_attn_varlen_func(q, k, v, *layout)
+
+
+def sdpa_packed(q, k, v, cu_q, cu_kv):
+    return varlen_attn(q, k, v, cu_q, cu_kv, len(q), len(k))
+
+
+def transformers_packed(q, k, v, cu_q, cu_kv):
+    q, k, v = (tensor.transpose(0, 1)[None] for tensor in (q, k, v))
+    return attention_forward(None, q, k, v, is_causal=False, cu_seq_lens_q=cu_q, cu_seq_lens_k=cu_kv)[0][0]
+
+
+WITH_SLOTS = [transformer_engine_packed, megatron_packed, fa3_packed]
 
 
 def draw(*shapes, device="cpu"):
@@ -152,9 +191,10 @@ def test_each_api_has_its_own_causal_alignment():
         memory_efficient_attention(q, k, v, attn_bias.BlockDiagonalCausalMask.from_seqlens([2], [5], device="cpu")),
         DotProductAttention(1, 5, qkv_format="bshd")(q, k, v),
         core_attention()(*(tensor.transpose(0, 1) for tensor in (q, k, v)), None),
+        scaled_dot_product_attention(q[:, :, 0], k[:, :, 0], v[:, :, 0], is_causal=True),
     ]
-    bottom_right = [attend(q, k, v) for attend in (xformers, transformer_engine, megatron, infllm)]
-    assert [int(out.flatten()[:5].count_nonzero()) for out in top_left + bottom_right] == [1] * 4 + [4] * 4
+    bottom_right = [attend(q, k, v) for attend in DENSE]
+    assert [int(out.flatten()[:5].count_nonzero()) for out in top_left + bottom_right] == [1] * 5 + [4] * len(DENSE)
 
 
 @through_each
@@ -189,7 +229,7 @@ def test_grouped_heads_at_512_take_linear_memory(attend):
 
 
 @on_each_device
-@pytest.mark.parametrize("attend", [xformers_packed, *WITH_SLOTS])
+@pytest.mark.parametrize("attend", [xformers_packed, flash_attn_packed, sdpa_packed, transformers_packed, *WITH_SLOTS])
 @pytest.mark.parametrize(("cu_q", "cu_kv"), [((0, 0, 5, 9), (0, 7, 12, 12)), ((0, 4, 7), (0, 4, 10))])
 def test_empty_sequences_and_tokens_past_the_last(attend, cu_q, cu_kv, device):
     inputs = draw((9, 4, 64), (12, 1, 64), (12, 1, 64), device=device)
@@ -223,7 +263,7 @@ def test_nan_in_gaps_with_the_maximum_as_a_tensor(attend, device):
     ],
 )
 def test_bad_lengths_are_named(attend, cu, options, words):
-    with pytest.raises(ValueError, match=words):
+    with pytest.raises(RuntimeError if attend is fa3_packed else ValueError, match=words):
         attend(*draw(*[(12, 2, 8)] * 3), cu, cu, **options)
 
 
@@ -241,11 +281,22 @@ def megatron_biased(q, k, v, bias):
     return out.transpose(0, 1).view(q.shape)
 
 
+def sdpa_biased(q, k, v, bias):
+    return scaled_dot_product_attention(*(tensor.transpose(1, 2) for tensor in (q, k, v)), bias).transpose(1, 2)
+
+
+def transformers_biased(q, k, v, bias):
+    q, k, v = (tensor.transpose(1, 2) for tensor in (q, k, v))
+    return attention_forward(None, q, k, v, is_causal=False, position_bias=bias)[0]
+
+
 def biased(q, k, v, bias):
     return reference.attention(q, k, v, bias=bias)
 
 
-with_each_bias = pytest.mark.parametrize("attend", [xformers_biased, transformer_engine_biased, megatron_biased])
+with_each_bias = pytest.mark.parametrize(
+    "attend", [xformers_biased, transformer_engine_biased, megatron_biased, sdpa_biased, transformers_biased]
+)
 
 
 @with_each_bias
@@ -278,7 +329,12 @@ def test_rows_that_an_arbitrary_mask_hides_are_zero():
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_recomputation_drops_the_same_weights(reentrant):
     module = DotProductAttention(2, 8, attention_dropout=0.2)
-    for attend in (module, lambda *qkv: memory_efficient_attention(*qkv, attn_bias.LowerTriangularMask(), 0.2)):
+    for attend in (
+        module,
+        lambda *qkv: memory_efficient_attention(*qkv, attn_bias.LowerTriangularMask(), 0.2),
+        lambda *qkv: flash_attn_func(*qkv, 0.2, causal=True),
+        lambda *qkv: scaled_dot_product_attention(*qkv, dropout_p=0.2),
+    ):
         gradients = []
         for run in (attend, lambda *qkv, attend=attend: checkpoint(attend, *qkv, use_reentrant=reentrant)):
             inputs = [tensor.requires_grad_() for tensor in draw(*[(65, 65, 2, 8)] * 3)]
@@ -294,7 +350,10 @@ def test_determinism_and_the_soft_cap_are_passed_on(monkeypatch):
     (q,) = draw((4, 1, 2, 8))
     DotProductAttention(2, 8, softcap=5.0)(q, q, q)
     core_attention(deterministic_mode=True, attn_logit_softcapping=5.0)(q, q, q, None)
-    assert [(call.deterministic, call.softcap) for call in calls] == [(True, 5.0)] * 2
+    flash_attn_func(q, q, q, softcap=5.0, deterministic=True)
+    fa3.flash_attn_func(q, q, q, softcap=5.0, deterministic=True)
+    attention_forward(None, q, q, q, softcap=5.0, deterministic=True)
+    assert [(call.deterministic, call.softcap) for call in calls] == [(True, 5.0)] * 5
 
 
 def packed_layers(device):
@@ -306,6 +365,8 @@ def packed_layers(device):
         lambda q, k, v: memory_efficient_attention(q[None], k[None], v[None], bias),
         lambda q, k, v: module(q, k, v, None, None, cu, cu, None, None, 12, 12),
         lambda q, k, v: module(q, k, v, None, None, cu, cu, slots, slots, 12, 12),
+        lambda q, k, v: flash_attn_varlen_func(q, k, v, cu, cu, 12, 12, causal=True),
+        lambda q, k, v: varlen_attn(q, k, v, cu, cu, 12, 12),
     ]
 
 
@@ -317,6 +378,7 @@ def test_whole_graph_compilation():
 
     def everything(q, k, v):
         outs = [dense(q, k, v), core(q, k, v, None), memory_efficient_attention(q, k, v, local)]
+        outs += [attend(q, k, v, 4).contiguous() for attend in (flash_attn, transformers, sdpa)]
         return torch.cat([out.view(-1) for out in (*outs, *(layer(q[:, 0], k[:, 0], v[:, 0]) for layer in layers))])
 
     _, layers = packed_layers("cpu")
@@ -336,3 +398,20 @@ def test_a_cuda_graph_sees_new_lengths():
         cu[1] = 9
         graph.replay()
         assert torch.equal(out, layer(*inputs))
+
+
+@pytest.mark.gpu
+@pytest.mark.plain_memory
+def test_a_cuda_graph_appends_to_a_cache_that_holds_nan():
+    keys, values, queries = (tensor.half() for tensor in draw(*[(2, 4, 2, 64)] * 3, device="cuda"))
+    caches, lengths = keys.new_full((2, 2, 128, 2, 64), torch.nan), offsets(0, 0, device="cuda")
+    q, k, v = (tensor[:, :1].clone() for tensor in (queries, keys, values))
+    flash_attn_with_kvcache(q, *caches, k, v, cache_seqlens=lengths)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        out = flash_attn_with_kvcache(q, *caches, k, v, cache_seqlens=lengths)
+        lengths += 1
+    for token in range(4):
+        for slot, source in ((q, queries), (k, keys), (v, values)):
+            slot.copy_(source[:, token, None])
+        graph.replay()
+    assert_close(out.double(), causal(q.double(), keys.double(), values.double()), atol=2e-3, rtol=1e-3)
