@@ -21,6 +21,7 @@ from anyattn._testing.workloads import DOCUMENTS
 from anyattn.compat import transformers as adapter
 
 VOCABULARY = 1024
+IMPLEMENTATIONS = ("anyattn", "sdpa")
 
 
 def build(device: torch.device) -> Any:
@@ -83,8 +84,8 @@ def measure(model: Any, batch: dict[str, torch.Tensor], repeats: int) -> str:
         model.zero_grad()
         step()
         norm = torch.stack([p.grad.float().norm() for p in model.parameters() if p.grad is not None]).norm()
-        peak = peak_memory(step, device) or 0
-        times = [wall_time(step, device) * 1e3 for _ in range(repeats)]
+        times: list[float] = []
+        peak = peak_memory(lambda: times.extend(wall_time(step, device) * 1e3 for _ in range(repeats)), device) or 0
     except torch.cuda.OutOfMemoryError:
         return "out of memory"
     spread = f"{min(times):.1f} to {max(times):.1f}"
@@ -96,6 +97,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tokens", type=int, default=32768 if device.type == "cuda" else 256)
     parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--only", choices=IMPLEMENTATIONS, help="leave the other out")
     options = parser.parse_args()
     if options.tokens < 32 or options.repeats < 1:
         parser.error("--tokens must be 32 or more, and --repeats 1 or more")
@@ -109,7 +111,7 @@ def main() -> None:
     print_plans(model, batch)
     print("Peak memory is beyond the weights and their gradients.")
     print(f"{'':<10}{'step, ms':>10}{'range':>22}{'peak, GiB':>10}{'loss':>10}{'gradient norm':>15}")
-    for name in ("anyattn", "sdpa"):
+    for name in [options.only] if options.only else IMPLEMENTATIONS:
         model.set_attn_implementation(name)
         print(f"{name:<10}{measure(model, batch, options.repeats)}", flush=True)
         gc.collect()
