@@ -180,3 +180,22 @@ def test_merged_parts_equal_the_whole_with_its_gradients():
     upstream = [torch.randn_like(tensor) for tensor in whole]
     torch.testing.assert_close(merged, whole)
     torch.testing.assert_close(*(torch.autograd.grad(results, leaves, upstream) for results in (merged, whole)))
+
+
+def test_a_mask_that_is_used_again_follows_edits_and_shapes():
+    ids, used, x = torch.tensor([-1, 7, 7, 7, -1]), torch.tensor([5, 4]).int(), torch.randn(2, 5, 1, 4)
+    kept, seqs = masks.spans(ids, left=1), Sequences.from_padding(kv_used=used)
+
+    def same(q=x, also=None, **options):
+        old, new = (mask if also is None else mask & also for mask in (kept, masks.spans(ids.clone(), left=1)))
+        return torch.equal(*(anyattn.attention(q, x, x, mask=mask, **options) for mask in (old, new)))
+
+    assert same() and same(x[:, :3]) and same() and same(also=masks.chunks(2)) and same(also=masks.chunks(3))
+    assert same(seqs=seqs)
+    used -= 1
+    assert same(seqs=seqs)
+    ids[0] = 7
+    assert same(seqs=seqs)
+    with torch.inference_mode():
+        assert same()
+    assert same(x.clone().requires_grad_())

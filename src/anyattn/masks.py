@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ._features.arguments import integer, integer_tensor
-from ._features.visibility import Mask, Rows
+from ._features.visibility import Interval, Mask, Rows
 from ._problem import UNLIMITED, Band, Keep, Predicate
 
 __all__ = ["Mask", "band", "blocks", "chunks", "intervals", "predicate", "prefix", "spans"]
@@ -34,9 +34,9 @@ def prefix(length: int | Tensor) -> Mask:
     length = integer_tensor("length", length, 1) if isinstance(length, Tensor) else integer("length", length, 0)
 
     def interval(rows: Rows) -> tuple[Tensor, Tensor]:
-        return torch.zeros_like(rows.index), torch.maximum(rows.position + 1, _each("prefix length", length, rows))
+        return torch.zeros_like(rows.local), torch.maximum(rows.position + 1, _each("prefix length", length, rows))
 
-    return Mask(intervals=(interval,))
+    return Mask(intervals=(Interval(interval, length),))
 
 
 def chunks(size: int, *, offset: int | Tensor = 0) -> Mask:
@@ -51,7 +51,7 @@ def chunks(size: int, *, offset: int | Tensor = 0) -> Mask:
         start = rows.position - (rows.position + _each("chunk offset", offset, rows)) % size
         return start, start + size
 
-    return Mask(intervals=(interval,))
+    return Mask(intervals=(Interval(interval, offset),))
 
 
 def spans(ids: Tensor, *, left: int | None = None) -> Mask:
@@ -63,9 +63,9 @@ def spans(ids: Tensor, *, left: int | None = None) -> Mask:
     reach = UNLIMITED if left is None else integer("left", left, 0)
 
     def interval(rows: Rows) -> tuple[Tensor, Tensor]:
-        labels = ids.to(rows.index.device)
+        labels = ids.to(rows.local.device)
         labels = labels[None] if labels.dim() == 1 else labels
-        if labels.shape[1] != rows.columns or labels.shape[0] not in (1, rows.index.shape[0], rows.sequences):
+        if labels.shape[1] != rows.columns or labels.shape[0] not in (1, rows.local.shape[0], rows.sequences):
             raise ValueError(f"spans: ids has shape {tuple(ids.shape)}; it needs one entry a key, {rows.columns} a row")
         edge = (labels != labels.roll(1, 1)) | (labels < 0)
         runs = edge.cumsum(1)
@@ -74,7 +74,7 @@ def spans(ids: Tensor, *, left: int | None = None) -> Mask:
         stop = torch.where(rows.position < 0, 0, end[at] - rows.kv_start)
         return torch.minimum(rows.position - reach, first[at] - rows.kv_start), stop
 
-    return Mask(intervals=(interval,))
+    return Mask(intervals=(Interval(interval, ids),))
 
 
 def intervals(start: Tensor, stop: Tensor) -> Mask:
@@ -82,13 +82,13 @@ def intervals(start: Tensor, stop: Tensor) -> Mask:
     start, stop = integer_tensor("start", start, 1, 2), integer_tensor("stop", stop, 1, 2)
 
     def interval(rows: Rows) -> tuple[Tensor, Tensor]:
-        batch, size = rows.index.shape
+        batch, size = rows.local.shape
         for name, edge in (("start", start), ("stop", stop)):
             if edge.shape[-1] != size or (edge.dim() == 2 and edge.shape[0] not in (1, batch)):
                 raise ValueError(f"intervals: {name} has shape {tuple(edge.shape)}; it must fit {(batch, size)}")
-        return start.to(rows.index.device), stop.to(rows.index.device)
+        return start.to(rows.local.device), stop.to(rows.local.device)
 
-    return Mask(intervals=(interval,))
+    return Mask(intervals=(Interval(interval, start, stop),))
 
 
 def blocks(layout: Tensor, size: int | tuple[int, int]) -> Mask:
@@ -112,7 +112,7 @@ def predicate(function: Predicate) -> Mask:
 def _each(name: str, value: int | Tensor, rows: Rows) -> Tensor:
     """A number, or one a sequence, for each query."""
     if not isinstance(value, Tensor):
-        return torch.full_like(rows.index, value)
+        return torch.full_like(rows.local, value)
     if value.shape[0] != rows.sequences:
         raise ValueError(f"the {name} has {value.shape[0]} entries; it needs one a sequence, {rows.sequences}")
-    return value.to(rows.index.device)[rows.sequence]
+    return value.to(rows.local.device)[rows.sequence]

@@ -6,24 +6,30 @@ from typing import Callable, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.cuda import current_stream, is_current_stream_capturing
 
 from .._problem import UNLIMITED, Band, Call, Keep, Predicate
-from .sequences import extents, owners
+from .sequences import extents, is_compiling, owners
 
 
 class Rows(NamedTuple):
     """Facts about each stored query, as int64 [batch, rows]. They mean nothing in padding."""
 
     sequence: Tensor
-    index: Tensor  # inside its sequence
+    local: Tensor  # its index inside its sequence
     position: Tensor  # the index of the key on its bottom-right diagonal
     kv_start: Tensor  # the column of its sequence's first key
     sequences: int
     columns: int
 
 
-# Gives each query the keys start <= j < stop of its sequence.
-Interval = Callable[[Rows], "tuple[Tensor, Tensor]"]
+class Interval:
+    """`edges` gives each query the keys start <= j < stop of its sequence. It reads no tensor beyond `sources`."""
+
+    def __init__(self, edges: Callable[[Rows], tuple[Tensor, Tensor]], *sources: object) -> None:
+        self.edges, self.sources = edges, [source for source in sources if isinstance(source, Tensor)]
+        # The last table that began with this interval: its key, the objects whose ids are in the key, and itself.
+        self.last: tuple[object, object, Tensor] | None = None
 
 
 class Mask:
@@ -63,11 +69,31 @@ def as_mask(mask: Mask | Tensor) -> Mask:
 
 
 def interval_table(intervals: tuple[Interval, ...], call: Call) -> Tensor:
-    """The intersection of the intervals, as `Call.intervals`."""
+    """The intersection of the intervals, as `Call.intervals`. It takes dozens of launches, so layers share it."""
+    q, (_, packed, *q_tensors), (_, kv_packed, *kv_tensors) = call.q, call.q_side, call.kv_side
+    if is_compiling() or torch._C._len_torch_dispatch_stack():
+        return _table(intervals, call)
+    tensors = [*q_tensors, *kv_tensors, *(source for interval in intervals for source in interval.sources)]
+    # Edits of an inference tensor leave no trace, and a graph must redo the work at each replay.
+    if any(t is not None and t.is_inference() for t in tensors) or (q.is_cuda and is_current_stream_capturing()):
+        return _table(intervals, call)
+    key = (
+        (q.shape[:2], call.columns, packed, kv_packed, torch.is_inference_mode_enabled(), intervals[1:]),
+        current_stream(q.device).cuda_stream if q.is_cuda else None,
+        q.device,
+        [None if tensor is None else (id(tensor), tensor._version) for tensor in tensors],
+    )
+    last = intervals[0].last
+    if last is None or last[0] != key:
+        last = intervals[0].last = key, tensors, _table(intervals, call)
+    return last[2]
+
+
+def _table(intervals: tuple[Interval, ...], call: Call) -> Tensor:
     rows = _rows(call)
-    start, stop = torch.zeros_like(rows.index), torch.full_like(rows.index, UNLIMITED)
+    start, stop = torch.zeros_like(rows.local), torch.full_like(rows.local, UNLIMITED)
     for interval in intervals:
-        first, end = interval(rows)
+        first, end = interval.edges(rows)
         start, stop = torch.maximum(start, first), torch.minimum(stop, end)
     return torch.stack((start, stop), dim=-1).clamp(0, call.columns).int()
 

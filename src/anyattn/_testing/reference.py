@@ -5,7 +5,7 @@ It shares nothing with the backends but the dropout hash and the raw fields of `
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, Callable
 
 import torch
 from torch import Tensor
@@ -65,9 +65,9 @@ def attention(
         position = i + len(j) - len(i)
         address = (torch.full((1, 1, 1, 1), b, device=device), head[None], row[None, None], column[None, None, None])
 
-        scores = q[b, own_rows].transpose(0, 1) @ k[kv_b, own_columns].permute(1, 2, 0) * scale
+        scores = _rounded(torch.matmul, q[b, own_rows].transpose(0, 1), k[kv_b, own_columns].permute(1, 2, 0)) * scale
         if softcap is not None:
-            scores = softcap * torch.tanh(scores / softcap)
+            scores = softcap * _rounded(torch.tanh, scores / softcap)
         if bias is not None:
             scores = scores + bias.expand(batch, heads, rows, columns)[b, :, own_rows, own_columns]
         if alibi is not None:
@@ -85,7 +85,7 @@ def attention(
         for interval in mask._intervals if len(j) else ():
             index = (torch.arange(rows, device=device) - own_rows.start).expand(batch, rows)
             facts = Rows(index * 0 + n, index, index + len(j) - len(i), index * 0 + own_columns.start, count, columns)
-            start, stop = (edge.expand(batch, rows)[b, own_rows, None] for edge in interval(facts))
+            start, stop = (edge.expand(batch, rows)[b, own_rows, None] for edge in interval.edges(facts))
             visible &= (start <= j) & (j < stop)
         for layout, block_q, block_kv in mask._keeps:
             layout = layout.expand(batch, heads, -(-rows // block_q), -(-columns // block_kv))
@@ -98,14 +98,22 @@ def attention(
             scores = torch.cat((scores, sinks[:, None, None].expand(heads, len(i), 1)), -1)
         empty = (scores == -torch.inf).all(-1, keepdim=True)
         scores = scores.masked_fill(empty, 0)
-        weights = scores.softmax(-1).masked_fill(empty, 0)[..., : len(j)]
+        weights = _rounded(lambda x: x.softmax(-1), scores).masked_fill(empty, 0)[..., : len(j)]
         if seed is not None:
             weights = weights * kept(seed, dropout, *address)[0] / (1 - dropout if dropout < 1 else 1)
-        out[b, own_rows] = (weights.to(v.dtype) @ v[kv_b, own_columns].transpose(0, 1)).transpose(0, 1)
+        values = v[kv_b, own_columns].transpose(0, 1)
+        out[b, own_rows] = _rounded(torch.matmul, weights.to(v.dtype), values).transpose(0, 1)
         lse[b, :, own_rows] = scores.to(lse.dtype).logsumexp(-1).masked_fill(empty[..., 0], -torch.inf)
 
     out, lse = (out[0], lse[0]) if packed else (out, lse)
     return (out, lse) if return_lse else out
+
+
+def _rounded(operation: Callable[..., Tensor], *operands: Tensor) -> Tensor:
+    """A 16-bit operation works in float32 and rounds once. Spelt out for CPUs, where an old torch lacks it."""
+    if operands[0].is_cpu and operands[0].dtype == torch.float16:
+        return operation(*(operand.float() for operand in operands)).half()
+    return operation(*operands)
 
 
 def _spans(side: Side, count: int, size: int) -> list[slice]:
