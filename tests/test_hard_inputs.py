@@ -247,7 +247,7 @@ def test_deterministic_decoding_ignores_batch_mates(target):
 @pytest.mark.parametrize(("left", "right"), [(3, 0), (2, 2), (0, 0), (None, 1), (1, None), (10**12, 0)])
 @pytest.mark.parametrize(("q_len", "kv_len"), [(12, 12), (2, 5), (40, 30)])
 def test_window_keeps_exactly_its_keys(target, left, right, q_len, kv_len):
-    v = torch.eye(kv_len, target.dim, dtype=torch.bfloat16, device=target.device)[None, :, None]
+    v = torch.eye(kv_len, target.dim, device=target.device).bfloat16()[None, :, None]
     out = target.attention(v.new_zeros(1, q_len, 1, target.dim), v, v, window=(left, right))[0, :, 0, :kv_len].cpu()
     for i in range(q_len):
         position = i + kv_len - q_len

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import statistics
+from functools import cache
 from typing import Any, NamedTuple
 
 import torch
@@ -14,7 +15,7 @@ from .._problem import Band
 from ..parallel import _blockwise
 from ..parallel._order import parted
 from ..parallel._routes import Ring
-from ..parallel._schedule import Step, ring_steps
+from ..parallel._schedule import ring_steps
 from ..parallel._tokens import Span, Tokens
 from .timing import wall_time
 from .workloads import Workload
@@ -101,14 +102,20 @@ def model(work: Workload, measured: Measured, length: int, ranks: int, bytes_a_s
     A turn of the ring lasts as long as its arithmetic or its largest transfer. The backward sends the next keys and
     the last gradients in each turn, and the final gradients after the arithmetic has ended.
     """
-    tokens, slowest = _tokens(length, ranks), max(measured.ranks, key=lambda seconds: seconds.step)
+    slowest = max(measured.ranks, key=lambda seconds: seconds.step)
     share = (length / work.columns) ** 2 * len(measured.ranks) / ranks**2
-    by_rank = [ring_steps(tokens, tokens, _CAUSAL, rank, torch.device("cpu"))[1:] for rank in range(ranks)]
-    turns: list[tuple[Step, ...]] = list(zip(*by_rank))
-    wire = [max(step.sent.count for step in turn) * work.cache_bytes / work.columns / bytes_a_second for turn in turns]
+    wire = [count * work.cache_bytes / work.columns / bytes_a_second for count in _largest_transfers(length, ranks)]
     keys, gradients = [*wire, 0.0], [0.0, 0.0, *wire]
     forward = sum(max(slowest.forward * share, sending) for sending in keys)
     return forward + sum(max(slowest.backward * share, a + b) for a, b in zip(keys, gradients)) + gradients[-1]
+
+
+@cache
+def _largest_transfers(length: int, ranks: int) -> list[int]:
+    """In tokens, for each turn of the ring."""
+    tokens = _tokens(length, ranks)
+    by_rank = [ring_steps(tokens, tokens, _CAUSAL, rank, torch.device("cpu"))[1:] for rank in range(ranks)]
+    return [max(step.sent.count for step in turn) for turn in zip(*by_rank)]
 
 
 def _tokens(length: int, ranks: int) -> Tokens:

@@ -26,7 +26,6 @@ class Link:
 
     def swap(self, sent: Sequence[Tensor], target: int, count: int, source: int, tag: int) -> Arrival:
         """Start sending to one rank and receiving `count` such tokens from another. The result waits for both."""
-        device = sent[0].device
         outgoing = [self._wire(tensor) for tensor in sent]
         incoming = [tensor.new_empty((len(tensor), count, *tensor.shape[2:])) for tensor in outgoing]
         operations = [
@@ -41,7 +40,7 @@ class Link:
             for work in works:
                 work.wait()
             operations.clear()  # they kept the outgoing tensors alive
-            return [tensor.to(device) for tensor in incoming]
+            return list(map(self._arrived, incoming, sent))
 
         return wait
 
@@ -50,14 +49,14 @@ class Link:
         outgoing = self._wire(tensor)
         incoming = outgoing.new_empty((self.ranks, *tensor.shape))
         dist.all_gather(list(incoming), outgoing, self.group)
-        return incoming.to(tensor.device)
+        return self._arrived(incoming, tensor)
 
     def transpose(self, tensor: Tensor) -> Tensor:
         """Part r of `[ranks, ...]` goes to rank r, and part r of the result comes from it."""
         outgoing = self._wire(tensor)
         incoming = torch.empty_like(outgoing)
         dist.all_to_all_single(incoming, outgoing, group=self.group)
-        return incoming.to(tensor.device)
+        return self._arrived(incoming, tensor)
 
     def poll(self, value: Any) -> list[Any]:
         """Every rank's value. It waits for the device."""
@@ -66,4 +65,10 @@ class Link:
         return values
 
     def _wire(self, tensor: Tensor) -> Tensor:
-        return (tensor.cpu() if self._staged else tensor).contiguous()
+        if not self._staged:
+            return tensor.contiguous()
+        staged = tensor.cpu().contiguous()
+        return staged.view(torch.float16) if staged.dtype == torch.bfloat16 else staged  # which old gloo lacks
+
+    def _arrived(self, tensor: Tensor, like: Tensor) -> Tensor:
+        return tensor.view(like.dtype).to(like.device)

@@ -5,6 +5,8 @@ Operands are `[members, heads, length, dim]` with any strides and grouped heads.
 
 from __future__ import annotations
 
+from typing import Any
+
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
@@ -88,7 +90,7 @@ def backward(
     return dq.reshape(shape), dk, dv
 
 
-def _ungrouped(k: Tensor, v: Tensor, mask: Tensor | None, causal: bool, *by_query: Tensor) -> tuple[Tensor, ...]:
+def _ungrouped(k: Tensor, v: Tensor, mask: Tensor | None, causal: bool, *by_query: Tensor) -> tuple[Any, ...]:
     """The operands with as many KV heads as query heads, laid out as the kernel needs them.
 
     The query heads of one KV head become more rows. Causality would not survive that, so there the keys are repeated.
@@ -103,7 +105,7 @@ def _ungrouped(k: Tensor, v: Tensor, mask: Tensor | None, causal: bool, *by_quer
             mask = mask.expand(-1, max(share, mask.shape[1]), -1, -1).reshape(len(mask), -1, share * rows, columns)
     if mask is not None and not k.is_cpu:
         mask = pad(mask, (0, -columns % _ALIGNMENT))[..., :columns].expand(*by_query[0].shape[:3], columns)
-    return _laid_out(k), _laid_out(v), mask, *map(_laid_out, by_query)  # type: ignore[return-value]
+    return _laid_out(k), _laid_out(v), mask, *map(_laid_out, by_query)
 
 
 def _laid_out(tensor: Tensor) -> Tensor:
