@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import NamedTuple
 
 import torch
@@ -10,7 +11,22 @@ from torch import Tensor
 from ... import _problem
 from ..._features import dropout
 from ..._problem import Call
-from .records import QUAD, Alibi, Dropout, Grid, Operand, Output, Pages, PerToken, Planes, Scene, Side, Traits
+from .records import (
+    LARGEST_TILE,
+    QUAD,
+    Alibi,
+    Dropout,
+    Grid,
+    Operand,
+    Output,
+    Pages,
+    PerToken,
+    Planes,
+    Scene,
+    Side,
+    Traits,
+    VectorGrid,
+)
 
 
 class Job(NamedTuple):
@@ -31,6 +47,10 @@ def prepare(call: Call, parts: int, origin: int, whole: int) -> Job:
     drop = None
     if call.dropout > 0:
         drop = Dropout(call.seed, dropout.threshold(call.dropout), dropout.keep_scale(call.dropout))
+    from_zero = call.kv_side.starts is None
+    biases = None if bias is None else grid(bias, from_zero)
+    keeps = tuple(grid(keep.tensor.view(torch.uint8), from_zero and keep.block_kv == 1) for keep in call.keeps)
+    page_size = 0 if call.pages is None else call.k.shape[1]
     scene = Scene(
         _side(call.q_side, count, rows, origin, whole),
         _side(call.kv_side, count, columns, 0, columns),
@@ -40,20 +60,25 @@ def prepare(call: Call, parts: int, origin: int, whole: int) -> Job:
         scale,
         scale if raw else 1.0,
         call.softcap,
-        None if bias is None else _grid(bias),
+        biases,
         None if alibi is None else Alibi(alibi, 0 if alibi.shape[0] == 1 else heads),
         call.sinks,
         call.intervals,
-        tuple(_grid(keep.tensor.view(torch.uint8)) for keep in call.keeps) if call.keeps else None,
+        keeps or None,
         drop,
     )
     traits = Traits(
         q.dtype,
         parts,
         (_side_kind(call.q_side), _side_kind(call.kv_side)),
-        0 if call.pages is None else call.k.shape[1],
+        page_size,
+        math.gcd(page_size, LARGEST_TILE) if from_zero else 1,
         raw,
+        "" if biases is None else biases.layout,
+        tuple(keep.layout for keep in keeps),
         tuple(keep[1:] for keep in call.keeps) if call.keeps else (),
+        bool(keeps) and from_zero and call.q_side.starts is None and origin % LARGEST_TILE == 0,
+        any(keep.head for keep in keeps),
         (
             None if bias is None else bias.dtype,
             call.softcap is None,
@@ -102,7 +127,11 @@ def _side_kind(side: _problem.Side) -> int:
     return side.packed + 2 * (side.starts is None) + 4 * (side.used is None)
 
 
-def _grid(x: Tensor) -> Grid:
+def grid(x: Tensor, from_zero: bool) -> Grid | VectorGrid:
     batch, head, row, column = (0 if size == 1 else stride for size, stride in zip(x.shape, x.stride()))
-    regular = column == 1 and (batch | head | row) % max(8, 16 // x.element_size()) == 0 and x.data_ptr() % 16 == 0
-    return Grid(x, x, int(regular), batch, head, row, column)
+    if from_zero and column == 1 and row and not (batch | head | row) & 7 and not x.data_ptr() & 15:
+        # A row's last vector may reach past its end, but must not leave the storage.
+        end = x.storage_offset() + sum((size - 1) * stride for size, stride in zip(x.shape, (batch, head, row)))
+        if (end + -(-x.shape[3] // 8) * 8) * x.element_size() <= x.untyped_storage().nbytes():
+            return VectorGrid(x, batch, head, row)
+    return Grid(x, batch, head, row, column)

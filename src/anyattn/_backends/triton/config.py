@@ -52,8 +52,8 @@ class _Card(NamedTuple):
 
 _HOPPER = _Card(
     forward={64: (128, 64, 4, 3), 128: (128, 128, 8, 3), 256: (128, 64, 8, 2)},
-    backward_q={64: (128, 64, 8, 3), 128: (128, 64, 8, 3)},
-    backward_kv={64: (64, 128, 8, 3), 128: (64, 128, 8, 3)},
+    backward_q={64: (64, 64, 4, 3), 128: (128, 64, 8, 3)},
+    backward_kv={64: (64, 64, 4, 3), 128: (32, 64, 4, 3)},
     split_forward={64: (128, 64, 8, 3), 128: (128, 64, 8, 2)},
     decode={256: (16, 64, 4, 3), 512: (16, 64, 4, 3), 1024: (16, 32, 4, 3), 2048: (16, 16, 4, 3)},
     scores=(128, 64, 8, 3),
@@ -131,7 +131,7 @@ def whole(dim: int) -> Dims:
 
 
 def _sliced(dim: int, widest: int, parts: int) -> Dims:
-    """Slices of half the width, where that saves a fifth. They divide a split row's parts, if the sum runs over them."""
+    """Slices of half the width, where that saves a fifth. For a sum, they divide a split row's parts."""
     width = min(widest, _power_above(dim))
     if width > 64 and -(-dim // width) * width >= 1.25 * (-(-dim // (width // 2)) * (width // 2)):
         width //= 2

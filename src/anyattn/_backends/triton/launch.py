@@ -1,9 +1,12 @@
-"""Compiling and launching. Signatures are spelt out, because `triton.jit` would specialise on the values of integers."""
+"""Compiling and launching. Signatures are spelt out, or `triton.jit` would specialise on the values of integers."""
 
 from __future__ import annotations
 
 import os
+import tempfile
+import threading
 from collections.abc import Hashable
+from functools import cache
 from typing import Any, Callable
 
 import torch
@@ -15,11 +18,13 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from ..._device import describe
 from ..base import Unavailable
+from ..cache import private_folder
 from .records import Dims
 
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 
 _loaded: dict[Hashable, Any] = {}
+_compiling = threading.Lock()  # Triton's settings are global
 
 
 class Spec:
@@ -57,18 +62,30 @@ def load(kernel: Any, device: torch.device, facts: tuple[Any, ...], arguments: t
     if INTERPRETED:
         return _interpreted(kernel, facts, arguments)
     try:
-        driver = triton.runtime.driver.active
-        compiled = build(kernel, facts, arguments, driver.get_current_target(), describe(device).shared_memory)
-        compiled[1, 1, 1]  # builds the launcher and loads the binary
+        with _compiling, triton.knobs.cache.scope():
+            triton.knobs.cache.dir = str(private_folder("triton") or _temporary_folder().name)
+            driver = triton.runtime.driver.active
+            compiled = build(kernel, facts, arguments, driver.get_current_target(), describe(device).shared_memory)
+            compiled[1, 1, 1]  # builds the launcher and loads the binary
     except Exception as error:
-        cause = str(error).strip().splitlines()[-1:] or [type(error).__name__]
         raise Unavailable(
-            f"Triton {triton.__version__} could not build {kernel.__name__}: {cause[0]}",
+            f"Triton {triton.__version__} could not build {kernel.__name__}: {_cause(error)}",
             "install a C compiler, Python's headers and the Triton version that your torch requires, "
-            "and point TRITON_CACHE_DIR at a writable folder",
+            "and point ANYATTN_CACHE_DIR at an empty folder on a disk with room for the cache",
         ) from error
     stream, index = driver.get_current_stream, device.index
     return lambda programs, values: compiled[programs, 1, 1](*values, None, stream=stream(index))
+
+
+@cache
+def _temporary_folder() -> tempfile.TemporaryDirectory[str]:
+    return tempfile.TemporaryDirectory(prefix="anyattn-")
+
+
+def _cause(error: BaseException) -> str:
+    while error.__cause__ is not None:
+        error = error.__cause__
+    return (str(error).strip() or type(error).__name__).splitlines()[-1]
 
 
 def build(kernel: Any, facts: tuple[Any, ...], arguments: tuple[Any, ...], target: Any, shared_memory: int) -> Any:

@@ -5,7 +5,8 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from ..._problem import Call, Gradients, Result, Upstream
+from ..._problem import NO_BAND, Call, Gradients, Result, Upstream
+from .. import scratch
 from .arguments import Job, operand, output, planes, prepare
 from .config import Config, Method
 from .kernels import (
@@ -110,8 +111,10 @@ def _backward(job: Job, result: Result, upstream: Upstream, config: Config) -> G
     if config.parts:
         x = Inputs(*(split.run(job, x[n], tensors[n].shape[3], n in (1, 2)) for n in range(4)))
     dq, dk, dv = (tensor.new_empty(tensor.shape) for tensor in tensors[:3])
+    d_scores = None
     if config.method is Method.FUSED:
-        backward_q.run(job, config.tiles[0], x, terms, common, output(dq))
+        d_scores = _room_for_d_scores(job) if upstream.bias_needs_grad else None
+        backward_q.run(job, config.tiles[0], x, terms, common, output(dq), d_scores)
         backward_kv.run(job, config.tiles[1], x, terms, output(dk), output(dv))
     else:
         slab_backward.run(
@@ -126,12 +129,26 @@ def _backward(job: Job, result: Result, upstream: Upstream, config: Config) -> G
         padding.run(job, gradient, of_keys)
     d_bias = None
     if upstream.bias_needs_grad and call.bias is not None:
-        if call.bias.shape[3] == call.columns:
+        if d_scores is not None:
+            d_bias = d_scores.sum_to_size(call.bias.shape)
+        elif call.bias.shape[3] == call.columns:
             d_bias = bias_gradient.run(job, config.tiles[2], x, terms, call.bias)
         else:
             d_bias = _row_bias_gradient(job, result, upstream, delta).sum_to_size(call.bias.shape)
         d_bias = d_bias.to(call.bias.dtype)
     return Gradients(dq, dk, dv, d_bias, delta)
+
+
+def _room_for_d_scores(job: Job) -> Tensor | None:
+    """Storing dS is quicker than rebuilding it for the bias: where dS is that gradient, or fits the scratch cap."""
+    call, bias = job.call, job.call.bias
+    shape = torch.Size((call.q.shape[0], job.scene.heads, call.q.shape[1], call.columns))
+    if bias is None or bias.shape[2:] != shape[2:]:
+        return None
+    if bias.shape != shape and shape.numel() * bias.element_size() > scratch.cap(job.device):
+        return None
+    hidden = call.band != NO_BAND or call.keeps or call.intervals is not None
+    return (bias.new_zeros if hidden or not (call.q_side.plain and call.kv_side.plain) else bias.new_empty)(shape)
 
 
 def _row_bias_gradient(job: Job, result: Result, upstream: Upstream, delta: Tensor) -> Tensor:

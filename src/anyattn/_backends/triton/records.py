@@ -15,6 +15,7 @@ Pointer = Any  # a tensor at any address, or None
 Aligned = Any  # a tensor at a multiple of 16 bytes, or None
 
 QUAD = 4  # float32 values in 16 bytes
+LARGEST_TILE = 128  # tokens
 
 
 class Side(NamedTuple):
@@ -87,18 +88,30 @@ class Planes(NamedTuple):
 
 
 class Grid(NamedTuple):
-    """A bias or mask, [batch, heads, rows, columns], with stride 0 where it broadcasts.
-
-    `vectors` is `data` again, for use when `regular` says that rows are contiguous and start at multiples of 16 bytes.
-    """
+    """A bias or mask, [batch, heads, rows, columns], with stride 0 where it broadcasts."""
 
     data: Pointer
-    vectors: Aligned
-    regular: int
     batch: Long
     head: Long
     row: Long
     column: Long
+
+    @property
+    def layout(self) -> str:
+        return "strided" if self.row else "one row"
+
+
+class VectorGrid(NamedTuple):
+    """A Grid whose rows are contiguous, and can be read 8 elements at a time from each sequence's first key."""
+
+    data: Aligned
+    batch: Stride
+    head: Stride
+    row: Stride
+
+    @property
+    def layout(self) -> str:
+        return "vectors"
 
 
 class Alibi(NamedTuple):
@@ -126,11 +139,11 @@ class Scene(NamedTuple):
     scale: float
     unit: float  # kernels hold scores divided by this: the scale if nothing follows it, which saves a multiplication
     softcap: float | None
-    bias: Grid | None
+    bias: Grid | VectorGrid | None
     alibi: Alibi | None
     sinks: Pointer
     intervals: Pointer
-    keeps: tuple[Grid, ...] | None
+    keeps: tuple[Grid | VectorGrid, ...] | None
     dropout: Dropout | None
 
 
@@ -199,9 +212,13 @@ class Tiles(NamedTuple):
     stages: int
     tma: bool = False
     step: int = 0  # tokens that a slab's product takes at a time
+    listed: bool = False  # the kernel visits the tiles of `Lists`
+
+    def visiting(self, lists: Lists | None) -> Tiles:
+        return self if lists is None else self._replace(listed=True)
 
     def indirect(self, through_table: bool) -> Tiles:
-        """Where an address comes from a table, Triton spends half of a pipeline's stages on reading that table."""
+        """Where a table yields addresses and nothing else, Triton spends half of the stages on reading that table."""
         return self._replace(stages=2 * self.stages - 1) if through_table else self
 
 
@@ -212,6 +229,11 @@ class Traits(NamedTuple):
     parts: int  # 0: 16-bit operands. float32 ones become 2 float16 parts, or 1 where TF32's precision is allowed
     sides: tuple[int, int]
     page_size: int = 0
+    page_run: int = 1  # a sequence's keys lie side by side in runs of this many, a power of two
     raw: bool = True  # scores stay unscaled: see Scene.unit
+    bias_layout: str = ""
+    keep_layouts: tuple[str, ...] = ()
     keep_blocks: tuple[tuple[int, int], ...] = ()
+    on_grid: bool = False  # every tile starts at a multiple of its size, counted in the stored tensors
+    by_head: bool = False  # masks differ between heads
     options: tuple[Any, ...] = ()

@@ -16,8 +16,9 @@ from ..tile.mask import transposed_place
 from ..tile.memory import load, store
 from ..tile.products import add_weighted, inner, scaled, zeros
 from ..tile.ranges import query_walk, tile_at
+from ..tile.scores import scores
 from ..tile.sequence import find_tile, locate
-from ..tile.softmax import gradient, row_terms
+from ..tile.softmax import gradient, rebuild, row_term, surviving
 from .tile_lists import query_lists
 
 
@@ -46,8 +47,8 @@ def attention_backward_kv(
     key_total = zeros(spec.block_kv, spec.k_dims)
     value_total = zeros(spec.block_kv, spec.v_dims)
     # Heads that visit the same tiles share one pipelined loop.
-    together = scene.group if lists is None else tl.where(lists.heads == 1, scene.group, 1)
-    for turn in range(1 if lists is None else scene.group // together):
+    together = 1 if spec.by_head else scene.group
+    for turn in range(scene.group if spec.by_head else 1):
         head = kv_head * scene.group + turn
         walk = query_walk(scene, lists, seq, head, tile, spec)
         n = tile * 0
@@ -56,12 +57,17 @@ def attention_backward_kv(
             top = q_tile * spec.block_q
             at = transposed_place(head, top, tile * spec.block_kv, edge, spec)
             queries = load(x.q, q_tma, seq.q, head, top, spec.block_q, 0, spec.k_dims, spec)
+            # Each value is loaded just before its use: the two sums leave few registers.
+            masked, derivative = scores(inner(keys, queries, spec.k_dims, spec), scene, seq, at, spec)
+            shift = row_term(terms, terms_tma, 0, seq, head, top, spec)[None, :]
+            weights = rebuild(masked, shift, row_term(terms, terms_tma, 1, seq, head, top, spec)[None, :], scene, spec)
             d_out = load(x.d_out, d_out_tma, seq.q, head, top, spec.block_q, 0, spec.v_dims, spec)
-            rows = row_terms(terms, terms_tma, seq, head, top, 0, spec)
-            products = inner(keys, queries, spec.k_dims, spec)
-            found = gradient(products, inner(values, d_out, spec.v_dims, spec), rows, scene, seq, at, spec)
-            value_total = add_weighted(value_total, found[0], d_out, spec.v_dims, spec)
-            key_total = add_weighted(key_total, found[2], queries, spec.k_dims, spec)
+            d_weights = inner(values, d_out, spec.v_dims, spec)
+            delta = row_term(terms, terms_tma, 2, seq, head, top, spec)[None, :]
+            d_scores = gradient(weights * derivative, d_weights, delta, scene, seq, at)
+            # ptxas serialises all products if dS is computed while this one runs.
+            value_total = add_weighted(value_total, surviving(weights, scene, seq, at), d_out, spec.v_dims, spec)
+            key_total = add_weighted(key_total, d_scores, queries, spec.k_dims, spec)
             head = tl.where(n + 1 == walk.tiles, head + 1, head)
             n = tl.where(n + 1 == walk.tiles, 0, n + 1)
     if scene.dropout is not None:
@@ -88,6 +94,4 @@ def run(job: Job, tiles: Tiles, x: Inputs, terms: PerToken, dk: Output, dv: Outp
         lists,
         slots,
     )
-    launch(
-        attention_backward_kv, job.device, slots * dk.heads, (tiles.indirect(lists is not None), job.traits), *arguments
-    )
+    launch(attention_backward_kv, job.device, slots * dk.heads, (tiles.visiting(lists), job.traits), *arguments)

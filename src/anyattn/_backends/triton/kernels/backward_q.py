@@ -2,22 +2,29 @@
 
 from __future__ import annotations
 
+from typing import NamedTuple
+
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from .. import descriptors
-from ..arguments import Job
+from ..arguments import Job, grid
 from ..launch import launch
-from ..records import Inputs, Lists, Output, PerToken, Scene, Tiles
-from ..tile.mask import place
-from ..tile.memory import load, load_values, store
-from ..tile.products import add_weighted, inner, scaled, zeros
+from ..records import Grid, Inputs, Lists, Output, PerToken, Scene, Tiles
+from ..tile.mask import place, write_grid
+from ..tile.memory import load, store
+from ..tile.products import add_weighted, inner, narrow, scaled, zeros
 from ..tile.ranges import key_walk, tile_at
+from ..tile.scores import scores
 from ..tile.sequence import query_program
-from ..tile.softmax import gradient, recentred, row_terms
-from .centres import Recentring
+from ..tile.softmax import gradient, rebuild, recentred, row_term, row_terms
 from .tile_lists import key_lists
+
+
+class _Extras(NamedTuple):
+    has_centres: bool
+    d_bias_layout: str
 
 
 @triton.jit
@@ -28,6 +35,7 @@ def attention_backward_q(
     terms: PerToken,
     centres: tl.tensor,
     dq: Output,
+    d_bias: Grid,
     scene: Scene,
     lists: Lists,
     slots: tl.tensor,
@@ -40,32 +48,41 @@ def attention_backward_q(
     i = tile * spec.block_q + tl.arange(0, spec.block_q)
     queries = load(x.q, None, seq.q, head, tile * spec.block_q, spec.block_q, 0, spec.k_dims, spec)
     d_out = load(x.d_out, None, seq.q, head, tile * spec.block_q, spec.block_q, 0, spec.v_dims, spec)
-    rows = row_terms(terms, None, seq, head, tile * spec.block_q, 1, spec)
+    shift, log2_sum, delta = row_terms(terms, seq, head, tile * spec.block_q, spec)
     walk = key_walk(scene, lists, seq, head, tile, spec)
     total = zeros(spec.block_q, spec.k_dims)
     sums = tl.zeros((spec.block_q,), tl.float32)
-    for n in range(walk.tiles):
-        kv_tile, edge = tile_at(walk, lists, n)
-        at = place(head, tile * spec.block_q, kv_tile * spec.block_kv, edge, spec)
-        keys = load(x.k, k_tma, seq.kv, kv_head, at.left, spec.block_kv, 0, spec.k_dims, spec)
-        values = load(x.v, v_tma, seq.kv, kv_head, at.left, spec.block_kv, 0, spec.v_dims, spec)
-        products = inner(queries, keys, spec.k_dims, spec)
-        d_scores = gradient(products, inner(d_out, values, spec.v_dims, spec), rows, scene, seq, at, spec)[2]
-        total = add_weighted(total, d_scores, keys, spec.k_dims, spec)
-        if centres is not None:
-            sums += tl.sum(d_scores, 1)
+    # If a loop without turns leads to the wait for the last product, ptxas may serialise them all.
+    if walk.tiles > 0:
+        for n in range(walk.tiles):
+            kv_tile, edge = tile_at(walk, lists, n)
+            at = place(head, tile * spec.block_q, kv_tile * spec.block_kv, edge, spec)
+            keys = load(x.k, k_tma, seq.kv, kv_head, at.left, spec.block_kv, 0, spec.k_dims, spec)
+            masked, derivative = scores(inner(queries, keys, spec.k_dims, spec), scene, seq, at, spec)
+            weights = rebuild(masked, shift, log2_sum, scene, spec)
+            values = load(x.v, v_tma, seq.kv, kv_head, at.left, spec.block_kv, 0, spec.v_dims, spec)
+            d_scores = gradient(weights, inner(d_out, values, spec.v_dims, spec), delta, scene, seq, at)
+            total = add_weighted(total, d_scores * derivative, keys, spec.k_dims, spec)
+            if d_bias is not None:
+                write_grid(d_bias, spec.d_bias_layout, seq, at, narrow(d_scores, d_bias.data.dtype.element_ty, spec))
+            if centres is not None:
+                sums += tl.sum(d_scores, 1)
     if centres is not None:
-        excess = sums - load_values(terms, None, 3, seq.q, head, tile * spec.block_q, spec.block_q)
+        excess = sums - row_term(terms, None, 3, seq, head, tile * spec.block_q, spec)
         total = recentred(total, excess, centres, scene, seq, head, 0, spec.k_dims)
     store(dq, seq.q, head, i, 0, scaled(total, scene.scale), spec.k_dims, spec)
 
 
-def run(job: Job, tiles: Tiles, x: Inputs, terms: PerToken, centres: Tensor | None, dq: Output) -> None:
+def run(
+    job: Job, tiles: Tiles, x: Inputs, terms: PerToken, centres: Tensor | None, dq: Output, d_scores: Tensor | None
+) -> None:
+    """`d_scores`, in the bias's dtype, receives the visible tiles of dS."""
     scene = job.scene
     slots = scene.q.slots(tiles.block_q)
     lists = None if scene.keeps is None else key_lists(job, tiles)
     k_tma = descriptors.of_rows(x.k, tiles, tiles.block_kv, tiles.k_dims)
     v_tma = descriptors.of_rows(x.v, tiles, tiles.block_kv, tiles.v_dims)
-    arguments = (x, k_tma, v_tma, terms, centres, dq, scene, lists, slots)
-    facts = (tiles.indirect(lists is not None), job.traits, Recentring(centres is not None))
+    d_bias = None if d_scores is None else grid(d_scores, job.call.kv_side.starts is None)
+    arguments = (x, k_tma, v_tma, terms, centres, dq, d_bias, scene, lists, slots)
+    facts = (tiles.visiting(lists), job.traits, _Extras(centres is not None, "" if d_bias is None else d_bias.layout))
     launch(attention_backward_q, job.device, slots * scene.heads, facts, *arguments)

@@ -20,8 +20,9 @@ from ..tile.mask import place, visible
 from ..tile.memory import streamed_pair
 from ..tile.products import narrow
 from ..tile.ranges import is_whole
+from ..tile.scores import scores
 from ..tile.sequence import Sequence, locate, sequence_at
-from ..tile.softmax import gradient, row_terms
+from ..tile.softmax import gradient, rebuild, row_terms
 
 
 class Target(NamedTuple):
@@ -80,21 +81,21 @@ def bias_gradient(
         seq = locate(scene, first + n // heads)
         head = owner % target.heads + n % heads
         top = row * 0 if spec.over_rows else row - seq.q.start
-        left = column - seq.kv.start
+        left = column if spec.bias_layout == "vectors" else column - seq.kv.start
         for at in range(top, seq.q.length if spec.over_rows else top + 1, spec.block_q):
             if _any_visible(scene, seq, head, at, left, spec):
                 queries = (x.q, q_tma, seq.q, head, at)
                 keys = (x.k, k_tma, seq.kv, head // scene.group, left)
                 values = (x.v, v_tma, seq.kv, head // scene.group, left)
                 products, d_weights = streamed_pair(queries, keys, (x.d_out, d_out_tma, seq.q, head, at), values, spec)
-                rows = row_terms(terms, None, seq, head, at, 1, spec)
+                shift, log2_sum, delta = row_terms(terms, seq, head, at, spec)
                 plain: tl.constexpr = scene.keeps is None and scene.intervals is None
-                whole = is_whole(scene, seq, at, left, spec.block_q, spec.block_kv) & (at >= 0) & (left >= 0) & plain
+                whole = is_whole(seq, at, left, spec.block_q, spec.block_kv) & (at >= 0) & (left >= 0) & plain
                 here = place(head, at, left, ~whole, spec)
-                d_scores = gradient(products, d_weights, rows, scene, seq, here, spec)[1]
-                total += tl.where(
-                    (here.i >= 0) & (here.j >= 0), d_scores, 0.0
-                )  # tokens before a sequence hold anything
+                weights = rebuild(scores(products, scene, seq, here, spec)[0], shift, log2_sum, scene, spec)
+                d_scores = gradient(weights, d_weights, delta, scene, seq, here)
+                # Tokens before a sequence hold anything.
+                total += tl.where((here.i >= 0) & (here.j >= 0), d_scores, 0.0)
     columns = column + tl.arange(0, spec.block_kv)
     if spec.over_rows:
         sums = tl.sum(total, 0)

@@ -6,6 +6,7 @@ running total, maximum and sum, and `merge_shares` finishes the softmax.
 
 from __future__ import annotations
 
+from functools import lru_cache
 from typing import NamedTuple
 
 import torch
@@ -26,16 +27,16 @@ from ..tile.scores import INF, LOG2E, scores
 from ..tile.sequence import locate, row_address
 from ..tile.softmax import absorb, begin, conclude, store_pair
 
-WAVES = 4  # programs for each processor
 _LEAST_TILES = 4  # in a share
 _INVARIANT_SHARES = 16
+_SMALL_TILES = 32 * 1024  # bytes of a step's keys and values
 
 
 class _Merging(NamedTuple):
     dim: int
     width: int = 128
-    chunk: int = 32
-    warps: int = 4
+    chunk: int = 16
+    warps: int = 1
     stages: int = 1
 
 
@@ -147,6 +148,19 @@ def run(job: Job, tiles: Tiles, q: Operand, k: Operand, v: Operand, out: Output,
 def _shares(job: Job, tiles: Tiles, programs: int, bytes_each: int) -> int:
     if job.call.batch_invariant:
         return _INVARIANT_SHARES
-    keys = min(job.call.kv_side.max_len, job.call.band.width())
-    wanted = min(WAVES * (describe(job.device).processors or 4) // programs, keys // (_LEAST_TILES * tiles.block_kv))
+    side = job.call.kv_side
+    most = min(side.max_len, job.call.band.width()) // (_LEAST_TILES * tiles.block_kv)
+    # Two programs fit a processor if their tiles are small. Lengths that may differ need shorter shares to even out.
+    small = tiles.block_kv * (tiles.k_dims.dim + tiles.v_dims.dim) * job.call.q.element_size() <= _SMALL_TILES
+    places = (describe(job.device).processors or 4) * (2 if small else 1)
+    wanted = min(_filling(programs, places, 1 if side.plain else 2), most)
     return 1 if wanted < 2 else max(1, min(wanted, scratch.cap(job.device) // bytes_each))
+
+
+@lru_cache(maxsize=1024)
+def _filling(programs: int, places: int, waves: int) -> int:
+    """The fewest shares that make up so many waves, and leave little of the last one empty."""
+    shares = max(1, waves * places // programs)
+    while programs * shares < 0.85 * places * max(waves, -(-programs * shares // places)):
+        shares += 1
+    return shares

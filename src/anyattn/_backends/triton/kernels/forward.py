@@ -64,6 +64,6 @@ def run(job: Job, tiles: Tiles, q: Operand, k: Operand, v: Operand, out: Output,
         attention_forward,
         job.device,
         slots * scene.heads,
-        (tiles.indirect(lists is not None or k.pages is not None), job.traits),
+        (tiles.visiting(lists).indirect(k.pages is not None), job.traits),
         *arguments,
     )

@@ -20,6 +20,7 @@ class Rowwise(NamedTuple):
     side: int
     page_size: int
     parts: int
+    page_run: int = 1
     warps: int = 4
     stages: int = 1
 

@@ -160,8 +160,8 @@ def _key_product(
             total = carried(target.carry, seq.kv, 0, j, feature, dims)
         heads = tl.minimum(slab.heads, scene.group)
         # Heads that visit the same tiles share one pipelined loop.
-        together = heads if lists is None else tl.where(lists.heads == 1, heads, 1)
-        for turn in range(1 if lists is None else heads // together):
+        together = 1 if spec.by_head else heads
+        for turn in range(heads if spec.by_head else 1):
             head = tl.maximum(kv_head * scene.group, slab.head_first) + turn
             walk = piece_walk(piece, lists, slot, head)
             n = tile * 0
@@ -272,7 +272,7 @@ def run(job: Job, score_tiles: Tiles, tiles: Tiles, x: Inputs, rows: Rows, outs:
         by_query,
         by_key,
     )
-    facts = (tiles.indirect(by_key is not None), job.traits, Recentring(sums is not None))
+    facts = (tiles.visiting(by_key).indirect(by_key is not None), job.traits, Recentring(sums is not None))
     for slab in pieces.slabs:
         slab_scores.run(job, score_tiles, x, stored, rows.terms, by_query, slab)
         keys = _keys(scene, slab, block)

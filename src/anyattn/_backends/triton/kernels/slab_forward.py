@@ -93,6 +93,6 @@ def run(job: Job, score_tiles: Tiles, tiles: Tiles, x: Inputs, out: Output, stat
             slab_softmax,
             job.device,
             slab.heads * slab.slots * slices,
-            (tiles.indirect(lists is not None or x.v.pages is not None), job.traits),
+            (tiles.visiting(lists).indirect(lists is not None or x.v.pages is not None), job.traits),
             *arguments,
         )

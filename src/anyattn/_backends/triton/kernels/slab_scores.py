@@ -22,7 +22,7 @@ from ..tile.ranges import is_whole, tile_at
 from ..tile.scores import scores
 from ..tile.sequence import find_tile, locate
 from ..tile.slab import key_piece, piece_walk, stored_at, write_stored
-from ..tile.softmax import gradient, row_terms
+from ..tile.softmax import gradient, rebuild, row_terms, surviving
 
 WAVES = 16  # programs for each processor: each has to find its sequence, and many find nothing to do
 
@@ -63,7 +63,7 @@ def slab_scores(
     for n in range(tl.program_id(0) % sharers, walk.tiles, sharers):
         kv_tile, edge = tile_at(walk, lists, n)
         left = kv_tile * block
-        at = place(head, top, left, edge | ~is_whole(scene, seq, top, left, block, block), spec)
+        at = place(head, top, left, edge | ~is_whole(seq, top, left, block, block), spec)
         queries = (x.q, q_tma, seq.q, head, top)
         keys = (x.k, k_tma, seq.kv, kv_head, left)
         index = stored_at(slab, seq, head, slot, tile, kv_tile, block)
@@ -71,10 +71,13 @@ def slab_scores(
             masked = scores(streamed(queries, keys, spec.k_dims, spec), scene, seq, at, spec)[0]
             write_stored(store.memory, store_tma, index, masked, block)
         else:
-            rows = row_terms(terms, None, seq, head, top, 1, spec)
+            shift, log2_sum, delta = row_terms(terms, seq, head, top, spec)
             d_out = (x.d_out, d_out_tma, seq.q, head, top)
             products, d_weights = streamed_pair(queries, keys, d_out, (x.v, v_tma, seq.kv, kv_head, left), spec)
-            weights, _, d_scores = gradient(products, d_weights, rows, scene, seq, at, spec)
+            masked, derivative = scores(products, scene, seq, at, spec)
+            weights = rebuild(masked, shift, log2_sum, scene, spec)
+            d_scores = gradient(weights * derivative, d_weights, delta, scene, seq, at)
+            weights = surviving(weights, scene, seq, at)
             if store.sums is not None:
                 tl.store(store.sums + index.to(tl.int64) * block + tl.arange(0, block), tl.sum(d_scores, 1))
             if store.bound is not None:
@@ -103,6 +106,6 @@ def run(
         slab_scores,
         job.device,
         rows * sharers,
-        (tiles, job.traits, _Pass(backward, store.sums is not None)),
+        (tiles.visiting(lists), job.traits, _Pass(backward, store.sums is not None)),
         *arguments,
     )

@@ -15,7 +15,7 @@ import triton.language as tl
 from ..arguments import Job
 from ..launch import launch
 from ..records import Grid, Lists, Scene, Tiles
-from ..tile.mask import grid_row, keep_row, key_interval
+from ..tile.mask import key_interval, read_grid
 from ..tile.ranges import band_keys, band_queries, covering, is_whole, list_of
 from ..tile.sequence import Sequence, find_tile, locate
 
@@ -44,22 +44,17 @@ def _survey_keep(
     spec: tl.constexpr,
 ) -> tl.tuple:
     """Whether a mask tensor keeps any, and all, of each tile whose corner is (i, j)."""
-    i_last = tl.minimum(i + spec.block_q, seq.q.length) - 1
-    j_last = tl.minimum(j + spec.block_kv, seq.kv.length) - 1
-    rows = keep_row(scene, seq, i, spec.keep_blocks[n][0])[:, None] + tl.arange(0, spec.reach[n][0])[None, :]
-    rows = tl.minimum(rows, keep_row(scene, seq, i_last, spec.keep_blocks[n][0])[:, None])
-    starts = grid_row(keep, seq, head, rows)[:, :, None]
+    rows: tl.constexpr = spec.keep_blocks[n][0]
+    columns: tl.constexpr = spec.keep_blocks[n][1]
+    layout: tl.constexpr = spec.keep_layouts[n]
+    # Steps of one block, the last of them cut short at the tile's edge, meet every block under a tile.
+    down = tl.minimum(tl.arange(0, spec.reach[n][0]) * rows, spec.block_q - 1)[None, :, None]
     across = tl.arange(0, spec.reach[n][1])[None, None, :]
-    vectors = (keep.regular != 0) & (seq.kv.start % 16 == 0) & (tl.max(j, 0) + spec.block_kv <= seq.kv.length)
-    if spec.keep_blocks[n][1] == 1 and vectors:
-        flags = tl.load(keep.vectors + (starts + seq.kv.start + j[:, None, None]) // 16 * 16 + across)
-        some, every = tl.max(tl.max(flags, 2), 1), tl.min(tl.min(flags, 2), 1)
-    else:
-        columns = ((seq.kv.start + j) // spec.keep_blocks[n][1])[:, None, None] + across
-        columns = tl.minimum(columns, ((seq.kv.start + j_last) // spec.keep_blocks[n][1])[:, None, None])
-        flags = tl.load(keep.data + starts + columns.to(tl.int64) * keep.column)
-        some, every = tl.max(tl.max(flags, 2), 1), tl.min(tl.min(flags, 2), 1)
-    return some != 0, every != 0
+    if columns > 1:
+        across = tl.minimum(across * columns, spec.block_kv - 1)
+    # Beyond the sequence's end a mask may read as anything. Such a tile is an edge anyway.
+    flags = read_grid(keep, layout, scene, seq, head, i[:, None, None] + down, j[:, None, None] + across, rows, columns)
+    return tl.max(tl.max(flags, 2), 1) != 0, tl.min(tl.min(flags, 2), 1) != 0
 
 
 @triton.jit
@@ -84,7 +79,7 @@ def list_tiles(lists: Lists, scene: Scene, spec: tl.constexpr) -> None:
         i = (tile if spec.by_key else tl.zeros_like(tile) + own) * spec.block_q
         j = (tl.zeros_like(tile) + own if spec.by_key else tile) * spec.block_kv
         shown = real
-        whole = is_whole(scene, seq, i, j, spec.block_q, spec.block_kv)
+        whole = is_whole(seq, i, j, spec.block_q, spec.block_kv)
         if scene.intervals is not None:
             starts, stops = key_interval(scene, seq, i[:, None] + tl.arange(0, spec.block_q)[None, :])
             seen = tl.minimum(stops, j[:, None] + spec.block_kv) - tl.maximum(starts, j[:, None])
@@ -112,7 +107,7 @@ def query_lists(job: Job, tiles: Tiles) -> Lists:
 
 
 def _run(job: Job, survey: _Survey, slots: int, width: int) -> Lists:
-    heads = job.scene.heads if any(keep.head for keep in job.scene.keeps or ()) else 1
+    heads = job.scene.heads if job.traits.by_head else 1
     lists = Lists(torch.empty((slots, heads, width + 1), dtype=torch.int32, device=job.device), heads, width)
     launch(list_tiles, job.device, slots * heads, (survey, job.traits), lists, job.scene)
     return lists

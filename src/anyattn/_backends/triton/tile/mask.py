@@ -36,19 +36,6 @@ def transposed_place(head: tl.tensor, top: tl.tensor, left: tl.tensor, edge: tl.
 
 
 @triton.jit
-def inside(seq: Sequence, at: Place) -> tl.tensor:
-    return (at.i >= 0) & (at.i < seq.q.length) & (at.j >= 0) & (at.j < seq.kv.length)
-
-
-@triton.jit
-def grid_vectors(grid: Grid, seq: Sequence, at: Place, rows: tl.tensor, align: tl.constexpr) -> tl.tensor:
-    """Pointers to a tile whose rows start at multiples of `align`. The rounding only shows that to the compiler."""
-    across = tl.arange(0, at.j.numel)
-    start = (grid_row(grid, seq, at.head, rows) + (seq.kv.start + at.left)) // align * align
-    return grid.vectors + start + (across[None, :] if at.j.shape[0] == 1 else across[:, None])
-
-
-@triton.jit
 def key_interval(scene: Scene, seq: Sequence, i: tl.tensor) -> tl.tuple:
     """The keys that the band and the intervals leave to each query: none, if it lies outside the sequence."""
     real = (i >= 0) & (i < seq.q.length)
@@ -62,36 +49,70 @@ def key_interval(scene: Scene, seq: Sequence, i: tl.tensor) -> tl.tuple:
 
 
 @triton.jit
-def grid_row(grid: Grid, seq: Sequence, head: tl.tensor, row: tl.tensor) -> tl.tensor:
-    return seq.q.batch.to(tl.int64) * grid.batch + head.to(tl.int64) * grid.head + row.to(tl.int64) * grid.row
-
-
-@triton.jit
-def keep_row(scene: Scene, seq: Sequence, i: tl.tensor, block: tl.constexpr) -> tl.tensor:
-    """A mask tensor starts at the block that holds the launch's first row."""
-    return (scene.q.origin % block + seq.q.start + i) // block
-
-
-@triton.jit
-def _kept(
-    keep: Grid, scene: Scene, seq: Sequence, at: Place, block_q: tl.constexpr, block_kv: tl.constexpr
+def read_grid(
+    grid: Grid,
+    layout: tl.constexpr,
+    scene: Scene,
+    seq: Sequence,
+    head: tl.tensor,
+    i: tl.tensor,
+    j: tl.tensor,
+    block_q: tl.constexpr,
+    block_kv: tl.constexpr,
 ) -> tl.tensor:
-    rows = keep_row(scene, seq, clamp(at.i, 0, seq.q.length - 1), block_q)
-    aligned = (keep.regular != 0) & ((seq.kv.start + at.left) % 16 == 0)
-    if block_kv == 1 and aligned & (at.left >= 0) & (at.left + at.j.numel <= seq.kv.length):
-        flags = tl.load(grid_vectors(keep, seq, at, rows, 16))
+    """A bias or mask at these scores, and anything at those outside the sequence, which must have queries and keys.
+
+    The tensor has an element for each block of scores, and starts at the block that holds the launch's first row.
+    """
+    pointers = grid.data + (seq.q.batch.to(tl.int64) * grid.batch + head.to(tl.int64) * grid.head)
+    if layout != "one row":
+        rows = (scene.q.origin % block_q + seq.q.start + clamp(i, 0, seq.q.length - 1)) // block_q
+        pointers += rows.to(tl.int64) * grid.row
+    if layout == "vectors":
+        values = tl.load(pointers + j, mask=j < tl.cdiv(seq.kv.length, 8) * 8, other=0)
     else:
-        columns = (seq.kv.start + clamp(at.j, 0, seq.kv.length - 1)) // block_kv
-        flags = tl.load(keep.data + grid_row(keep, seq, at.head, rows) + columns.to(tl.int64) * keep.column)
-    return flags != 0
+        columns = (seq.kv.start + clamp(j, 0, seq.kv.length - 1)) // block_kv
+        values = tl.load(pointers + columns.to(tl.int64) * grid.column)
+    return values
+
+
+@triton.jit
+def write_grid(grid: Grid, layout: tl.constexpr, seq: Sequence, at: Place, values: tl.tensor) -> None:
+    """Into a contiguous [batch, heads, rows, columns]. Values past the sequence's last key must be zero."""
+    pointers = grid.data + (seq.q.batch.to(tl.int64) * grid.batch + at.head.to(tl.int64) * grid.head)
+    pointers += (seq.q.start + at.i).to(tl.int64) * grid.row
+    if layout == "vectors":
+        tl.store(pointers + at.j, values, mask=(at.i < seq.q.length) & (at.j < tl.cdiv(seq.kv.length, 8) * 8))
+    else:
+        tl.store(pointers + seq.kv.start + at.j, values, mask=(at.i < seq.q.length) & (at.j < seq.kv.length))
+
+
+@triton.jit
+def _within(index: tl.tensor, start: tl.tensor, stop: tl.tensor) -> tl.tensor:
+    return (index - start).to(tl.uint32) < (tl.maximum(stop, start) - start).to(tl.uint32)
+
+
+@triton.jit
+def _kept(shown: tl.tensor, scene: Scene, seq: Sequence, at: Place, n: tl.constexpr, spec: tl.constexpr) -> tl.tensor:
+    rows: tl.constexpr = spec.keep_blocks[n][0]
+    columns: tl.constexpr = spec.keep_blocks[n][1]
+    layout: tl.constexpr = spec.keep_layouts[n]
+    # Blocks that are made of whole tiles have had their say in the lists.
+    if not (spec.listed and spec.on_grid and rows % spec.block_q == 0 and columns % spec.block_kv == 0):
+        shown &= read_grid(scene.keeps[n], layout, scene, seq, at.head, at.i, at.j, rows, columns) != 0
+    return shown
 
 
 @triton.jit
 def visible(scene: Scene, seq: Sequence, at: Place, spec: tl.constexpr) -> tl.tensor:
     """The sequence must have queries and keys."""
-    start, stop = key_interval(scene, seq, at.i)
-    shown = (at.j >= start) & (at.j < stop)
+    if scene.intervals is None and at.i.shape[0] == 1:  # a thread holds few rows of a tile, so limits go by row
+        stop = tl.where(at.j < seq.kv.length, tl.minimum(at.j - seq.low + 1, seq.q.length), 0)
+        shown = _within(at.i, at.j - seq.high, stop)
+    else:
+        start, stop = key_interval(scene, seq, at.i)
+        shown = _within(at.j, start, stop)
     if scene.keeps is not None:
         for n in tl.static_range(len(scene.keeps)):
-            shown &= _kept(scene.keeps[n], scene, seq, at, spec.keep_blocks[n][0], spec.keep_blocks[n][1])
+            shown = _kept(shown, scene, seq, at, n, spec)
     return shown

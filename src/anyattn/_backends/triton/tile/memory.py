@@ -11,19 +11,33 @@ from .sequence import Extent, clamp
 
 
 @triton.jit
+def _page(x: Operand, at: Extent, column: tl.tensor, spec: tl.constexpr) -> tl.tensor:
+    entry = tl.minimum(column // spec.page_size, x.pages.width - 1)
+    return clamp(tl.load(x.pages.table + at.batch.to(tl.int64) * x.pages.width + entry), 0, x.pages.total - 1)
+
+
+@triton.jit
+def _paged_offset(x: Operand, at: Extent, column: tl.tensor, spec: tl.constexpr) -> tl.tensor:
+    return _page(x, at, column, spec).to(tl.int64) * x.batch + (column % spec.page_size).to(tl.int64) * x.row
+
+
+@triton.jit
 def row_pointers(
     x: Operand, at: Extent, head: tl.tensor, first: tl.tensor, rows: tl.tensor, spec: tl.constexpr
 ) -> tl.tensor:
-    """The tokens `first + rows` of a sequence."""
+    """The tokens `first + rows` of a sequence. Paged ones must be a whole tile, in order."""
     base = x.data + head.to(tl.int64) * x.head
     if x.pages is None:
         base += at.batch.to(tl.int64) * x.batch + (at.start + first).to(tl.int64) * x.row
         pointers = base + rows.to(tl.int64) * x.row
+    elif spec.page_run > 1 and 4 * spec.page_run >= rows.shape[0]:
+        # A few scalar look-ups. With one for each row, every thread would repeat those of all the rows it reads from.
+        offsets = _paged_offset(x, at, first, spec) + tl.zeros_like(rows)
+        for n in tl.static_range(spec.page_run, rows.shape[0], spec.page_run):
+            offsets = tl.where(rows < n, offsets, _paged_offset(x, at, first + n, spec))
+        pointers = base + (offsets + (rows % spec.page_run).to(tl.int64) * x.row)
     else:
-        column = at.start + first + rows
-        entry = x.pages.table + at.batch.to(tl.int64) * x.pages.width + column // spec.page_size
-        page = clamp(tl.load(entry, mask=first + rows < at.length, other=0), 0, x.pages.total - 1)
-        pointers = base + page.to(tl.int64) * x.batch + (column % spec.page_size).to(tl.int64) * x.row
+        pointers = base + _paged_offset(x, at, at.start + first + rows, spec)
     return pointers
 
 
@@ -31,7 +45,7 @@ def row_pointers(
 def read(
     pointers: tl.tensor, real: tl.tensor, feature: tl.tensor, count: tl.constexpr, limit: tl.constexpr
 ) -> tl.tensor:
-    """`count` features of each row from `feature`, with zeros from `limit` on (0: none) and in rows that are not real."""
+    """`count` features of each row from `feature`, with zeros from `limit` on (0: none) and in rows not real."""
     features = (feature + tl.arange(0, count))[None, :]
     if limit == 0:
         values = tl.load(pointers[:, None] + features, mask=real[:, None], other=0.0)

@@ -9,7 +9,6 @@ import triton.language as tl
 
 from ..records import Lists, Scene
 from .mask import key_interval
-from .scores import bias_is_regular
 from .sequence import Sequence, first_slot
 
 
@@ -42,12 +41,10 @@ def band_queries(seq: Sequence, j: tl.tensor, count: tl.constexpr) -> tl.tuple:
 
 
 @triton.jit
-def is_whole(
-    scene: Scene, seq: Sequence, i: tl.tensor, j: tl.tensor, block_q: tl.constexpr, block_kv: tl.constexpr
-) -> tl.tensor:
+def is_whole(seq: Sequence, i: tl.tensor, j: tl.tensor, block_q: tl.constexpr, block_kv: tl.constexpr) -> tl.tensor:
     """Whether the band and the lengths leave all of the tile whose corner is (i, j)."""
     inside = (i + block_q <= seq.q.length) & (j + block_kv <= seq.kv.length)
-    return inside & (j >= i + block_q - 1 + seq.low) & (j + block_kv - 1 <= i + seq.high) & bias_is_regular(scene, seq)
+    return inside & (j >= i + block_q - 1 + seq.low) & (j + block_kv - 1 <= i + seq.high)
 
 
 @triton.jit
@@ -87,7 +84,7 @@ def key_walk(scene: Scene, lists: Lists, seq: Sequence, head: tl.tensor, tile: t
             stop = tl.max(tl.where(starts < stops, stops, 0), 0)
             whole_start = tl.max(starts, 0)
             whole_stop = tl.min(stops, 0)
-        walk = _ranged(start, stop, whole_start, tl.where(bias_is_regular(scene, seq), whole_stop, 0), spec.block_kv)
+        walk = _ranged(start, stop, whole_start, whole_stop, spec.block_kv)
     return walk
 
 
@@ -101,8 +98,9 @@ def query_walk(scene: Scene, lists: Lists, seq: Sequence, head: tl.tensor, tile:
         start, stop = band_queries(seq, j, spec.block_kv)
         whole_start = tl.maximum(j + spec.block_kv - 1 - seq.high, 0)
         whole_stop = tl.minimum(j - seq.low + 1, seq.q.length)
-        possible = (j + spec.block_kv <= seq.kv.length) & bias_is_regular(scene, seq)
-        walk = _ranged(start, stop, whole_start, tl.where(possible, whole_stop, 0), spec.block_q)
+        walk = _ranged(
+            start, stop, whole_start, tl.where(j + spec.block_kv <= seq.kv.length, whole_stop, 0), spec.block_q
+        )
     return walk
 
 

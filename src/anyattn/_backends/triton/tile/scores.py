@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 
 from ..records import Scene
-from .mask import Place, grid_row, grid_vectors, inside, visible
+from .mask import Place, read_grid, visible
 from .sequence import Sequence
 
 INF = tl.constexpr(float("inf"))
@@ -26,12 +26,6 @@ def _tanh(x: tl.tensor, spec: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def bias_is_regular(scene: Scene, seq: Sequence) -> tl.tensor:
-    """Whole tiles read the bias in vectors. Where they cannot, every tile counts as an edge."""
-    return seq.number >= 0 if scene.bias is None else (scene.bias.regular != 0) & (seq.kv.start % 8 == 0)
-
-
-@triton.jit
 def scores(products: tl.tensor, scene: Scene, seq: Sequence, at: Place, spec: tl.constexpr) -> tl.tuple:
     """The scores, -inf where hidden, and the soft cap's derivative."""
     x = products
@@ -43,17 +37,11 @@ def scores(products: tl.tensor, scene: Scene, seq: Sequence, at: Place, spec: tl
     elif not spec.raw:
         x *= scene.scale
     if scene.bias is not None:
-        # Outside the branch below, the load joins the loop's pipeline.
-        rows = seq.q.start + tl.minimum(at.i, seq.q.length - 1)
-        x += tl.load(grid_vectors(scene.bias, seq, at, rows, 8), mask=at.edge == 0, other=0).to(tl.float32)
+        x += read_grid(scene.bias, spec.bias_layout, scene, seq, at.head, at.i, at.j, 1, 1).to(tl.float32)
     if scene.alibi is not None:
         slope = tl.load(scene.alibi.slopes + seq.number.to(tl.int64) * scene.alibi.stride + at.head)
         # Converting once a row and once a column is cheaper than once a score, and exact up to 2^24 tokens.
         x -= slope * tl.abs((at.i + seq.diagonal).to(tl.float32) - at.j.to(tl.float32))
     if at.edge:
-        if scene.bias is not None:
-            row = scene.bias.data + grid_row(scene.bias, seq, at.head, seq.q.start + at.i)
-            column = (seq.kv.start + at.j).to(tl.int64) * scene.bias.column
-            x += tl.load(row + column, mask=inside(seq, at), other=0).to(tl.float32)
         x = tl.where(visible(scene, seq, at, spec), x, -INF)
     return x, derivative

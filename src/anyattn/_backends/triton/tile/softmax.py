@@ -16,7 +16,7 @@ from .dropout import kept
 from .mask import Place
 from .memory import load_values
 from .products import Sum, Tile, add_weighted, scaled, zeros
-from .scores import INF, LOG2E, scores
+from .scores import INF, LOG2E
 from .sequence import Sequence
 
 
@@ -24,14 +24,6 @@ class Running(NamedTuple):
     total: Sum
     row_max: tl.tensor
     row_sum: tl.tensor
-
-
-class RowTerms(NamedTuple):
-    """What `kernels/row_terms.py` leaves for each query."""
-
-    shift: tl.tensor
-    log2_sum: tl.tensor
-    delta: tl.tensor
 
 
 @triton.jit
@@ -49,9 +41,7 @@ def absorb(
     weights = tl.exp2((x - shift[:, None]) * (scene.unit * LOG2E))
     decay = tl.exp2((state.row_max - shift) * (scene.unit * LOG2E))
     row_sum = state.row_sum * decay + tl.sum(weights, 1)
-    if scene.dropout is not None:
-        weights = tl.where(kept(scene, seq, at), weights, 0.0)
-    total = add_weighted(scaled(state.total, decay[:, None]), weights, v, spec.v_dims, spec)
+    total = add_weighted(scaled(state.total, decay[:, None]), surviving(weights, scene, seq, at), v, spec.v_dims, spec)
     return Running(total, row_max, row_sum)
 
 
@@ -89,47 +79,55 @@ def store_pair(planes: Planes, address: tl.tensor, real: tl.tensor, first: tl.te
 
 
 @triton.jit
-def row_terms(
+def row_term(
     terms: PerToken,
     tma: tl.tensor,
+    plane: tl.constexpr,
     seq: Sequence,
     head: tl.tensor,
     top: tl.tensor,
-    axis: tl.constexpr,
     spec: tl.constexpr,
-) -> RowTerms:
-    """For a tile of queries, with keys along `axis`."""
-    return RowTerms(
-        tl.expand_dims(load_values(terms, tma, 0, seq.q, head, top, spec.block_q), axis),
-        tl.expand_dims(load_values(terms, tma, 1, seq.q, head, top, spec.block_q), axis),
-        tl.expand_dims(load_values(terms, tma, 2, seq.q, head, top, spec.block_q), axis),
+) -> tl.tensor:
+    """One of the terms that `kernels/row_terms.py` leaves for each query of a tile."""
+    return load_values(terms, tma, plane, seq.q, head, top, spec.block_q)
+
+
+@triton.jit
+def row_terms(terms: PerToken, seq: Sequence, head: tl.tensor, top: tl.tensor, spec: tl.constexpr) -> tl.tuple:
+    """The shift, log2 of the sum, and delta, as columns."""
+    return (
+        row_term(terms, None, 0, seq, head, top, spec)[:, None],
+        row_term(terms, None, 1, seq, head, top, spec)[:, None],
+        row_term(terms, None, 2, seq, head, top, spec)[:, None],
     )
 
 
 @triton.jit
-def gradient(
-    products: tl.tensor,
-    d_weights: tl.tensor,
-    terms: RowTerms,
-    scene: Scene,
-    seq: Sequence,
-    at: Place,
-    spec: tl.constexpr,
-) -> tl.tuple:
-    """The weights that survive dropout (without its gain), and the gradient of the scores after and before the cap."""
-    x, derivative = scores(products, scene, seq, at, spec)
-    exponent = (x - terms.shift) * (scene.unit * LOG2E) - terms.log2_sum
+def rebuild(x: tl.tensor, shift: tl.tensor, log2_sum: tl.tensor, scene: Scene, spec: tl.constexpr) -> tl.tensor:
+    """The weights of masked scores."""
+    exponent = (x - shift) * (scene.unit * LOG2E) - log2_sum
     if spec.parts > 0 or spec.k_dims.slices > 1:
         # These products are summed in another order than the forward's, and one ulp of a huge score would overflow.
         exponent = tl.minimum(exponent, 0.0, propagate_nan=tl.PropagateNan.ALL)
-    weights = tl.exp2(exponent)
-    survivors = weights
+    return tl.exp2(exponent)
+
+
+@triton.jit
+def surviving(x: tl.tensor, scene: Scene, seq: Sequence, at: Place) -> tl.tensor:
+    """What dropout leaves, without its gain."""
     if scene.dropout is not None:
-        keep = kept(scene, seq, at)
-        survivors = tl.where(keep, weights, 0.0)
-        d_weights = tl.where(keep, d_weights * scene.dropout.gain, 0.0)
-    d_scores = weights * (d_weights - terms.delta)
-    return survivors, d_scores, d_scores * derivative
+        x = tl.where(kept(scene, seq, at), x, 0.0)
+    return x
+
+
+@triton.jit
+def gradient(
+    weights: tl.tensor, d_weights: tl.tensor, delta: tl.tensor, scene: Scene, seq: Sequence, at: Place
+) -> tl.tensor:
+    """Of the scores, as they are after the soft cap."""
+    if scene.dropout is not None:
+        d_weights = surviving(d_weights * scene.dropout.gain, scene, seq, at)
+    return weights * (d_weights - delta)
 
 
 @triton.jit
