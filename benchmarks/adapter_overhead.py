@@ -40,6 +40,7 @@ def pairs(device: torch.device) -> Iterator[tuple[str, Call, Call]]:
     heads_first = by_head.contiguous()
     items, one_head = heads_first[0], heads_first[0, :, :, None]
     by_item = partial(attention, one_head, one_head, one_head)
+    yield "sdpa", partial(sdpa.scaled_dot_product_attention, by_head, by_head, by_head, is_causal=True), causal
     yield "sdpa, patched", partial(scaled_dot_product_attention, by_head, by_head, by_head, is_causal=True), causal
     yield "sdpa, patched, contiguous", partial(scaled_dot_product_attention, *[heads_first] * 3), by_item
     yield "sdpa, patched, rank 3", partial(scaled_dot_product_attention, items, items, items), by_item

@@ -77,7 +77,7 @@ def attention(  # type: ignore[misc]
     if call.dropout > 0:
         call = call._replace(seed=draw_seed(q.device))
     out, lse = _ops.attend(call, backend, flag("return_lse", return_lse))
-    if call.q_side.packed:
+    if seqs is not None and seqs._flat[0]:
         out, lse = out.squeeze(0), None if lse is None else lse.squeeze(0)
     return out if lse is None else (out, lse)
 

@@ -39,8 +39,8 @@ def normalise(
     if seqs is None:
         q_side, kv_side = Side(rows), Side(columns)
     else:
-        q = q.unsqueeze(0) if seqs._q.packed else q
-        k, v = (k.unsqueeze(0), v.unsqueeze(0)) if seqs._kv.packed else (k, v)
+        q = q.unsqueeze(0) if seqs._flat[0] else q
+        k, v = (k.unsqueeze(0), v.unsqueeze(0)) if seqs._flat[1] else (k, v)
         q_side, kv_side, pages = seqs._place(q, k)
         columns = columns if pages is None else columns * pages.shape[1]
     if rows > MAX_TOKENS or columns > MAX_TOKENS:
@@ -101,7 +101,7 @@ def _typed(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
 
 def _shapes(q: Tensor, k: Tensor, v: Tensor, seqs: Sequences | None) -> tuple[torch.Size, torch.Size]:
     """Those of q and k, once all three fit each other."""
-    q_packed, kv_packed = (False, False) if seqs is None else (seqs._q.packed, seqs._kv.packed)
+    q_packed, kv_packed = (False, False) if seqs is None else seqs._flat
     paged = seqs is not None and seqs._pages is not None
     q_shape, k_shape, v_shape = q.shape, k.shape, v.shape
     for name, shape, packed in (("q", q_shape, q_packed), ("k", k_shape, kv_packed), ("v", v_shape, kv_packed)):

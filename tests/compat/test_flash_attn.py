@@ -279,7 +279,7 @@ def test_the_patch_supplies_what_clients_import():
 
 
 def test_transformers_flash_attention_2_runs_on_it(device, monkeypatch):
-    transformers = pytest.importorskip("transformers")
+    transformers = pytest.importorskip("transformers", minversion="5")
     models = []
     with anyattn.patch("flash_attn"):
         for name in ("flash_attention_2", "eager"):

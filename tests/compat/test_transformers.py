@@ -146,6 +146,8 @@ def test_packed_documents_train_as_if_alone(kind, packing, device, calls):
 @pytest.mark.parametrize("cache", ["dynamic", "static"])
 @pytest.mark.parametrize("kind", DECODERS)
 def test_generation(kind, cache, side, device, calls):
+    if (kind, cache) == ("llama4_text", "static") and transformers.__version__.startswith("5.17"):
+        pytest.skip("this release fails with any attention")
     ids, mask = tokens(2, 12, device=device), padding(side, device)
     if side == "none":  # shorter than the window, so that the caches fill and then roll
         ids, mask = ids[:, :2], mask[:, :2]
@@ -156,6 +158,27 @@ def test_generation(kind, cache, side, device, calls):
     )
     same(torch.stack(found.logits), torch.stack(right.logits))
     assert len(calls) == 12
+
+
+def test_a_compiled_model_follows_each_packing():
+    ours, eager = pair("mistral", dict(DECODERS["mistral"], num_hidden_layers=1))
+    compiled, ids = torch.compile(ours, backend="aot_eager"), tokens(1, 12)
+    for lengths in ([5, 7], [9, 3]):
+        positions = torch.cat([torch.arange(length) for length in lengths])[None]
+        found = compiled(ids, position_ids=positions, use_cache=False).logits
+        right = torch.cat([eager(document).logits for document in ids.split(lengths, 1)], 1)
+        same_training(ours, found, eager, right)
+
+
+def test_decoding_from_a_static_cache_compiles_as_one_graph():
+    graphs = []
+    config = transformers.CompileConfig(backend=lambda graph, *_, **__: graphs.append(graph) or graph, fullgraph=True)
+    config._compile_all_devices = True
+    ours, eager = pair("llama", dict(SIZES, num_hidden_layers=1))
+    options = dict(attention_mask=padding("left"), max_new_tokens=8, do_sample=False, cache_implementation="static")
+    found = ours.generate(tokens(2, 12), compile_config=config, **options)
+    assert torch.equal(found, eager.generate(tokens(2, 12), **options))
+    assert 1 <= len(graphs) <= 2  # the second has the position as a symbol
 
 
 @pytest.mark.parametrize("static", [False, True])
@@ -175,7 +198,7 @@ def test_a_prompt_in_several_pieces(static, calls):
 @pytest.mark.parametrize("side", ["none", "left", "right", "holes"])
 @pytest.mark.parametrize("kind", ["bert", "modernbert", "t5"])
 def test_encoders_and_cross_attention(kind, side, device):
-    if kind != "modernbert" and transformers.__version__ < "5.17":
+    if transformers.__version__.startswith("4."):
         pytest.skip("the model has attention classes of its own")
     settings = dict(SIZES, num_key_value_heads=None, eos_token_id=2, cls_token_id=1, sep_token_id=2, local_attention=6)
     if kind == "t5":

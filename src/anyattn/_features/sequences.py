@@ -24,8 +24,11 @@ class Sequences:
     need; any others are copied there once.
     """
 
-    def __init__(self, q: Side, kv: Side, pages: Tensor | None) -> None:
-        """Private: use `from_lengths`, `from_offsets` or `from_padding`."""
+    def __init__(self, q: Side, kv: Side, pages: Tensor | None, in_row: bool = False) -> None:
+        """Private: use `from_lengths`, `from_offsets` or `from_padding`.
+
+        `in_row` is for drop-ins whose packed operands are `[1, tokens, heads, dim]`. It saves eight views a call.
+        """
         counts = {
             name: tensor.shape[0] - extra
             for name, tensor, extra in (
@@ -42,6 +45,7 @@ class Sequences:
             raise ValueError(f"Sequences: the arguments describe different numbers of sequences: {counts}")
         self._count = sizes[0] if sizes else None
         self._q, self._kv, self._pages = q, kv, pages
+        self._flat = (q.packed and not in_row, kv.packed and not in_row)  # whether q, and k and v, have rank 3
         self._placed: dict[tuple[object, ...], tuple[Side, Side, Tensor | None]] = {}
 
     @classmethod

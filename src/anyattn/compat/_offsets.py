@@ -18,6 +18,11 @@ def packed(q_offsets: Tensor, kv_offsets: Tensor, max_q_len: Any, max_kv_len: An
     return _remembered(*keys, _bound(max_q_len), _bound(max_kv_len))
 
 
+def in_row(seqs: Sequences) -> Sequences:
+    """The same packed sequences, for q, k and v that are `[1, tokens, heads, dim]`."""
+    return _in_row(seqs) if is_compiling() else _remembered_row(seqs)
+
+
 def cached(lengths: Tensor | None, pages: Tensor | None) -> Sequences | None:
     """For a cache that holds `lengths` keys a row."""
     if lengths is None and pages is None:
@@ -54,6 +59,13 @@ def _remembered(q_offsets: Any, kv_offsets: Any, max_q_len: Any, max_kv_len: Any
     if same and max_q_len == max_kv_len:
         return Sequences.from_offsets(q_offsets, max_q_len=max_q_len)
     return Sequences.from_offsets(q_offsets, kv_offsets, max_q_len=max_q_len, max_kv_len=max_kv_len)
+
+
+def _in_row(seqs: Sequences) -> Sequences:
+    return Sequences(seqs._q, seqs._kv, None, in_row=True)
+
+
+_remembered_row = lru_cache(maxsize=8)(_in_row)
 
 
 @lru_cache(maxsize=8)

@@ -42,17 +42,13 @@ def scaled_dot_product_attention(
         band, attn_mask = _causal_bias(attn_mask, is_causal, query, key), None
     q_shape, k_shape, v_shape = query.shape, key.shape, value.shape
     rank = len(q_shape)
-    alike = (
-        2 < rank == len(k_shape) == len(v_shape)
-        and q_shape[0] == k_shape[0] == v_shape[0]
-        and q_shape[-1] * v_shape[-1] > 0
-    )
     try:
-        if alike and rank == 4 and k_shape[1] == v_shape[1] and (enable_gqa or q_shape[1] == k_shape[1]):
-            return _rank_4(query, key, value, attn_mask, band, dropout_p, scale)
-        if alike and rank == 3 and attn_mask is None:
-            q, k, v = query.unsqueeze(2), key.unsqueeze(2), value.unsqueeze(2)
-            return _attend(q, k, v, None, band, dropout_p, scale).squeeze(2)
+        if 2 < rank == len(k_shape) == len(v_shape) and q_shape[0] == k_shape[0] == v_shape[0] and v_shape[-1]:
+            if rank == 4 and k_shape[1] == v_shape[1] and (enable_gqa or q_shape[1] == k_shape[1]) and q_shape[3]:
+                return _rank_4(query, key, value, attn_mask, band, dropout_p, scale)
+            if rank == 3 and attn_mask is None and q_shape[2]:
+                q, k, v = query.unsqueeze(2), key.unsqueeze(2), value.unsqueeze(2)
+                return _attend(q, k, v, None, band, dropout_p, scale).squeeze(2)
         return _any_rank(query, key, value, attn_mask, band, dropout_p, scale, enable_gqa)
     except (TypeError, ValueError) as error:
         shapes = ", ".join(str(tuple(tensor.shape)) for tensor in (query, key, value))
@@ -195,27 +191,23 @@ def _varlen_attn_out(out: Tensor, *args: Any, **kwargs: Any) -> Any:
         return (out.copy_(result[0]), result[1]) if isinstance(result, tuple) else out.copy_(result)
 
 
-def _kernel(query: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-    """What the operator runs once it is patched."""
-    if _needs_torch(query):
-        return torch.ops.aten.scaled_dot_product_attention.default.decompose(query, *args, **kwargs)
-    return scaled_dot_product_attention(query, *args, **kwargs)
-
-
-def _needs_torch(query: Tensor) -> bool:
-    """Whether the program leans on what only torch's plain operators can do."""
-    return (
-        hasattr(query, "__tensor_flatten__")  # DTensor and the like
+def _kernel(*args: Any, **kwargs: Any) -> Tensor:
+    """What the operator runs once it is patched. A program that leans on torch's plain operators keeps them."""
+    query = args[0]
+    if (
+        (type(query) is not Tensor and hasattr(query, "__tensor_flatten__"))  # DTensor and the like
         or torch._C._are_functorch_transforms_active()
         or forward_ad._current_level >= 0
-        # Choosing the math backend alone is how a program asks for second derivatives.
-        or (
-            not torch._C._get_flash_sdp_enabled()
-            and not torch._C._get_mem_efficient_sdp_enabled()
-            and torch._C._get_math_sdp_enabled()
-            and query.requires_grad
-        )
-    )
+        or (not torch._C._get_flash_sdp_enabled() and _asks_for_second_derivatives(args[:3]))
+    ):
+        return torch.ops.aten.scaled_dot_product_attention.default.decompose(*args, **kwargs)
+    return scaled_dot_product_attention(*args, **kwargs)
+
+
+def _asks_for_second_derivatives(operands: tuple[Tensor, ...]) -> bool:
+    """A program does that by choosing the math backend alone."""
+    alone = torch._C._get_math_sdp_enabled() and not torch._C._get_mem_efficient_sdp_enabled()
+    return alone and any(tensor.requires_grad for tensor in operands)
 
 
 def _patch(patcher: Patcher) -> None:

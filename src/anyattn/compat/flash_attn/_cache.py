@@ -44,6 +44,7 @@ def attend_to_cache(
         k_cache, v_cache = k_cache[:batch], v_cache[:batch]
     if torch.is_grad_enabled() and (q.requires_grad or k_cache.requires_grad or v_cache.requires_grad):
         q, k_cache, v_cache = q.detach(), k_cache.detach(), v_cache.detach()
+    seqs: Sequences | None
     try:
         if rows is not None:
             pages = integer_tensor("cache_batch_idx", rows, 1)[:, None]  # each row of the cache is one long page

@@ -36,8 +36,8 @@ def attention_forward(
     **options: Any,
 ) -> tuple[Tensor, None]:
     """transformers' `AttentionInterface` function: `[batch, heads, len, dim]` in, `[batch, len, heads, dim]` out."""
-    for name in _REFUSED.intersection(options):
-        if options[name] is not None:
+    for name in options:
+        if name in _REFUSED and options[name] is not None:
             raise NotImplementedError(f'attn_implementation="{_NAME}" does not take {name}, which this model passes')
     if options.get("output_attentions"):
         warnings.warn(f'"{_NAME}" stores no weights, so output_attentions gives None; use "eager"', stacklevel=2)
@@ -57,8 +57,8 @@ def attention_forward(
                 keep = dense
     if keep is not None:
         mask = keep.to(q.device) if mask is None else mask & keep.to(q.device)
-    if flat:
-        q, k, v = q.flatten(0, 1), k.flatten(0, 1), v.flatten(0, 1)
+    if join := flat and batch != 1:
+        q, k, v = (tensor.flatten(0, 1)[None] for tensor in (q, k, v))
     out = attention(
         q,
         k,
@@ -73,7 +73,7 @@ def attention_forward(
         dropout=dropout,
         deterministic=options.get("deterministic") or None,
     )
-    return out.view(batch, q_len, *out.shape[1:]) if flat else out, None
+    return out.view(batch, q_len, *out.shape[2:]) if join else out, None
 
 
 def _without_structure(

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from ... import masks
 from ..._features.sequences import Sequences, is_compiling
+from .._offsets import in_row
 from ._pattern import MaskFunction, Pattern
 
 
@@ -47,7 +48,7 @@ class Layout(NamedTuple):
     window: tuple[int | None, int | None] | None = None
     mask: Any = None
     keys: Tensor | None = None  # bool [batch, 1, 1, kv_len], where the real keys are not one run
-    flat: bool = False  # the batch is to be flattened
+    flat: bool = False  # the rows of the batch are to be joined into one
 
 
 def documents_from_starts(starts: Tensor) -> Documents:
@@ -86,7 +87,7 @@ def lay_out(
     if documents is not None:
         if may_flatten and whole and not intervals and not pattern.predicates:
             parts = [masks.chunks(size) for size, _ in pattern.chunks]
-            return Layout(documents.seqs, (left, right), reduce(and_, parts) if parts else None, flat=True)
+            return Layout(in_row(documents.seqs), (left, right), reduce(and_, parts) if parts else None, flat=True)
         intervals.append(own := _document_intervals(documents, frame))
     for size, origin in pattern.chunks:
         diagonal = torch.arange(shift, horizon, device=frame.device)
