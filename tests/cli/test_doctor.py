@@ -133,7 +133,13 @@ def test_a_triton_that_torch_was_not_made_for(monkeypatch):
     assert finding.remedy.endswith("'triton~=2.1.0'")
 
 
-def test_a_cache_that_cannot_be_written(tmp_path, monkeypatch):
+def test_a_cache_that_cannot_be_written_or_that_others_can(tmp_path, monkeypatch):
+    def finding(folder):
+        monkeypatch.setenv("ANYATTN_CACHE_DIR", str(folder))
+        return probes.Probes(torch.device("cuda")).examine("cache")
+
     (tmp_path / "file").touch()
-    monkeypatch.setenv("ANYATTN_CACHE_DIR", str(tmp_path / "file" / "cache"))
-    assert "ANYATTN_CACHE_DIR" in probes.Probes(CPU).examine("cache").remedy
+    assert "ANYATTN_CACHE_DIR" in finding(tmp_path / "file" / "cache").remedy
+    assert finding(tmp_path) == ("ok", str(tmp_path), None)
+    (tmp_path / "triton").chmod(0o777)
+    assert finding(tmp_path).state == "problem"

@@ -10,7 +10,6 @@ import re
 import shutil
 import subprocess
 import sysconfig
-import tempfile
 import warnings
 from importlib import metadata
 from typing import Any, NamedTuple
@@ -18,6 +17,7 @@ from typing import Any, NamedTuple
 import torch
 
 from .. import _settings
+from .._backends.cache import private_folder
 from .._device import describe
 from .._plan.select import BACKENDS
 from .._problem import Stage
@@ -145,10 +145,10 @@ class Probes:
 
     def _cache(self) -> Finding:
         folder = _settings.cache_folder()
-        try:
-            tempfile.TemporaryFile(dir=next(path for path in (folder, *folder.parents) if path.exists())).close()
-        except OSError as error:
-            reason = f"{folder} cannot be written ({error.strerror}), so each process compiles its kernels anew"
+        if not self._gpu:
+            return Finding("unused", f"{folder}; only GPU kernels are compiled")
+        if not all(private_folder(backend) for backend in ("hopper", "triton")):
+            reason = f"{folder} cannot be written, or others can write it, so each process compiles its kernels anew"
             return Finding("problem", reason, "set ANYATTN_CACHE_DIR to a folder of your own")
         return Finding("ok", str(folder))
 
