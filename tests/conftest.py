@@ -60,7 +60,8 @@ class Target(NamedTuple):
 
     def check_inputs(self, inputs, attention=None):
         found = compare.errors(attention or self.attention, inputs)
-        assert all(error.passed for error in found.values()), found
+        failed = {name: error for name, error in found.items() if not error.passed}
+        assert not failed, str(failed)
 
 
 GPU_TARGETS = [

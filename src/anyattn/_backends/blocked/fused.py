@@ -25,6 +25,9 @@ _BYTES_A_SCORE = 24  # the additive mask, its copy for grouped heads, and what i
 
 def takes(problem: Problem, stage: Stage) -> bool:
     backward = stage is Stage.BACKWARD
+    # On real activations, the CPU kernel's 16-bit gradients have up to 4 times plain attention's error.
+    if backward and problem.device.kind == "cpu" and problem.dtype in (torch.float16, torch.bfloat16):
+        return False
     return torch_kernels.takes(problem, backward) and not (backward and Feature.BIAS_GRAD in problem.features)
 
 
