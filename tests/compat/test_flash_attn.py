@@ -274,15 +274,48 @@ def test_the_patch_supplies_what_clients_import():
         assert package.bert_padding.pad_input is bert_padding.pad_input
         assert importlib.import_module("flash_attn_interface").flash_attn_func is fa3.flash_attn_func
         assert importlib.metadata.version("flash_attn") == package.__version__
+        with pytest.raises(importlib.metadata.PackageNotFoundError):
+            importlib.metadata.version("flash-attn-3")
         with pytest.raises(NotImplementedError, match="varlen_bwd"):
             importlib.import_module("flash_attn_2_cuda").varlen_bwd()
 
 
-def test_transformers_flash_attention_2_runs_on_it(device, monkeypatch):
+@pytest.mark.parametrize("interleaved", [False, True])
+def test_the_rotary_embeddings_that_models_import(interleaved, device):
+    with anyattn.patch("flash_attn"):
+        layers, kernels = (importlib.import_module(f"flash_attn.{name}.rotary") for name in ("layers", "ops.triton"))
+    (qkv,), steps = randn((2, 5, 3, 2, 16)), torch.arange(5)
+    angles = torch.arange(9.0)[:, None] * 100 ** (-torch.arange(6) / 6)
+    right = torch.stack([rotated(row.flatten(1, 2), steps + n, angles, interleaved) for row, n in zip(qkv, (4, 0))])
+    right = torch.cat((right.view(qkv.shape)[:, :, :2], qkv[:, :, 2:]), 2)
+    module = layers.RotaryEmbedding(12, 100, interleaved)
+    same(module(qkv.clone(), seqlen_offset=int32(4, 0)), right, [qkv])
+    q, kv = module(qkv[:1, :, 0].clone(), qkv[:1, :, 1:].clone(), 4)
+    same(torch.cat((q[:, :, None], kv), 2), right[:1])
+    tokens, tables = qkv.detach()[:, :, 0].flatten(0, 1).clone(), (angles.cos(), angles.sin())
+    kernels.apply_rotary(tokens, *tables, int32(4, 0), int32(0, 5, 10), 5, interleaved, inplace=True)
+    same(tokens, right[:, :, 0].flatten(0, 1))
+    undone = kernels.apply_rotary(tokens[None, 5:], *tables, interleaved=interleaved, conjugate=True)
+    same(undone, qkv[1:, :, 0].double())
+
+
+@pytest.mark.parametrize("backend", ["flash", "flash_varlen", "_flash_varlen_3"])
+def test_diffusers_finds_it_after_being_imported(backend):
+    dispatch = pytest.importorskip("diffusers.models.attention_dispatch")
+    q, k, v = inputs = randn((1, 6, 2, 16), (1, 9, 2, 16), (1, 9, 2, 16))
+    with anyattn.patch("flash_attn"):
+        dispatch._check_attention_backend_requirements(dispatch.AttentionBackendName(backend))
+        out = dispatch.dispatch_attention_fn(q, k, v, backend=backend)
+    same(out[0], oracle(q[0], k[0], v[0])[0], inputs)
+    assert dispatch.flash_attn_func is not flash_attn.flash_attn_func
+
+
+@pytest.mark.parametrize("implementation", ["flash_attention_2", "flash_attention_3"])
+def test_transformers_runs_on_it(implementation, device, monkeypatch):
     transformers = pytest.importorskip("transformers", minversion="5")
     models = []
     with anyattn.patch("flash_attn"):
-        for name in ("flash_attention_2", "eager"):
+        for name in (implementation, "eager"):
             sizes = dict(hidden_size=64, intermediate_size=32, num_hidden_layers=1, num_attention_heads=4)
             config = transformers.MistralConfig(
                 vocab_size=64, num_key_value_heads=2, sliding_window=4, initializer_range=0.2, **sizes
@@ -292,6 +325,7 @@ def test_transformers_flash_attention_2_runs_on_it(device, monkeypatch):
                 # transformers will not pick FlashAttention without a GPU.
                 scope.setattr(torch.cuda, "is_available", lambda: True)
                 scope.setattr("transformers.utils.import_utils.is_torch_cuda_available", lambda: True)
+                scope.setattr(torch.cuda, "get_device_capability", lambda *_: (9, 0))
                 models.append(transformers.AutoModel.from_config(config, attn_implementation=name))
         ids, mask = torch.randint(64, (2, 9)), torch.arange(9) >= torch.tensor([[0], [3]])
         found, right = (model(ids, attention_mask=mask).last_hidden_state[mask] for model in models)

@@ -84,7 +84,7 @@ def append_plainly(step: Append) -> tuple[Tensor, Tensor]:
     positions = lengths[:, None] + torch.arange(k.shape[1], device=q.device)
     if rotary is not None:
         steps = torch.arange(q.shape[1] if rotary.ordered else 1, device=q.device)
-        q, k = _rotate(q, lengths[:, None] + steps, rotary), _rotate(k, positions, rotary)
+        q, k = rotate(q, lengths[:, None] + steps, rotary), rotate(k, positions, rotary)
     if pages is None:
         slots = torch.arange(q.shape[0], device=q.device)[:, None], positions
     else:
@@ -93,7 +93,7 @@ def append_plainly(step: Append) -> tuple[Tensor, Tensor]:
     return q, used_after(step)
 
 
-def _rotate(x: Tensor, positions: Tensor, rotary: Rotary) -> Tensor:
+def rotate(x: Tensor, positions: Tensor, rotary: Rotary) -> Tensor:
     cos, sin, width = rotary.cos[positions].unsqueeze(2), rotary.sin[positions].unsqueeze(2), 2 * rotary.cos.shape[1]
     turning = x[..., :width].to(torch.promote_types(x.dtype, torch.float32))
     real, imaginary = (turning[..., ::2], turning[..., 1::2]) if rotary.interleaved else turning.chunk(2, -1)

@@ -40,7 +40,7 @@ class Finder:
 
     def find_distributions(self, context: Any = None) -> Iterator[Distribution]:
         wanted = getattr(context, "name", None)
-        return (each for each in self.distributions if wanted is None or _canonical(wanted) == each.project)
+        return (each for each in self.distributions if wanted is None or _canonical(wanted) == each.answers_to)
 
     def invalidate_caches(self) -> None:
         """There are none."""
@@ -77,8 +77,8 @@ class _Watcher(importlib.abc.Loader):
 class Distribution(importlib.metadata.Distribution):
     """Metadata with no files behind it."""
 
-    def __init__(self, project: str, version: str, packages: Sequence[str]) -> None:
-        self.project = _canonical(project)
+    def __init__(self, project: str, version: str, packages: Sequence[str], by_name: bool) -> None:
+        self.answers_to = _canonical(project) if by_name else None
         self._texts = {
             "METADATA": f"Metadata-Version: 2.1\nName: {project}\nVersion: {version}\nSummary: Supplied by anyattn\n",
             "top_level.txt": "\n".join(packages),

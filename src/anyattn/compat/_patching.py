@@ -155,9 +155,12 @@ class Patcher:
         for module in loaded:
             link_children(module)
 
-    def distribution(self, project: str, version: str, packages: Sequence[str]) -> None:
-        """Make `importlib.metadata` report this project, ahead of an installed one, as the owner of `packages`."""
-        self._finder.distributions.append(Distribution(project, version, packages))
+    def distribution(self, project: str, version: str, packages: Sequence[str], by_name: bool = True) -> None:
+        """Make `importlib.metadata` report this project, ahead of an installed one, as the owner of `packages`.
+
+        Without `by_name` it shows only in the list of all projects.
+        """
+        self._finder.distributions.append(Distribution(project, version, packages, by_name))
 
 
 def _forget(module: ModuleType) -> None:
