@@ -239,6 +239,9 @@ def test_other_derivatives_raise(target):
         (dq.sum() + q.sum()).backward()
     with forward_ad.dual_level(), pytest.raises(RuntimeError, match="no forward-mode derivative"):
         target.attention(forward_ad.make_dual(q.detach(), q.detach()), q, q)
+    for transform in (torch.func.vmap, torch.func.grad):
+        with pytest.raises(RuntimeError, match="not work inside torch"):
+            transform(lambda x: target.attention(x, x, x).sum())(q[None] if transform is torch.func.vmap else q)
 
 
 @pytest.mark.plain_memory

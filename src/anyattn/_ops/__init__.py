@@ -12,6 +12,7 @@ from .._problem import Call
 from . import eager, traced
 
 _dispatch_modes = torch._C._len_torch_dispatch_stack
+_transforming = torch._C._are_functorch_transforms_active
 
 
 def attend(call: Call, forced: str | None, return_lse: bool) -> tuple[Tensor, Tensor | None]:
@@ -27,6 +28,8 @@ def attend(call: Call, forced: str | None, return_lse: bool) -> tuple[Tensor, Te
 
 
 def _attend_now(call: Call, forced: str | None, return_lse: bool) -> tuple[Tensor, Tensor | None]:
+    if _transforming():
+        raise RuntimeError("anyattn.attention does not work inside torch.func transforms, such as vmap and grad")
     q, k, v, bias, sinks = call.q, call.k, call.v, call.bias, call.sinks
     learned = (bias is not None and bias.requires_grad) or (sinks is not None and sinks.requires_grad)
     wanted = torch.is_grad_enabled() and (q.requires_grad or k.requires_grad or v.requires_grad or learned)
