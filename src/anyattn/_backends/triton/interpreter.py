@@ -26,7 +26,7 @@ def interpret(kernel: Any, programs: int, *arguments: Any) -> None:
         return scope
 
     options = dataclasses.replace(builder.options, sanitize_overflow=False)
-    in_place = {"_init_args_hst": lambda self, *given: given, "_restore_args_dev": lambda *_: None}
+    in_place: dict[str, Any] = {"_init_args_hst": lambda self, *given: given, "_restore_args_dev": lambda *_: None}
     with contextlib.ExitStack() as stack:
         stack.enter_context(mock.patch.object(builder, "options", options))
         stack.enter_context(mock.patch.object(interpreter, "_patch_lang", patch_once))

@@ -37,6 +37,14 @@ def run(job: Job, x: Operand, dim: int, of_keys: bool) -> Operand:
     shape = rowwise(dim, traits.dtype, traits.sides[of_keys], traits.page_size if of_keys else 0, traits.parts)
     batch = side.sequences if side.offsets is None else 1
     data = x.data.new_empty((batch, side.size, x.heads, traits.parts * shape.dims.part), dtype=torch.float16)
-    parts = Operand(data, *data.stride()[:3], side.size, x.heads, per_token(side, 1, x.heads, job.device))
+    parts = Operand(
+        data,
+        data.stride(0),
+        data.stride(1),
+        data.stride(2),
+        side.size,
+        x.heads,
+        per_token(side, 1, x.heads, job.device),
+    )
     launch(split_rows, job.device, side.slots(shape.block) * x.heads, (shape,), x, parts, side)
     return parts

@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 
 from ...._features.dropout import MULTIPLIERS
-from ..records import Scene
+from ..records import Dropout, Scene
 from .mask import Place
 from .sequence import Sequence
 
@@ -22,14 +22,14 @@ def _mix(word: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def kept(scene: Scene, seq: Sequence, at: Place) -> tl.tensor:
+def kept(dropout: Dropout, scene: Scene, seq: Sequence, at: Place) -> tl.tensor:
     batch = seq.q.batch.to(tl.uint32)
     head = at.head.to(tl.uint32)
     row = (scene.q.origin + seq.q.start + at.i).to(tl.uint32)
     column = (seq.kv.start + at.j).to(tl.uint32)
-    row_word = _mix(_mix(_mix(tl.load(scene.dropout.seed).to(tl.uint32) + batch) + head) + row)
-    column_word = _mix(_mix(_mix(tl.load(scene.dropout.seed + 1).to(tl.uint32) + head) + batch) + column)
+    row_word = _mix(_mix(_mix(tl.load(dropout.seed).to(tl.uint32) + batch) + head) + row)
+    column_word = _mix(_mix(_mix(tl.load(dropout.seed + 1).to(tl.uint32) + head) + batch) + column)
     # This is _mix(row_word ^ column_word), with its first step taken a row and a column at a time.
     word = ((row_word ^ (row_word >> 16)) ^ (column_word ^ (column_word >> 16))) * _FIRST
     word = (word ^ (word >> 15)) * _SECOND
-    return ((word ^ (word >> 16)) >> 8).to(tl.int32) >= scene.dropout.threshold
+    return ((word ^ (word >> 16)) >> 8).to(tl.int32) >= dropout.threshold

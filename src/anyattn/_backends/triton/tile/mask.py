@@ -93,13 +93,15 @@ def _within(index: tl.tensor, start: tl.tensor, stop: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _kept(shown: tl.tensor, scene: Scene, seq: Sequence, at: Place, n: tl.constexpr, spec: tl.constexpr) -> tl.tensor:
+def _kept(
+    shown: tl.tensor, keep: Grid, scene: Scene, seq: Sequence, at: Place, n: tl.constexpr, spec: tl.constexpr
+) -> tl.tensor:
     rows: tl.constexpr = spec.keep_blocks[n][0]
     columns: tl.constexpr = spec.keep_blocks[n][1]
     layout: tl.constexpr = spec.keep_layouts[n]
     # Blocks that are made of whole tiles have had their say in the lists.
     if not (spec.listed and spec.on_grid and rows % spec.block_q == 0 and columns % spec.block_kv == 0):
-        shown &= read_grid(scene.keeps[n], layout, scene, seq, at.head, at.i, at.j, rows, columns) != 0
+        shown &= read_grid(keep, layout, scene, seq, at.head, at.i, at.j, rows, columns) != 0
     return shown
 
 
@@ -114,5 +116,5 @@ def visible(scene: Scene, seq: Sequence, at: Place, spec: tl.constexpr) -> tl.te
         shown = _within(at.j, start, stop)
     if scene.keeps is not None:
         for n in tl.static_range(len(scene.keeps)):
-            shown = _kept(shown, scene, seq, at, n, spec)
+            shown = _kept(shown, scene.keeps[n], scene, seq, at, n, spec)
     return shown

@@ -5,20 +5,16 @@ from __future__ import annotations
 import triton
 import triton.language as tl
 
-from ..records import Operand, Output, PerToken
+from ..records import Operand, Output, Pages, PerToken
 from .products import Sum, Tile, add_inner, narrow, split, unlift
 from .sequence import Extent, clamp
 
 
 @triton.jit
-def _page(x: Operand, at: Extent, column: tl.tensor, spec: tl.constexpr) -> tl.tensor:
-    entry = tl.minimum(column // spec.page_size, x.pages.width - 1)
-    return clamp(tl.load(x.pages.table + at.batch.to(tl.int64) * x.pages.width + entry), 0, x.pages.total - 1)
-
-
-@triton.jit
-def _paged_offset(x: Operand, at: Extent, column: tl.tensor, spec: tl.constexpr) -> tl.tensor:
-    return _page(x, at, column, spec).to(tl.int64) * x.batch + (column % spec.page_size).to(tl.int64) * x.row
+def _paged_offset(x: Operand, pages: Pages, at: Extent, column: tl.tensor, spec: tl.constexpr) -> tl.tensor:
+    entry = at.batch.to(tl.int64) * pages.width + tl.minimum(column // spec.page_size, pages.width - 1)
+    page = clamp(tl.load(pages.table + entry), 0, pages.total - 1)
+    return page.to(tl.int64) * x.batch + (column % spec.page_size).to(tl.int64) * x.row
 
 
 @triton.jit
@@ -32,12 +28,12 @@ def row_pointers(
         pointers = base + rows.to(tl.int64) * x.row
     elif spec.page_run > 1 and 4 * spec.page_run >= rows.shape[0]:
         # A few scalar look-ups. With one for each row, every thread would repeat those of all the rows it reads from.
-        offsets = _paged_offset(x, at, first, spec) + tl.zeros_like(rows)
+        offsets = _paged_offset(x, x.pages, at, first, spec) + tl.zeros_like(rows)
         for n in tl.static_range(spec.page_run, rows.shape[0], spec.page_run):
-            offsets = tl.where(rows < n, offsets, _paged_offset(x, at, first + n, spec))
+            offsets = tl.where(rows < n, offsets, _paged_offset(x, x.pages, at, first + n, spec))
         pointers = base + (offsets + (rows % spec.page_run).to(tl.int64) * x.row)
     else:
-        pointers = base + _paged_offset(x, at, at.start + first + rows, spec)
+        pointers = base + _paged_offset(x, x.pages, at, at.start + first + rows, spec)
     return pointers
 
 

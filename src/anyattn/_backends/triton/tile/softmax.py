@@ -116,7 +116,7 @@ def rebuild(x: tl.tensor, shift: tl.tensor, log2_sum: tl.tensor, scene: Scene, s
 def surviving(x: tl.tensor, scene: Scene, seq: Sequence, at: Place) -> tl.tensor:
     """What dropout leaves, without its gain."""
     if scene.dropout is not None:
-        x = tl.where(kept(scene, seq, at), x, 0.0)
+        x = tl.where(kept(scene.dropout, scene, seq, at), x, 0.0)
     return x
 
 
