@@ -94,10 +94,9 @@ def build(kernel: Any, facts: tuple[Any, ...], arguments: tuple[Any, ...], targe
     signature["spec"] = "constexpr"
     constants[(len(arguments),)] = Spec(*facts, nvidia=target.backend == "cuda", interpreted=False)
     source, tiles = ASTSource(kernel, signature, constants, attributes), facts[0]
+    options = {"num_warps": tiles.warps, "sanitize_overflow": False, "enable_fp_fusion": True}
     for stages in range(tiles.stages, 0, -1):
-        compiled = triton.compile(
-            source, target, {"num_warps": tiles.warps, "num_stages": stages, "sanitize_overflow": False}
-        )
+        compiled = triton.compile(source, target, {**options, "num_stages": stages})
         if compiled.metadata.shared <= shared_memory:
             return compiled
     raise RuntimeError(f"it needs {compiled.metadata.shared} bytes of shared memory, and the card has {shared_memory}")

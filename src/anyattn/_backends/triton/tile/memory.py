@@ -31,7 +31,7 @@ def row_pointers(
         offsets = _paged_offset(x, x.pages, at, first, spec) + tl.zeros_like(rows)
         for n in tl.static_range(spec.page_run, rows.shape[0], spec.page_run):
             offsets = tl.where(rows < n, offsets, _paged_offset(x, x.pages, at, first + n, spec))
-        pointers = base + (offsets + (rows % spec.page_run).to(tl.int64) * x.row)
+        pointers = base + tl.multiple_of(offsets + (rows % spec.page_run).to(tl.int64) * x.row, 8)
     else:
         pointers = base + _paged_offset(x, x.pages, at, at.start + first + rows, spec)
     return pointers
