@@ -68,14 +68,17 @@ class MultiStageDotProductionAttention:
                 f"q, k and v have shapes {tuple(q.shape)}, {tuple(k.shape)} and {tuple(v.shape)}; they must be"
                 f" [batch, heads, len, dim], and q must have q_shape, {self.q_shape}"
             )
-        left = right = mask = None
+        left = right = mask = window = None
         if sliding_window is not None:
-            if not isinstance(sliding_window, (tuple, list)):
-                sliding_window = (k.shape[2] - q.shape[2], sliding_window)
-            offset, size = sliding_window
+            diagonal = k.shape[2] - self.q_shape[2]
+            offset, size = sliding_window if isinstance(sliding_window, (tuple, list)) else (diagonal, sliding_window)
             left, right = (None, offset - size) if complement_sliding_window else (size - 1 - offset, offset)
-            mask = masks.band(left, right, align="top_left")
-        out, lse = attention(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), mask=mask, return_lse=True)
+            if offset == diagonal and size > 0 and not complement_sliding_window:
+                window = (size - 1, 0)
+            else:
+                mask = masks.band(left, right, align="top_left")
+        operands = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
+        out, lse = attention(*operands, window=window, mask=mask, return_lse=True)
         self._outs.append(out)
         self._lses.append(lse)
         self._scored.append(_Scored(q, k, left, right) if get_score else None)

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from ... import attention
+from .._offsets import in_row
 from ._context import Context
 from ._visibility import is_dense
 
@@ -23,15 +24,20 @@ def attend(q: Tensor, k: Tensor, v: Tensor, layout: str, options: dict[str, Any]
             f" {tuple(v.shape)}; it must be 'sbhd', 'bshd' or 'thd', with a letter for each dim"
         )
     run = attention if context is None else context.attention
-    if layout != "sbhd":
-        return run(q, k, v, **options).flatten(-2)
-    (length, batch, heads, _), (_, k_batch, kv_heads, _), (_, v_batch, _, value_dim) = q.shape, k.shape, v.shape
-    if batch == 1:
-        out = run(q.transpose(0, 1), k.transpose(0, 1), v.transpose(0, 1), **options)
-        return out.view(length, 1, heads * value_dim)
-    if batch == k_batch == v_batch and heads % (kv_heads or 1) == 0 and _same_for_all_rows(options):
+    shape = q.shape
+    width = shape[-2] * v.shape[-1]
+    if layout == "thd":
+        if context is not None:
+            return run(q, k, v, **options).flatten(1)
+        options = {**options, "seqs": in_row(options["seqs"])}
+        return run(q.unsqueeze(0), k.unsqueeze(0), v.unsqueeze(0), **options).view(shape[0], width)
+    if layout == "bshd":
+        return run(q, k, v, **options).view(shape[0], shape[1], width)
+    if shape[1] == 1:
+        return run(q.transpose(0, 1), k.transpose(0, 1), v.transpose(0, 1), **options).view(shape[0], 1, width)
+    if shape[1] == k.shape[1] == v.shape[1] and shape[2] % (k.shape[2] or 1) == 0 and _same_for_all_rows(options):
         # As more heads of one batch row, the batch comes back in place, and so do the gradients: nothing is transposed.
-        return run(_folded(q), _folded(k), _folded(v), **options).view(length, batch, heads * value_dim)
+        return run(_folded(q), _folded(k), _folded(v), **options).view(shape[0], shape[1], width)
     out = run(q.transpose(0, 1), k.transpose(0, 1), v.transpose(0, 1), **options)
     return out.flatten(-2).transpose(0, 1).contiguous()
 

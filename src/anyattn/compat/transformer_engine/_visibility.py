@@ -22,8 +22,8 @@ def band(causal: bool, window: tuple[int, int] | None, bottom_right: bool) -> di
         left, right = window
     else:
         raise ValueError(f"window_size is {window!r}; it must be a pair (left, right), with -1 for no limit")
-    if not causal and left < 0 and right <= 0:
-        return {}
+    if left < 0 and (bottom_right if causal else right <= 0):
+        return {"causal": causal}
     edges = (None if left < 0 else left, 0 if causal else None if right < 0 else right)
     return {"window": edges} if bottom_right else {"mask": masks.band(*edges, align="top_left")}
 

@@ -156,9 +156,12 @@ def _attend(
             raise NotImplementedError("key and value are int32: a quantised cache is not supported") from None
         raise ValueError(str(error)) from None
     out, lse = result if return_lse else (result, None)
-    if query.dim() != 4:
-        out = out.view(*query.shape[:-1], value.shape[-1])
-    elif "seqs" in options:
+    shape = query.shape
+    if len(shape) == 5:
+        out = out.view(shape[0], shape[1], shape[2], shape[3], value.shape[4])
+    elif len(shape) == 3:
+        out = out.view(shape[0], shape[1], value.shape[2])
+    elif q.dim() == 3:
         out = out.unsqueeze(0)
     if lse is not None:
         lse = lse.reshape(query.shape[0], *(query.shape[2:-1] or (1,)), query.shape[1])

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from ..... import Sequences, masks
+from ...._offsets import in_row
 from . import attn_bias
 from .attn_bias import AttentionBias
 
@@ -15,7 +16,7 @@ _kinds: dict[type, type[AttentionBias]] = {}
 
 
 def translate(query: Tensor, key: Tensor, value: Tensor, bias: Any) -> tuple[Tensor, Tensor, Tensor, dict[str, Any]]:
-    """q, k, v and the options. With `seqs` among them, q has lost its batch dim."""
+    """q, k, v and the options. With paged keys, q has lost its batch dim."""
     q_shape, k_shape = tuple(query.shape), tuple(key.shape)  # a tuple slices several times faster
     rank = len(q_shape)
     if not 3 <= rank <= 5 or len(k_shape) != rank or value.dim() != rank or q_shape[2:-1] != k_shape[2:-1]:
@@ -27,7 +28,7 @@ def translate(query: Tensor, key: Tensor, value: Tensor, bias: Any) -> tuple[Ten
         q, k, v = query, key, value
     elif rank == 3:
         q, k, v = query.unsqueeze(2), key.unsqueeze(2), value.unsqueeze(2)
-    elif _shared(key) and _shared(value) and key.shape[3] == value.shape[3]:
+    elif _shared(key) and _shared(value) and k_shape[3] == value.shape[3] > 0:
         q, k, v = query.flatten(2, 3), key.select(3, 0), value.select(3, 0)
     else:
         q, k, v = query.flatten(2, 3), key.flatten(2, 3), value.flatten(2, 3)
@@ -40,10 +41,13 @@ def translate(query: Tensor, key: Tensor, value: Tensor, bias: Any) -> tuple[Ten
     blocks = issubclass(kind, attn_bias._Blocks)
     if (band := kind._band(bias)) is not None:
         square = bias.q_seqinfo is bias.k_seqinfo if blocks else q_shape[1] == k_shape[1]
-        if square or band.align == "bottom_right":
-            options["window"] = band[:2]
+        left, right, align = band
+        if not (square or align == "bottom_right"):
+            options["mask"] = masks.band(left, right, align=align)
+        elif left is None and right == 0:
+            options["causal"] = True
         else:
-            options["mask"] = masks.band(band.left, band.right, align=band.align)
+            options["window"] = (left, right)
     if blocks:
         return _packed(q, k, v, bias, kind, options)
     if kind is attn_bias.LowerTriangularMaskWithTensorBias:
@@ -58,7 +62,7 @@ def _shapes(*tensors: Tensor) -> str:
 
 def _shared(tensor: Tensor) -> bool:
     """Whether the heads of a group are one head, expanded. A leaf is owed a gradient for each copy."""
-    return tensor.stride(3) == 0 and tensor.shape[3] > 0 and not (tensor.requires_grad and tensor.is_leaf)
+    return tensor.stride(3) == 0 and not (tensor.requires_grad and tensor.is_leaf)
 
 
 def _kind(cls: type) -> type[AttentionBias] | None:
@@ -101,26 +105,26 @@ def _packed(
     used, tables = getattr(keys, "seqlen", None), bias.block_tables if paged else None
     sources = (queries.seqstart, keys.seqstart, used, tables)
     known = getattr(bias, "_sequences", None)
-    if known is None or not all(map(_is, known[0], sources)) or known[1] != (queries.max_seqlen, keys.max_seqlen):
-        known = sources, (queries.max_seqlen, keys.max_seqlen), *_sequences(bias, kind)
+    if known is None or not _same(known[0], sources) or known[1] != (queries.max_seqlen, keys.max_seqlen):
+        seqs = _sequences(bias, kind)
+        known = sources, (queries.max_seqlen, keys.max_seqlen), in_row(seqs) if seqs._pages is None else seqs
         if not issubclass(kind, attn_bias.PagedBlockDiagonalGappyKeysMask):  # its lengths are derived
             bias._sequences = known
-    options["seqs"], one_page = known[2:]
+    options["seqs"] = seqs = known[2]
+    if seqs._pages is None:
+        return q, k, v, options
     if paged:
         if columns % bias.page_size:
             raise ValueError(f"key has {columns} tokens; that must be a multiple of page_size, {bias.page_size}")
         k, v = (tensor[0].unflatten(0, (columns // bias.page_size, bias.page_size)) for tensor in (k, v))
-    elif not one_page:
-        k, v = k.squeeze(0), v.squeeze(0)
     return q.squeeze(0), k, v, options
 
 
-def _is(a: object, b: object) -> bool:
-    return a is b
+def _same(a: tuple[object, ...], b: tuple[object, ...]) -> bool:
+    return a[0] is b[0] and a[1] is b[1] and a[2] is b[2] and a[3] is b[3]
 
 
-def _sequences(bias: Any, kind: type) -> tuple[Sequences, bool]:
-    """The sequences, and whether they take all of k as one page."""
+def _sequences(bias: Any, kind: type) -> Sequences:
     queries, keys = bias.q_seqinfo, bias.k_seqinfo
 
     def packed(kv_offsets: Tensor | None = None, **keywords: Any) -> Sequences:
@@ -131,17 +135,17 @@ def _sequences(bias: Any, kind: type) -> tuple[Sequences, bool]:
         return Sequences(packed()._q, padded._kv, padded._pages)
 
     if issubclass(kind, attn_bias.BlockDiagonalMask):
-        return packed() if keys is queries else packed(keys.seqstart, max_kv_len=keys.max_seqlen), False
+        return packed() if keys is queries else packed(keys.seqstart, max_kv_len=keys.max_seqlen)
     if issubclass(kind, attn_bias.BlockDiagonalPaddedKeysMask):
-        return packed(keys.seqstart, kv_used=keys.seqlen, max_kv_len=keys.padding), False
+        return packed(keys.seqstart, kv_used=keys.seqlen, max_kv_len=keys.padding)
     if issubclass(kind, attn_bias.PagedBlockDiagonalPaddedKeysMask):
-        return packed(kv_used=keys.seqlen, pages=bias.block_tables), False
+        return packed(kv_used=keys.seqlen, pages=bias.block_tables)
     if issubclass(kind, attn_bias.PagedBlockDiagonalGappyKeysMask):
-        return from_starts(keys.seqlen - keys.seqstart[:-1], bias.block_tables), False
+        return from_starts(keys.seqlen - keys.seqstart[:-1], bias.block_tables)
     stops = [stop for _, stop in keys.intervals()]
     if max(stops) > keys.seqstart_py[-1]:
         raise ValueError(f"attn_bias reaches key {max(stops)}, past its last kv_seqstarts, {keys.seqstart_py[-1]}")
     if all(stop <= following for stop, following in zip(stops, keys.seqstart_py[1:])):
-        return packed(keys.seqstart, kv_used=keys.seqlen), False
-    # Keys that overlap or come out of order have no slots of their own, but sequences may share a page.
-    return from_starts(keys.seqlen, torch.zeros_like(keys.seqlen)[:, None]), True
+        return packed(keys.seqstart, kv_used=keys.seqlen)
+    # Keys that overlap or come out of order have no slots of their own, but sequences may share all of k as one page.
+    return from_starts(keys.seqlen, torch.zeros_like(keys.seqlen)[:, None])
