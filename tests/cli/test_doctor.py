@@ -1,6 +1,7 @@
 import json
 import sys
 import warnings
+from unittest import mock
 
 import pytest
 import torch
@@ -123,6 +124,17 @@ def test_bindings_for_another_cuda(monkeypatch):
     monkeypatch.setattr(probes, "_requirement", lambda distribution, name: None)
     expected = ("problem", "is 13.0.3, but this torch has CUDA 12.8", "pip install 'cuda-bindings==12.*'")
     assert probes.Probes(CPU).examine("cuda-bindings") == expected
+
+
+def test_bindings_without_nvrtc(monkeypatch):
+    nvrtc = pytest.importorskip("cuda.bindings.nvrtc")
+    monkeypatch.setattr(nvrtc, "nvrtcVersion", mock.Mock(side_effect=RuntimeError("no libnvrtc.so.12")))
+    monkeypatch.setattr(torch.version, "cuda", "12.8")
+    monkeypatch.setattr(versions, "installed", lambda name: "12.9.4")
+    monkeypatch.setattr(probes, "_requirement", lambda distribution, name: None)
+    state, detail, remedy = probes.Probes(torch.device("cuda")).examine("cuda-bindings")
+    assert (state, remedy) == ("problem", "pip install 'nvidia-cuda-nvrtc-cu12==12.*'")
+    assert "no libnvrtc.so.12" in detail
 
 
 def test_a_triton_that_torch_was_not_made_for(monkeypatch):

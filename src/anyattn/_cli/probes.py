@@ -140,7 +140,14 @@ class Probes:
         version, cuda = versions.installed("cuda-bindings") or "", torch.version.cuda
         if cuda and version.partition(".")[0] != cuda.partition(".")[0]:
             return Finding("problem", f"is {version}, but this torch has CUDA {cuda}", remedy("cuda-bindings"))
-        _, major, minor = importlib.import_module("cuda.bindings.nvrtc").nvrtcVersion()
+        nvrtc = importlib.import_module("cuda.bindings.nvrtc")
+        try:
+            _, major, minor = nvrtc.nvrtcVersion()
+        except Exception as error:  # a missing library raises a type of cuda-bindings' own
+            package = "nvidia-cuda-nvrtc-cu12" if version.startswith("12.") else "nvidia-cuda-nvrtc"
+            wanted = _requirement("torch", package) or f"{package}=={version.partition('.')[0]}.*"
+            reason = f"{version} cannot load NVRTC: {describe_error(error)}"
+            return Finding("problem" if self._gpu else "unused", reason, f"pip install '{wanted}'")
         return Finding("ok", f"{version}, with NVRTC {major}.{minor}")
 
     def _cache(self) -> Finding:

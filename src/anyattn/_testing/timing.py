@@ -47,9 +47,10 @@ def wall_time(call: Callable[[], object], device: torch.device) -> float:
 
 def device_time(call: Callable[[], object], device: torch.device, budget: float) -> Timing:
     """Repeats a warm call for about `budget` seconds. On a GPU each run starts with a cold L2 cache."""
-    runs = min(max(int(budget / wall_time(call, device)), _LEAST_RUNS), _MOST_RUNS)
+    first = wall_time(call, device)
+    runs = min(max(int(budget / first), _LEAST_RUNS), _MOST_RUNS)
     if device.type != "cuda":
-        return _summary([wall_time(call, device) for _ in range(runs)])
+        return _summary([first, *(wall_time(call, device) for _ in range(runs - 1))])
     time.sleep(budget)  # a card at its power limit slows down: no contender pays for the one before it
     flush = torch.empty(_L2_FLUSH_BYTES, dtype=torch.uint8, device=device)
     events = [[torch.cuda.Event(enable_timing=True) for _ in range(2)] for _ in range(runs)]

@@ -42,14 +42,14 @@ class Trial:
         """Medians over about `budget` seconds for the forward, and twice that for the step."""
         inputs, d_out = draw(self._work, self._device)
         d_out = torch.empty_like(self._attend(*inputs)).copy_(d_out) if self._work.trains else d_out  # its own strides
-        self._step(inputs, d_out)
+        memory = self._memory(inputs, d_out)  # which also warms the allocator
         measure = timing.host_time if self._work.kind is Kind.HOST else timing.device_time
         forward = measure(lambda: self._attend(*inputs), self._device, budget)
         found = {"forward_ms": forward.seconds * 1e3, "forward_spread": forward.spread}
         if self._work.trains:
             step = measure(lambda: self._step(inputs, d_out), self._device, 2 * budget)
             found.update(step_ms=step.seconds * 1e3, step_spread=step.spread)
-        return {**found, **self._memory(inputs, d_out)}
+        return {**found, **memory}
 
     def memory(self) -> dict[str, float]:
         """The peak of a step in MiB, in all and beyond the inputs, the output and their gradients."""
