@@ -1,6 +1,7 @@
 """Tiny random models against transformers' own eager attention."""
 
 import copy
+import functools
 import random
 
 import pytest
@@ -158,6 +159,27 @@ def test_generation(kind, cache, side, device, calls):
     )
     same(torch.stack(found.logits), torch.stack(right.logits))
     assert len(calls) == 12
+
+
+@pytest.mark.hopper
+@pytest.mark.parametrize("batch", ["packed", "left", "right"])
+def test_gemma4_trains_in_bfloat16_on_the_hopper_kernels(batch, monkeypatch):
+    monkeypatch.setattr(adapter, "attention", functools.partial(anyattn.attention, backend="hopper"))
+    settings = dict(GEMMA4, head_dim=256, global_head_dim=512, sliding_window=100, initializer_range=0.1)
+    ours, eager = pair("gemma4_text", settings, "cuda")
+    for layer in (*ours.model.layers, *eager.model.layers):
+        layer.self_attn.q_norm.weight.data /= 8  # or random weights give logits at which bfloat16 keeps no digit
+    ids, steps = tokens(2, 333, device="cuda"), torch.arange(333, device="cuda").expand(2, -1)
+    real = {"packed": steps >= 0, "left": steps >= steps[0, [0, 150], None], "right": steps < steps[0, [7, 332], None]}
+    inputs = dict(position_ids=steps % 150) if batch == "packed" else dict(attention_mask=real[batch])
+
+    def step(model):
+        logits = model(ids, use_cache=False, **inputs).logits[real[batch]].float()
+        gradients = torch.autograd.grad(logits.logsumexp(-1).sum(), list(model.parameters()))
+        return logits, torch.cat([gradient.flatten().float() for gradient in gradients])
+
+    for right, plain, found in zip(step(eager), step(eager.bfloat16()), step(ours.bfloat16())):
+        assert (found - right).norm() <= 2 * (plain - right).norm() < right.norm() / 5
 
 
 def test_a_compiled_model_follows_each_packing():
