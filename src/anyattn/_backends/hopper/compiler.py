@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import hashlib
-import os
 import tempfile
 from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ... import _settings
 from ..base import Unavailable
+from ..cache import private_folder
 
 INSTALL = "pip install cuda-bindings, in the major version of torch's CUDA (12 or later)"
 _SOURCES = Path(__file__).with_name("kernels")
@@ -33,7 +32,7 @@ class Build(NamedTuple):
 def machine_code(build: Build) -> bytes:
     """From the cache if it is there and whole. A cache that cannot be used only costs time."""
     key = hashlib.sha256(repr((_toolchain(), build.name, build.flags)).encode()).hexdigest()[:32]
-    folder = _private_folder()
+    folder = private_folder("hopper")
     if folder is None:
         return compile_kernel(build)[0]
     entry = folder / f"{build.name}-{key}"
@@ -66,17 +65,6 @@ def compile_kernel(build: Build) -> tuple[bytes, str]:
         return bytes(code), report
     finally:
         nvrtc.nvrtcDestroyProgram(program)
-
-
-def _private_folder() -> Path | None:
-    """The cache, unless it cannot be made or another user could put code in it."""
-    folder = _settings.cache_folder() / "hopper"
-    try:
-        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        facts = folder.stat()
-    except OSError:
-        return None
-    return folder if facts.st_uid == os.getuid() and not facts.st_mode & 0o022 else None
 
 
 @cache

@@ -38,15 +38,14 @@ def forward(problem: Problem) -> Config:
         STAGES=2,
         Q_STAGES=2 if dim + value_dim <= 256 else 1,
         TAKE_TURNS=max(dim, value_dim) <= 128,
-        Q_IN_REGISTERS=False,
     )
 
 
 def backward(problem: Problem) -> Config:
     widest = max(problem.dim, problem.value_dim)
     if widest > 128:
-        return _config(problem, "backward_slab", 128, 128, LEAD=2, STREAMING=0)
-    block_q = 128 if widest <= 64 and Feature.SOFTCAP not in problem.features else 64
+        return _config(problem, "backward_slab", 128, 128)
+    block_q = 96 if widest <= 64 else 64
     return _config(problem, "backward", block_q, 128, BLOCK_Q=block_q, STAGES=2)
 
 

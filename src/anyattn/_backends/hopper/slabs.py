@@ -9,7 +9,7 @@ from typing import NamedTuple
 from ..._problem import Call
 
 CELL = 128
-CELL_BYTES = 4 * CELL * CELL
+CELL_BYTES = 4 * CELL * (CELL + 1)
 _MOST_TILES = 32  # one for each lane of the scheduling warp
 _MOST_WIDTH = 64  # a task of dQ this long takes 0.1 ms, and the card may wait for the last one
 

@@ -6,8 +6,10 @@
 //
 //   S' = K Q'    dP' = V dO'    dV += P' dO    dK += dS' Q    dQ' = K' dS'
 //
-// dQ' sums over both warpgroups' keys, so dS' also goes through shared memory. The five products are issued so that
-// one is always running under the arithmetic on another. Two adding warps send the shares of dQ' to global memory.
+// dQ' sums over both warpgroups' keys, so dS' also goes through shared memory. It is taken one block late, which lets
+// the warpgroups drift apart: one's arithmetic then runs under the other's products. Two adding warps send the shares of
+// dQ' to global memory.
+#include "centres.cuh"
 #include "mask.cuh"
 #include "query_sums.cuh"
 #include "rebuild.cuh"
@@ -26,6 +28,7 @@ struct Backward {
   Scores scores;
   Schedule schedule;
   Statistics statistics;
+  Centres centres;
   QuerySums sums;
   Target<DIM> dk;
   Target<VALUE_DIM> dv;
@@ -38,11 +41,13 @@ struct Shared {
   Tile<BLOCK_KV, VALUE_DIM> v;
   Ring<Tile<BLOCK_Q, DIM>, STAGES> q;
   Ring<Tile<BLOCK_Q, VALUE_DIM>, STAGES> d_out;
-  BlockTile<BLOCK_KV, BLOCK_Q> ds;
+  Tile<BLOCK_KV, 64> centred[2];  // each warpgroup's panel of K, for dQ'
+  Ring<BlockTile<BLOCK_KV, BLOCK_Q>, 2> ds;
   float4 shares[2][SHARE / 8][128];
   Ring<QueryTerms<BLOCK_Q>, STAGES> terms;  // they come and go with q
   Gate<STAGES> q_gate, d_out_gate;
-  Gate<1> k_gate, v_gate, ds_gate, share_gates[2];
+  Gate<2> ds_gate;
+  Gate<1> k_gate, v_gate, share_gates[2];
   Queue<Work> queue;
 };
 
@@ -58,13 +63,12 @@ DEVICE void load(const Backward& call, Shared& shared) {
         Barrier& full = shared.q_gate.await_empty(use);
         shared.terms[use].load(call.statistics, call.layout.q, full, queries, column);
         if (elected()) {
-          shared.q[use].load(call.q, full.expect(sizeof(shared.q[use])), queries, column);
-          fill(shared.d_out[use], shared.d_out_gate, use, call.d_out, queries, column);
-          if (use == first_use) {  // in the order in which the tile before lets go of them
-            const Tokens keys = work.sequence.keys(work.head / call.parts);
-            fill(shared.v, shared.v_gate, number, call.v, keys, work.row);
-            fill(shared.k, shared.k_gate, number, call.k, keys, work.row);
-          }
+          const bool is_first = use == first_use;
+          const Tokens keys = work.sequence.keys(is_first ? work.head / call.parts : 0);
+          shared.q[use].load(call.q[queries], full.expect(sizeof(shared.q[use])), column);
+          if (is_first) fill(shared.k, shared.k_gate, number, call.k[keys], work.row);
+          fill(shared.d_out[use], shared.d_out_gate, use, call.d_out[queries], column);
+          if (is_first) fill(shared.v, shared.v_gate, number, call.v[keys], work.row);
           if (left == 0 && head == call.heads - 1) shared.queue.ask();
         }
         __syncwarp();
@@ -78,7 +82,7 @@ DEVICE void load(const Backward& call, Shared& shared) {
 // is also the order of their tickets: no block waits for work that has not been drawn.
 DEVICE void add_shares(const Backward& call, Shared& shared, int group) {
   for (unsigned number = 0, use = 0;; number++) {
-    const Work& work = shared.queue.get(number);
+    const Work work = shared.queue.get(number);
     if (work.blocks == 0) return;
     const int first_slot = call.layout.first_slot(work.sequence.number, QuerySums::SLOT);
     NO_UNROLL for (int left = work.blocks - 1; left >= 0; left--) {
@@ -92,6 +96,7 @@ DEVICE void add_shares(const Backward& call, Shared& shared, int group) {
           await_count(call.sums.turn(call.layout, head, group, slot), earlier);
         }
         shared.share_gates[group].await_full(use);
+        publish_shared();
         if (slots > 0)
           add_to_global(call.sums.at(call.layout, head, share_panel(group), slot), shared.shares[group], slots * 2048);
         shared.share_gates[group].empty[0].arrive();
@@ -116,6 +121,20 @@ DEVICE void store(const Backward& call, const Target<WIDTH>& target, float* part
   }
 }
 
+// A thread takes 16 bytes of every sixteenth row, which the swizzle leaves in the same columns.
+DEVICE void centre_keys(const Backward& call, Shared& shared, const Work& work, unsigned number, int group) {
+  const int thread = threadIdx.x % 128, run = 8 * share_panel(group) + (thread ^ thread / 8) % 8;
+  const Pair* centre = call.centres.of(call.layout, work.sequence.number, work.head / call.parts);
+  const uint4 c = call.centres.data ? reinterpret_cast<const uint4*>(centre)[run] : uint4{};
+  const uint4* from = reinterpret_cast<const uint4*>(shared.k.panels[share_panel(group)]) + thread;
+  uint4* to = reinterpret_cast<uint4*>(shared.centred + group) + thread;
+  shared.k_gate.await_full(number);
+  UNROLL for (int i = 0; i < BLOCK_KV * 8; i += 128) {
+    const uint4 k = from[i];
+    to[i] = {subtract(k.x, c.x), subtract(k.y, c.y), subtract(k.z, c.z), subtract(k.w, c.w)};
+  }
+}
+
 DEVICE void compute(const Backward& call, Shared& shared, int group) {
   for (unsigned number = 0, use = 0;; number++) {
     const Work& work = shared.queue.get(number);
@@ -127,75 +146,83 @@ DEVICE void compute(const Backward& call, Shared& shared, int group) {
     int column = uniform(work.column) + (blocks - 1) * BLOCK_Q, heads_left = call.heads;
 
     float dk[round_up(DIM, 16) / 2], dv[round_up(VALUE_DIM, 16) / 2], s[BLOCK_Q / 2], dq[SHARE / 2];
-    Pair ds[BLOCK_Q / 4];
-    const auto start_scores = [&](unsigned use) {
+    Pair p[BLOCK_Q / 4], ds[BLOCK_Q / 4];
+    const auto start_scores = [&] {
       shared.q_gate.await_full(use);
+      forget(s);
       start_product<ceil_div(DIM, 16)>(s, shared.k.by_columns(64 * group), shared.q[use].by_columns(), false);
     };
-    // From the running S' to dS', in registers and in shared memory.
+    // From the running S' to dS'. Leaves dV and dK running.
     const auto differentiate = [&](bool is_last) {
-      float dp[BLOCK_Q / 2];
-      Pair p[BLOCK_Q / 4], weights[BLOCK_Q / 4];
+      float dp[BLOCK_Q / 2], offsets[BLOCK_Q / 4];
       const QueryTerms<BLOCK_Q>& terms = shared.terms[use];
+      const auto query = [](int i) { return thread_column() + column_of(i); };
       shared.d_out_gate.await_full(use);
       start_product<ceil_div(VALUE_DIM, 16)>(dp, shared.v.by_columns(64 * group), shared.d_out[use].by_columns(), false);
+      UNROLL for (int i = 0; i < BLOCK_Q / 4; i++) offsets[i] = terms.offset[query(i / 2 * 4 + i % 2)];
       const bool huge = terms.any_huge();
       await_products<1>(s);
+      if (is_last) shared.k_gate.release(number);
       call.scores.cap(s);
       hide<true>(s, band, row, column);
-      const auto query = [](int i) { return thread_column() + column_of(i); };
-      if (huge) rebuild(p, weights, s, [&](int i) { return terms.exact_exponent(s[i], query(i), call.scores); });
-      else rebuild(p, weights, s, [&](int i) { return terms.exponent(s[i], query(i), call.scores); });
+      if (huge) rebuild(p, s, [&](int i) { return terms.exact_exponent(s[i], query(i), call.scores); });
+      else rebuild(p, s, [&](int i) { return fmaf(s[i], call.scores.scale_log2, -offsets[i / 4 * 2 + i % 2]); });
 
       start_product(dv, p, shared.d_out[use].by_rows(), true);
       await_products<1>(dp);
       if (is_last) shared.v_gate.release(number);
-      UNROLL for (int i = 0; i < BLOCK_Q / 4; i++)
-        ds[i] = score_gradients(SOFTCAP ? weights[i] : p[i], dp[2 * i] - terms.delta[query(2 * i)],
-                                dp[2 * i + 1] - terms.delta[query(2 * i + 1)]);
-      Barrier& full = shared.ds_gate.await_empty(use);
-      shared.ds.write(ds, 64 * group);
-      full.arrive_as_warp();
-      await_products<0>(dv);
-      pin(p);
-      shared.d_out_gate.release(use);
+      UNROLL for (int i = 0; i < BLOCK_Q / 2; i++) dp[i] = score_gradient(s[i], dp[i], terms.delta[query(i)]);
+      pack(ds, dp);
+      start_product(dk, ds, shared.q[use].by_rows(), true);
       if (--heads_left == 0) heads_left = call.heads, column -= BLOCK_Q;
     };
-    // Leaves dQ' running.
-    const auto spread = [&] {
-      start_product(dk, ds, shared.q[use].by_rows(), true);
-      shared.ds_gate.await_full(use);
-      start_product<BLOCK_KV / 16>(dq, shared.k.by_rows(share_panel(group)), shared.ds.by_rows(share_start(group)), false);
-      await_products<1>(dk);
-      shared.q_gate.release(use);
+    const auto share_gradients = [&] {
+      Barrier& full = shared.ds_gate.await_empty(use);
+      shared.ds[use].write(ds, 64 * group);
+      full.arrive_as_warp();
     };
-    const auto hand_over = [&] {
-      shared.ds_gate.release(use);
+    const auto release_queries = [&] {
+      pin(p), pin(ds);
+      shared.d_out_gate.release(use), shared.q_gate.release(use);
+    };
+    const auto start_dq = [&](unsigned use) {
+      shared.ds_gate.await_full(use);
+      forget(dq);
+      start_product<BLOCK_KV / 16>(dq, shared.centred[group].by_rows(), shared.ds[use].by_rows(share_start(group)), false);
+    };
+    const auto hand_over = [&](unsigned use) {
       Barrier& full = shared.share_gates[group].await_empty(use);
       UNROLL for (int i = 0; i < SHARE / 8; i++)
         shared.shares[group][i][threadIdx.x % 128] = {dq[4 * i], dq[4 * i + 1], dq[4 * i + 2], dq[4 * i + 3]};
-      publish_shared();
       full.arrive_as_warp();
-      use++;
     };
 
-    int left = blocks * call.heads - 1;
+    const unsigned first_use = use, last_use = use + blocks * call.heads - 1;
+    centre_keys(call, shared, work, number, group);
+    start_scores();
     clear(dk), clear(dv);
     shared.v_gate.await_full(number);
-    shared.k_gate.await_full(number);
-    start_scores(use);
-    differentiate(left == 0);
-    NO_UNROLL while (left-- > 0) {
-      spread();
-      start_scores(use + 1);
-      await_products<1>(dq);
-      hand_over();
-      differentiate(left == 0);
+    differentiate(use == last_use);
+    share_gradients();
+    await_products<0>(dv, dk);
+    release_queries();
+    clear(dq);
+    NO_UNROLL while (use++ != last_use) {
+      start_scores();
+      if (use - first_use > 1) hand_over(use - 2);
+      differentiate(use == last_use);
+      start_dq(use - 1);
+      share_gradients();
+      await_products<1>(dv, dk);
+      release_queries();
+      await_products<0>(dq);
+      shared.ds_gate.release(use - 1);
     }
-    spread();
+    if (last_use != first_use) hand_over(last_use - 1);
+    start_dq(last_use);
     await_products<0>(dq);
-    shared.k_gate.release(number);
-    hand_over();
+    shared.ds_gate.release(last_use);
+    hand_over(last_use);
 
     const Tokens keys = work.sequence.keys(work.head);
     shared.queue.release(number);
@@ -214,12 +241,12 @@ extern "C" __global__ void __launch_bounds__(384, 1) backward(const __grid_const
   __syncthreads();
   const int warp = uniform(threadIdx.x / 32);
   if (warp < 4) {
-    shrink_registers<BLOCK_Q == 80 ? 24 : 40>();
+    shrink_registers<40>();
     if (warp == 0) call.schedule.run<true, BLOCK_KV, BLOCK_Q>(call.layout, shared.queue);
     else if (warp == 1) load(call, shared);
     else if (elected()) add_shares(call, shared, warp - 2), await_global_writes();
   } else {
-    grow_registers<BLOCK_Q == 80 ? 240 : 232>();
+    grow_registers<232>();
     compute(call, shared, warp / 4 - 1);
   }
 }

@@ -7,6 +7,7 @@
 //
 // Each of the five products is computed once and nothing is added atomically, so the result is deterministic. All tasks
 // stream through one ring, 64 along the summed dimension at a time, and each of two warpgroups takes 64 of the rows.
+#include "centres.cuh"
 #include "mask.cuh"
 #include "rebuild.cuh"
 #include "slab_schedule.cuh"
@@ -19,6 +20,7 @@ struct Backward {
   Layout layout;
   Scores scores;
   Statistics statistics;
+  Centres centres;
   Slabs slabs;
   Target<DIM> dq, dk;
   Target<VALUE_DIM> dv;
@@ -48,6 +50,7 @@ constexpr int BOX_BYTES = sizeof(Tile<64, 64>);
 
 // The next task is asked for when about a ring's worth of this one is left to load.
 DEVICE Barrier& next_stage(Shared& shared, unsigned use, int left, bool is_first, int boxes) {
+  constexpr int LEAD = 2;
   if (left == LEAD || (is_first && left < LEAD)) shared.queue.ask();
   return shared.gate.await_empty(use).expect(boxes * BOX_BYTES);
 }
@@ -56,45 +59,47 @@ DEVICE void load_scores(const Backward& call, Shared& shared, const Task& task, 
   constexpr int K_PANELS = ceil_div(DIM, 64), PANELS = K_PANELS + ceil_div(VALUE_DIM, 64);
   const Tokens queries = task.sequence.queries(task.head), keys = task.sequence.keys(task.head / call.layout.group);
   const int row = task.tile * CELL, column = task.start * CELL, boxes = 2 * (task.stop - task.start);
-  NO_UNROLL for (int i = 0; i < PANELS; i++, use++) {
+  Rows left = call.q[queries], right = call.k[keys];
+  NO_UNROLL for (int i = 0, panel = 0; i < PANELS; i++, panel += 64, use++) {
+    if (i == K_PANELS) left = call.d_out[queries], right = call.v[keys], panel = 0;
     Barrier& full = next_stage(shared, use, PANELS - 1 - i, i == 0, 2 + boxes);
     auto& stage = shared.stages[use].score;
-    const int panel = 64 * (i < K_PANELS ? i : i - K_PANELS);
-    UNROLL for (int box = 0; box < 2; box++)
-      (i < K_PANELS ? call.q : call.d_out).copy(stage.queries.panels[0][64 * box], full, queries, row + 64 * box, panel);
-    NO_UNROLL for (int box = 0; box < boxes; box++)
-      (i < K_PANELS ? call.k : call.v).copy(stage.keys.panels[0][64 * box], full, keys, column + 64 * box, panel);
+    UNROLL for (int box = 0; box < 2; box++) left.copy(stage.queries.panels[0][64 * box], full, row + 64 * box, panel);
+    UNROLL for (int box = 0; box < 4; box++)
+      if (box < boxes) right.copy(stage.keys.panels[0][64 * box], full, column + 64 * box, panel);
   }
 }
 
 // From the last rows to the first, so that the tasks of a causal slab read the same rows at the same time.
-DEVICE void load_product(const Backward& call, Shared& shared, const Task& task, unsigned& use) {
-  const bool is_dq = task.kind == Kind::DQ, is_dv = task.kind == Kind::DV;
-  const Source& source = is_dq ? call.k : is_dv ? call.d_out : call.q;
-  const int step = is_dv ? ValueParts::STEP : KeyParts::STEP, heads = is_dq ? 1 : call.layout.group;
-  Tokens from = is_dq ? task.sequence.keys(task.head / call.layout.group) : task.sequence.queries(task.head * heads);
+template <Kind KIND, int STEP>
+DEVICE void load_product(const Backward& call, Shared& shared, const Task& task, const Source& source, unsigned& use) {
+  constexpr bool IS_DQ = KIND == Kind::DQ;
+  const int heads = IS_DQ ? 1 : call.layout.group;
+  Tokens from = IS_DQ ? task.sequence.keys(task.head / call.layout.group) : task.sequence.queries(task.head * heads);
   const unsigned first_use = use;
   int left = (task.stop - task.start) * heads;
   NO_UNROLL for (int half = task.stop - 1; left > 0; half--, from.head -= heads) {
     NO_UNROLL for (int head = 0; head < heads; head++, from.head++, use++) {
-      const Cell& cell = call.slabs.cell(task, head, is_dq ? task.tile : half / 2, is_dq ? half / 2 : task.tile);
-      const auto& matrix = is_dv ? cell.p : cell.ds;
-      Barrier& full = next_stage(shared, use, --left, use == first_use, 2 + step / 64);
+      const Cell& cell = call.slabs.cell(task, head, IS_DQ ? task.tile : half >> 1, IS_DQ ? half >> 1 : task.tile);
+      const auto& matrix = KIND == Kind::DV ? cell.p : cell.ds;
+      const Rows rows = source[from];
+      Barrier& full = next_stage(shared, use, --left, use == first_use, 2 + STEP / 64);
       auto& stage = shared.stages[use].product;
       UNROLL for (int group = 0; group < 2; group++)
-        stage.left[group].load(is_dq ? &matrix[group][half % 2] : &matrix[half % 2][group], full);
-      NO_UNROLL for (int i = 0; i < step / 64; i++)
-        source.copy(stage.right.panels[i], full, from, 64 * half, task.part * step + 64 * i);
+        stage.left[group].load(IS_DQ ? &matrix[group][half & 1] : &matrix[half & 1][group], full);
+      UNROLL for (int i = 0; i < STEP / 64; i++) rows.copy(stage.right.panels[i], full, 64 * half, task.part * STEP + 64 * i);
     }
   }
 }
 
 DEVICE void load(const Backward& call, Shared& shared) {
   for (unsigned number = 0, use = 0;; number++) {
-    const Task& task = shared.queue.get(number);
+    const Task task = shared.queue.get(number);
     if (task.kind == Kind::END) return;
     if (task.kind == Kind::SCORE) load_scores(call, shared, task, use);
-    else load_product(call, shared, task, use);
+    else if (task.kind == Kind::DQ) load_product<Kind::DQ, KeyParts::STEP>(call, shared, task, call.k, use);
+    else if (task.kind == Kind::DK) load_product<Kind::DK, KeyParts::STEP>(call, shared, task, call.q, use);
+    else load_product<Kind::DV, ValueParts::STEP>(call, shared, task, call.d_out, use);
   }
 }
 
@@ -138,7 +143,7 @@ DEVICE void score(const Backward& call, Shared& shared, unsigned number, unsigne
   constexpr int PAIRS = BLOCKS * CELL / 4;
   const Task& task = shared.queue.get(number);
   float x[2 * PAIRS];
-  Pair p[PAIRS], weights[PAIRS];
+  Pair p[PAIRS];
   const auto multiply = [&](Stage& stage, int i) {
     start_product<4>(x, stage.score.queries.by_columns(64 * group), stage.score.keys.by_columns(), i > 0);
   };
@@ -149,24 +154,52 @@ DEVICE void score(const Backward& call, Shared& shared, unsigned number, unsigne
   const auto query = [&](int i) { return 64 * group + thread_row() + 8 * half_of(i); };
   call.scores.cap(x);
   hide(x, task.sequence.band, task.tile * CELL + 64 * group, task.start * CELL);
-  if (terms.any_huge()) rebuild(p, weights, x, [&](int i) { return terms.exact_exponent(x[i], query(i), call.scores); });
-  else rebuild(p, weights, x, [&](int i) { return terms.exponent(x[i], query(i), call.scores); });
+  const float offsets[2] = {terms.offset[query(0)], terms.offset[query(2)]};
+  if (terms.any_huge()) rebuild(p, x, [&](int i) { return terms.exact_exponent(x[i], query(i), call.scores); });
+  else rebuild(p, x, [&](int i) { return fmaf(x[i], call.scores.scale_log2, -offsets[half_of(i)]); });
 
-  Pair* places[BLOCKS];
-  UNROLL for (int i = 0; i < BLOCKS; i++) places[i] = call.slabs.cell(task, 0, task.tile, task.start + i).p[group][0].own();
-  const auto store = [&](int i, Pair pair, int offset = 0) {
-    store_streaming(places[i / 32] + offset + i / 16 % 2 * (BOX_BYTES / 4) + BlockTile<64, 64>::place(i % 16), pair);
+  Cell* cells[BLOCKS];
+  UNROLL for (int i = 0; i < BLOCKS; i++) cells[i] = &call.slabs.cell(task, 0, task.tile, task.start + i);
+  const auto store = [&](auto matrix, int i, Pair pair) {
+    Pair* to = (cells[i / 32]->*matrix)[group][i / 16 % 2].own() + BlockTile<64, 64>::place(i % 16);
+    asm volatile("st.global.b32 [%0], %1;" ::"l"(to), "r"(pair));
   };
+  // P leaves under the next product, unless the weights need its registers.
   constexpr int V_PANELS = ceil_div(VALUE_DIM, 64), EACH = SOFTCAP ? 0 : ceil_div(PAIRS, V_PANELS);
-  if (SOFTCAP) UNROLL for (int i = 0; i < PAIRS; i++) store(i, p[i]);
-  pin(SOFTCAP ? weights : p);
+  if (SOFTCAP) UNROLL for (int i = 0; i < PAIRS; i++) store(&Cell::p, i, p[i]), p[i] = pack(x[2 * i], x[2 * i + 1]);
+  pin(p);
   stream(shared, use, x, V_PANELS, multiply, [&](int panel) {
     UNROLL for (int i = panel * EACH; i < (panel + 1) * EACH; i++)
-      if (i < PAIRS) store(i, p[i]);
+      if (i < PAIRS) store(&Cell::p, i, p[i]);
   });
   const float delta[2] = {terms.delta[query(0)], terms.delta[query(2)]};
-  UNROLL for (int i = 0; i < PAIRS; i++)
-    store(i, score_gradients(SOFTCAP ? weights[i] : p[i], x[2 * i] - delta[i % 2], x[2 * i + 1] - delta[i % 2]), sizeof(Cell::p) / 4);
+  float sums[2] = {};
+  UNROLL for (int i = 0; i < PAIRS; i++) {
+    const float2 weights = unpack(p[i]);
+    const float first = score_gradient(weights.x, x[2 * i], delta[i % 2]);
+    const float second = score_gradient(weights.y, x[2 * i + 1], delta[i % 2]);
+    store(&Cell::ds, i, pack(first, second));
+    sums[i % 2] += first + second;
+  }
+  UNROLL for (int half = 0; half < 2; half++) cells[0]->sums[query(2 * half)] = quad_sum(sums[half]);
+  if (BLOCKS == 2) cells[BLOCKS - 1]->sums[query(0)] = cells[BLOCKS - 1]->sums[query(2)] = 0;
+}
+
+// Turns a task's dS K into dS (K - centre).
+template <int N>
+DEVICE void take_out_centre(const Backward& call, const Task& task, int group, float (&dq)[N]) {
+  const Pair* centre = call.centres.of(call.layout, task.sequence.number, task.head / call.layout.group);
+  float sums[2] = {};
+  for (int block = task.start / 2 + lane() % 4; 2 * block < task.stop; block += 4) {
+    const float* from = call.slabs.cell(task, 0, task.tile, block).sums + 64 * group + thread_row();
+    sums[0] += __ldcg(from), sums[1] += __ldcg(from + 8);
+  }
+  sums[0] = quad_sum(sums[0]), sums[1] = quad_sum(sums[1]);
+  UNROLL for (int i = 0; i < N; i += 2) {
+    const int column = task.part * KeyParts::STEP + thread_column() + column_of(i);
+    const float2 c = unpack(column < DIM ? __ldg(centre + column / 2) : 0);
+    dq[i] -= sums[half_of(i)] * c.x, dq[i + 1] -= sums[half_of(i)] * c.y;
+  }
 }
 
 template <bool OF_KEYS, int WIDTH>
@@ -180,6 +213,7 @@ DEVICE void product(const Backward& call, Shared& shared, const Task& task, unsi
     const float4 x = from ? __ldcg(from + 256 * i + thread) : float4{};
     d[4 * i] = x.x, d[4 * i + 1] = x.y, d[4 * i + 2] = x.z, d[4 * i + 3] = x.w;
   }
+  if (!OF_KEYS && call.centres.data) take_out_centre(call, task, group, d);
   pin(d);
   const auto multiply = [&] {
     shared.gate.await_full(use);

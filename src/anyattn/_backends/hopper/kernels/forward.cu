@@ -5,7 +5,7 @@
 // S = Q K' of one block together with O += P V of the block before, and takes S's exponentials under the latter.
 #include "forward.cuh"
 
-constexpr int BLOCK_Q = 64 * WARPGROUPS, Q_STEPS = ceil_div(DIM, 16);
+constexpr int BLOCK_Q = 64 * WARPGROUPS;
 
 struct Shared {
   Ring<Tile<BLOCK_Q, DIM>, Q_STAGES> q;
@@ -22,14 +22,15 @@ DEVICE void load(const Forward& call, Shared& shared) {
     const Work work = shared.queue.get(number);
     if (work.blocks == 0) return;
     const Tokens keys = work.sequence.keys(work.head / call.layout.group);
+    const Rows k = call.k[keys], v = call.v[keys];
     int column = work.column + (work.blocks - 1) * BLOCK_KV;
     if (work.blocks <= 2) shared.queue.ask();
-    fill(shared.k[use], shared.k_gate, use, call.k, keys, column);
-    fill(shared.q[number], shared.q_gate, number, call.q, work.sequence.queries(work.head), work.row);
+    fill(shared.k[use], shared.k_gate, use, k, column);
+    fill(shared.q[number], shared.q_gate, number, call.q[work.sequence.queries(work.head)], work.row);
     NO_UNROLL for (int left = work.blocks - 1; left >= 0; left--, use++, column -= BLOCK_KV) {
-      if (left > 0) fill(shared.k[use + 1], shared.k_gate, use + 1, call.k, keys, column - BLOCK_KV);
+      if (left > 0) fill(shared.k[use + 1], shared.k_gate, use + 1, k, column - BLOCK_KV);
       if (left == 2) shared.queue.ask();
-      fill(shared.v[use], shared.v_gate, use, call.v, keys, column);
+      fill(shared.v[use], shared.v_gate, use, v, column);
     }
   }
 }
@@ -45,27 +46,24 @@ DEVICE void compute(const Forward& call, Shared& shared, int group) {
     int column = work.column + (blocks - 1) * BLOCK_KV;
 
     float out[round_up(VALUE_DIM, 16) / 2], s[BLOCK_KV / 2];
-    Pair p[BLOCK_KV / 4], q[4 * Q_STEPS];
+    Pair p[BLOCK_KV / 4];
     OnlineSoftmax softmax;
     const auto start_scores = [&](unsigned use) {
-      if constexpr (Q_IN_REGISTERS) start_product(s, q, shared.k[use].by_columns(), false);
-      else start_product<Q_STEPS>(s, shared.q[number].by_columns(64 * group), shared.k[use].by_columns(), false);
+      start_product<ceil_div(DIM, 16)>(s, shared.q[number].by_columns(64 * group), shared.k[use].by_columns(), false);
     };
     const auto weigh_scores = [&](unsigned use, bool is_last) {
       shared.k_gate.release(use);
-      if (Q_IN_REGISTERS ? false : is_last) shared.q_gate.release(number);
+      if (is_last) shared.q_gate.release(number);
       call.scores.cap(s);
       hide(s, band, row, column);
       return softmax.advance(s, call.scores);
     };
 
     shared.q_gate.await_full(number);
-    if constexpr (Q_IN_REGISTERS) shared.q[number].read(q, 64 * group);
     shared.k_gate.await_full(use);
     start_scores(use);
     clear(out);
     await_products<0>(s);
-    if constexpr (Q_IN_REGISTERS) shared.q_gate.release(number);
     weigh_scores(use, blocks == 1);
     pack(p, s);
 
@@ -109,7 +107,7 @@ extern "C" __global__ void __launch_bounds__(128 * WARPGROUPS + 128, 1) forward(
   if (warp < 4) {
     shrink_registers<WARPGROUPS == 2 ? 40 : 32>();
     if (warp == 0) call.schedule.run<false, BLOCK_Q, BLOCK_KV>(call.layout, shared.queue);
-    else if (warp > 1) call.fill_idle_rows(warp - 2);
+    else if (warp > 1) call.fill_idle_rows(warp - 2, 2);
     else if (elected()) load(call, shared);
   } else {
     grow_registers<WARPGROUPS == 2 ? 232 : 160>();

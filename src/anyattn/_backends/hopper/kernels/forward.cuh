@@ -24,9 +24,9 @@ struct Forward {
     }
   }
 
-  // Padding, and queries that see no key. Run by two spare warps of each block, numbered 0 and 1.
-  DEVICE void fill_idle_rows(int warp) const {
-    layout.for_idle_tokens<false>(2 * blockIdx.x + warp, 2 * gridDim.x, [&](int batch, int token, bool is_padding) {
+  // Padding, and queries that see no key. Run by each block's spare warps, numbered from 0.
+  DEVICE void fill_idle_rows(int warp, int warps) const {
+    layout.for_idle_tokens<false>(warps * blockIdx.x + warp, warps * gridDim.x, [&](int batch, int token, bool is_padding) {
       out.clear(layout.q, batch, token);
       NO_UNROLL for (int head = lane(); head < layout.q.heads; head += 32) {
         const Offset at = layout.q.head_major(batch, token, head);

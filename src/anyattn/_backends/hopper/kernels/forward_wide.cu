@@ -41,43 +41,44 @@ DEVICE void release_slot(Gate<1>& gate) {
 }
 
 // Before block `use` of K come `use - 1` blocks of V. A panel of Q is free when that of the K before is.
-DEVICE void load_keys(const Forward& call, Shared& shared, unsigned use, const Work& work, int column, bool with_q) {
-  NO_UNROLL for (int i = 0; i < K_PANELS; i++) {
-    if (use > 0) shared.v_gates[i].await_empty(use - 1);
-    Barrier& full = shared.k_gates[i].await_empty(use).expect(sizeof(Slot::k) + with_q * sizeof(shared.q[0]));
-    const Tokens keys = work.sequence.keys(work.head / call.layout.group);
-    call.k.copy<true>(shared.slots[i].k.panels[0][64 * block_rank()], full, keys, column + 64 * block_rank(), 64 * i);
-    if (with_q) shared.q[i].load(call.q, full, work.sequence.queries(work.head), work.row + 64 * block_rank(), 64 * i);
-  }
-}
-
-DEVICE void load_values(const Forward& call, Shared& shared, unsigned use, unsigned k_uses, const Tokens& keys,
-                        int column) {
-  NO_UNROLL for (int i = 0; i < SLOTS; i++) {
-    if (i < K_PANELS) shared.k_gates[i].await_empty(k_uses);
-    Barrier& full = shared.v_gates[i].await_empty(use).expect(sizeof(Slot::v));
-    NO_UNROLL for (int panel = block_rank(); panel < HALF / 64; panel += 2)
-      call.v.copy<true>(shared.slots[i].v.panels[panel], full, keys, column + i / 2 * 32, i % 2 * HALF + 64 * panel);
-  }
-}
-
-DEVICE void load(const Forward& call, Shared& shared) {
-  call.q.prefetch_map(), call.k.prefetch_map(), call.v.prefetch_map();
-  Tokens waiting;  // the block whose V is still to come
-  int waiting_column;
+DEVICE void load_keys(const Forward& call, Shared& shared) {
+  call.q.prefetch_map(), call.k.prefetch_map();
   for (unsigned number = 0, use = 0;; number++) {
-    const Work& work = shared.queue.get(number);
-    if (work.blocks == 0) {
-      if (use > 0) load_values(call, shared, use - 1, use, waiting, waiting_column);
-      return;
-    }
+    const Work work = shared.queue.get(number);
+    if (work.blocks == 0) return;
+    const Rows q = call.q[work.sequence.queries(work.head)], k = call.k[work.sequence.keys(work.head / call.layout.group)];
+    const int own = 64 * block_rank();
     NO_UNROLL for (int left = work.blocks - 1; left >= 0; left--, use++) {
-      const int column = work.column + left * BLOCK_KV;
-      const Tokens keys = work.sequence.keys(work.head / call.layout.group);
       if (left == 0 && block_rank() == 0) shared.queue.ask();
-      load_keys(call, shared, use, work, column, left == work.blocks - 1);
-      if (use > 0) load_values(call, shared, use - 1, use + 1, waiting, waiting_column);
-      waiting = keys, waiting_column = column;
+      const bool with_q = left == work.blocks - 1;
+      NO_UNROLL for (int i = 0; i < K_PANELS; i++) {
+        Barrier& full = shared.k_gates[i].await_empty(use).expect(sizeof(Slot::k) + with_q * sizeof(shared.q[0]));
+        if (with_q) shared.q[i].load(q, full, work.row + own, 64 * i);
+        if (use > 0) shared.v_gates[i].await_empty(use - 1);
+        k.copy<true>(shared.slots[i].k.panels[0][own], full, work.column + left * BLOCK_KV + own, 64 * i);
+      }
+    }
+  }
+}
+
+// Block `use` of V follows block `use + 1` of K, if there is one.
+DEVICE void load_values(const Forward& call, Shared& shared) {
+  call.v.prefetch_map();
+  for (unsigned number = 0, use = 0;; number++) {
+    const Work work = shared.queue.get(number);
+    if (work.blocks == 0) return;
+    const Rows v = call.v[work.sequence.keys(work.head / call.layout.group)];
+    if (use == 0) shared.k_gates[K_PANELS - 1].await_empty(1);  // a wait cannot skip a phase
+    NO_UNROLL for (int left = work.blocks - 1; left >= 0; left--, use++) {
+      const bool is_last = left == 0 && shared.queue.get(number + 1).blocks == 0;
+      NO_UNROLL for (int i = 0; i < SLOTS; i++) {
+        Barrier& full = shared.v_gates[i].await_empty(use).expect(sizeof(Slot::v));
+        if (i < K_PANELS && !is_last) shared.k_gates[i].await_empty(use + 2);
+        UNROLL for (int pair = 0; pair < HALF / 64; pair += 2) {
+          const int panel = pair + block_rank(), row = work.column + left * BLOCK_KV + i / 2 * 32;
+          if (panel < HALF / 64) v.copy<true>(shared.slots[i].v.panels[panel], full, row, i % 2 * HALF + 64 * panel);
+        }
+      }
     }
   }
 }
@@ -172,9 +173,10 @@ extern "C" __global__ void __cluster_dims__(2, 1, 1) __launch_bounds__(512, 1)
   const int warp = uniform(threadIdx.x / 32);
   if (warp < 4) {
     shrink_registers<32>();
-    if (warp > 1) call.fill_idle_rows(warp - 2);
+    if (warp == 3) call.fill_idle_rows(0, 1);
     else if (warp == 0 && block_rank() == 0) call.schedule.run<false, 128, BLOCK_KV>(call.layout, shared.queue);
-    else if (warp == 1 && elected()) load(call, shared);
+    else if (warp == 1 && elected()) load_keys(call, shared);
+    else if (warp == 2 && elected()) load_values(call, shared);
     __syncwarp();
     cluster_sync();  // a block's shared memory must outlive the other's last signal
   } else {

@@ -61,6 +61,12 @@ DEVICE void clear(float (&d)[N]) {
   pin(d);
 }
 
+// Frees the registers of an accumulator that the next product overwrites: ptxas would keep its values until then.
+template <int N>
+DEVICE void forget(float (&d)[N]) {
+  UNROLL for (int i = 0; i < N; i++) asm volatile("" : "=f"(d[i]));
+}
+
 template <int N>
 DEVICE void scale_rows(float (&d)[N], const float (&factor)[2]) {
   UNROLL for (int i = 0; i < N; i++) d[i] *= factor[half_of(i)];

@@ -1,14 +1,25 @@
-// Before either backward kernel: two terms for each query, zeros in the gradients of idle tokens, and cleared scratch.
+// Before either backward kernel: two terms for each query, the keys' centres, zeros in the gradients of idle tokens, and
+// cleared scratch.
+#include "centres.cuh"
 #include "rebuild.cuh"
 #include "store.cuh"
+
+struct Strided {
+  const Element* data;
+  Offset batch_stride, token_stride, head_stride;
+
+  DEVICE const Element* at(int batch, int token, int head) const {
+    return data + batch * batch_stride + token * token_stride + head * head_stride;
+  }
+};
 
 struct Prepare {
   Layout layout;
   Statistics statistics;
+  Centres centres;
   const Element* out;
   const float* d_lse;  // may be null
-  const Element* d_out;
-  Offset batch_stride, token_stride, head_stride;
+  Strided d_out, k;
   Target<DIM> dq, dk;
   Target<VALUE_DIM> dv;
   uint4* zeroed;
@@ -26,17 +37,27 @@ DEVICE float dot(uint4 a, uint4 b, float sum) {
   return sum;
 }
 
+DEVICE void find_centres(const Prepare& call, int thread, int threads) {
+  const Layout& layout = call.layout;
+  NO_UNROLL for (Offset i = thread; i < (Offset)layout.count * layout.kv.heads * Centres::PAIRS; i += threads) {
+    const int column = i % Centres::PAIRS * 2, head = i / Centres::PAIRS % layout.kv.heads;
+    const Tokens keys = layout.sequence(i / Centres::PAIRS / layout.kv.heads).keys(head);
+    const Element* first = call.k.at(keys.batch, keys.start, head) + column;
+    call.centres.data[i] = column < DIM && keys.length ? Centres::estimate(first, call.k.token_stride, keys.length) : 0;
+  }
+}
+
 extern "C" __global__ void __launch_bounds__(THREADS) prepare(const __grid_constant__ Prepare call) {
   const Layout& layout = call.layout;
   const int thread = blockIdx.x * THREADS + threadIdx.x, threads = gridDim.x * THREADS;
+  if (call.centres.data) find_centres(call, thread, threads);
   const Offset rows = (Offset)layout.batches() * layout.q.size * layout.q.heads;
   for (Offset first = thread / 32 * (32 / LANES); first < rows; first += threads / LANES) {
     const Offset row = min(first + lane() / LANES, rows - 1), place = row / layout.q.heads;
     const int head = row - place * layout.q.heads, batch = place / layout.q.size;
     const int token = place - (Offset)batch * layout.q.size;
     const uint4* out = reinterpret_cast<const uint4*>(call.out + row * VALUE_DIM);
-    const uint4* d_out = reinterpret_cast<const uint4*>(call.d_out + batch * call.batch_stride +
-                                                        token * call.token_stride + head * call.head_stride);
+    const uint4* d_out = reinterpret_cast<const uint4*>(call.d_out.at(batch, token, head));
     const Offset at = layout.q.head_major(batch, token, head);
     const float lse = call.statistics.shift[at] + call.statistics.log_sum[at];
     float delta = 0;

@@ -82,6 +82,11 @@ DEVICE float2 unpack(Pair pair) {
 #endif
 }
 
+DEVICE Pair subtract(Pair a, Pair b) {
+  asm("sub." ELEMENT "x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+  return a;
+}
+
 DEVICE unsigned shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
 
 template <class Shared>
@@ -91,7 +96,7 @@ DEVICE Shared& shared_memory() {
   return *reinterpret_cast<Shared*>(dynamic_shared);
 }
 
-// Makes this thread's writes to shared memory visible to the tensor cores and the copy engine.
+// Makes the writes to shared memory that this thread has made or waited for visible to the tensor cores and the copy engine.
 DEVICE void publish_shared() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
 DEVICE unsigned load_acquire(const unsigned* from) {
@@ -100,23 +105,15 @@ DEVICE unsigned load_acquire(const unsigned* from) {
   return x;
 }
 
-DEVICE void store_streaming(Pair* to, Pair pair) {
-#if STREAMING
-  asm volatile("st.global.cs.b32 [%0], %1;" ::"l"(to), "r"(pair));
-#else
-  asm volatile("st.global.b32 [%0], %1;" ::"l"(to), "r"(pair));
-#endif
-}
-
 // Warpgroups that only move data hand their registers to those that compute.
-template <int REGISTERS>
+template <int COUNT>
 DEVICE void shrink_registers() {
-  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(REGISTERS));
+  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(COUNT));
 }
 
-template <int REGISTERS>
+template <int COUNT>
 DEVICE void grow_registers() {
-  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(REGISTERS));
+  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(COUNT));
 }
 
 DEVICE void cluster_sync() { asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory"); }

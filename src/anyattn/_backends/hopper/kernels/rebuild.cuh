@@ -39,33 +39,27 @@ struct alignas(16) QueryTerms {
     return __any_sync(WARP, fmaxf(fmaxf(fabsf(x.x), fabsf(x.y)), fmaxf(fabsf(x.z), fabsf(x.w))) > HUGE_SCORE);
   }
 
-  // log2 of a scaled probability.
-  DEVICE float exponent(float x, int query, const Scores& scores) const {
-    return fmaf(x, scores.scale_log2, -offset[query]);
-  }
-
-  // The same at any size, since the largest score rounds as it did when it became the shift.
+  // log2 of a scaled probability at any size, since the largest score rounds as it did when it became the shift.
   DEVICE float exact_exponent(float x, int query, const Scores& scores) const {
     const float exponent = __fmul_rn(x, scores.scale) - shift[query] - log_sum[query];
     return fmaf(x == -INFINITY ? x : exponent > 0 ? 0 : exponent, LOG2E, P_SCALE_LOG2);
   }
 };
 
-// Rebuilds the probabilities p from x, given their log2 as exponent(i), and the weights that turn dP - delta into
-// the gradient of q.k, short of a constant factor. Without SOFTCAP the two are the same.
+// Rebuilds the probabilities p from x, given their log2 as exponent(i). Leaves in x the weights that turn dP - delta
+// into the gradient of q.k, short of a constant factor. Without SOFTCAP they are the probabilities.
 template <int N, class Exponent>
-DEVICE void rebuild(Pair (&p)[N], Pair (&weights)[N], const float (&x)[2 * N], Exponent exponent) {
-  UNROLL for (int i = 0; i < N; i++) {
-    const float a = x[2 * i], b = x[2 * i + 1];
-    const float first = fast_exp2(exponent(2 * i)), second = fast_exp2(exponent(2 * i + 1));
-    p[i] = pack(first, second);
+DEVICE void rebuild(Pair (&p)[N], float (&x)[2 * N], Exponent exponent) {
+  UNROLL for (int i = 0; i < 2 * N; i += 2) {
+    const float first = fast_exp2(exponent(i)), second = fast_exp2(exponent(i + 1));
+    p[i / 2] = pack(first, second);
     // Saturation also gives a hidden score, which is -inf, the slope 0.
-    if (SOFTCAP) weights[i] = pack(first * __saturatef(1 - a * a), second * __saturatef(1 - b * b));
+    x[i] = SOFTCAP ? first * __saturatef(1 - x[i] * x[i]) : first;
+    x[i + 1] = SOFTCAP ? second * __saturatef(1 - x[i + 1] * x[i + 1]) : second;
   }
 }
 
-// Two elements of dS, from their weights and their dP - delta.
-DEVICE Pair score_gradients(Pair weights, float first, float second) {
-  const float2 weight = unpack(weights);
-  return pack(weight.x * (first * (1 / P_SCALE)), weight.y * (second * (1 / P_SCALE)));
+// An element of dS.
+DEVICE float score_gradient(float weight, float dp, float delta) {
+  return weight * (FLOAT16 ? fmaf(dp, 1 / P_SCALE, delta * (-1 / P_SCALE)) : dp - delta);
 }

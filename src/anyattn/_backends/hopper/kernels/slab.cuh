@@ -10,6 +10,7 @@ constexpr int CELL = 128;
 
 struct Cell {
   BlockTile<64, 64> p[2][2], ds[2][2];  // [half of the queries][half of the keys]
+  float sums[CELL];                     // of the rows of dS: a SCORE task puts all in its first cell
 };
 
 // A gradient is computed in COUNT parts of up to 256 columns.

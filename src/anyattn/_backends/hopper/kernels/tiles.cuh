@@ -8,27 +8,35 @@ struct Tokens {
   int start, length, head, batch;
 };
 
-// q, k, v or dO as the copy engine sees it: columns, ROWS rows, and two dimensions that spell any 64-bit offset. A copy
-// picks the offset at which its sequence ends where the rows do. The engine then reads zeros past the sequence and past
-// the head dim, whatever lies there.
-struct alignas(64) Source {
-  static constexpr int ROWS = 1 << 30;
-  char map[128];
-  Offset batch_step, token_step, head_step;  // in 16 bytes
+// Those tokens of q, k, v or dO, ready for the copy engine. Its map has columns, LIMIT rows, and two dimensions that
+// spell any 64-bit offset: here the one at which the sequence ends where the rows do. The engine then reads zeros past
+// the sequence and past the head dim, whatever lies there.
+struct Rows {
+  static constexpr int LIMIT = 1 << 30;
+  const void* map;
+  int first, low, high;
 
   // Copies 64 columns of as many rows as the map was made for: to this block, or to both of a cluster.
   template <bool BOTH = false>
-  DEVICE void copy(void* to, Barrier& barrier, const Tokens& from, int row, int column) const {
-    const Offset offset = from.batch * batch_step + (from.start + from.length - ROWS) * token_step + from.head * head_step;
-    // A box wholly past the end can fault. What it gets instead is never used.
-    row = ROWS - max(1, from.length - row);
+  DEVICE void copy(void* to, Barrier& barrier, int row, int column) const {
+    row = min(first + row, LIMIT - 1);  // a box wholly past the end can fault; what it gets instead is never used
 #define COPY_BOX(SUFFIX, MASK)                                                                                 \
   asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes" SUFFIX            \
                " [%0], [%1, {%3, %4, %5, %6}], [%2]" MASK ";"                                                  \
-               ::"r"(shared_address(to)), "l"(map), "r"(barrier.address()), "r"(column), "r"(row),             \
-               "r"(int(offset) & ROWS - 1), "r"(int(offset >> 30) & ROWS - 1), "h"((unsigned short)3) : "memory")
+               ::"r"(shared_address(to)), "l"(map), "r"(barrier.address()), "r"(column), "r"(row), "r"(low),   \
+               "r"(high), "h"((unsigned short)3) : "memory")
     if constexpr (BOTH) COPY_BOX(".multicast::cluster", ", %7");
     else COPY_BOX("", "");
+  }
+};
+
+struct alignas(64) Source {
+  char map[128];
+  Offset batch_step, token_step, head_step;  // in 16 bytes
+
+  DEVICE Rows operator[](const Tokens& of) const {
+    const Offset offset = of.batch * batch_step + (of.start + of.length - Rows::LIMIT) * token_step + of.head * head_step;
+    return {map, Rows::LIMIT - of.length, int(offset) & (Rows::LIMIT - 1), int(offset >> 30) & (Rows::LIMIT - 1)};
   }
 
   DEVICE void prefetch_map() const { asm volatile("prefetch.tensormap [%0];" ::"l"(map) : "memory"); }
@@ -40,8 +48,8 @@ struct alignas(1024) Tile {
   static constexpr int PANELS = ceil_div(COLUMNS, 64);
   Element panels[PANELS][ROWS][64];
 
-  DEVICE void load(const Source& source, Barrier& barrier, const Tokens& from, int row, int column = 0) {
-    UNROLL for (int i = 0; i < PANELS; i++) source.copy(panels[i], barrier, from, row, column + 64 * i);
+  DEVICE void load(const Rows& from, Barrier& barrier, int row, int column = 0) {
+    UNROLL for (int i = 0; i < PANELS; i++) from.copy(panels[i], barrier, row, column + 64 * i);
   }
 
   // For a product that sums over the columns, from this row on.
@@ -49,22 +57,12 @@ struct alignas(1024) Tile {
 
   // For a product that sums over the rows, from this panel on.
   DEVICE Operand<true, true, ROWS * 128, 1024, 2048> by_rows(int panel = 0) const { return panels[panel]; }
-
-  // The 64 rows from this one on, as a warpgroup's left operand.
-  template <int N>
-  DEVICE void read(Pair (&to)[N], int row) const {
-    row += threadIdx.x % 128 / 32 * 16 + lane() % 16;
-    UNROLL for (int k = 0; k < N / 4; k++)
-      asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
-                   : "=r"(to[4 * k]), "=r"(to[4 * k + 1]), "=r"(to[4 * k + 2]), "=r"(to[4 * k + 3])
-                   : "r"(shared_address(&panels[k / 4][row][((k % 4 * 2 + lane() / 16) ^ row % 8) * 8])) : "memory");
-  }
 };
 
 // Loads a tile once its buffer is free.
 template <class Buffer, int DEPTH>
-DEVICE void fill(Buffer& tile, Gate<DEPTH>& gate, unsigned use, const Source& source, const Tokens& from, int row) {
-  tile.load(source, gate.await_empty(use).expect(sizeof(tile)), from, row);
+DEVICE void fill(Buffer& tile, Gate<DEPTH>& gate, unsigned use, const Rows& from, int row) {
+  tile.load(from, gate.await_empty(use).expect(sizeof(tile)), row);
 }
 
 // Adds floats in shared memory to global memory, and returns once they have been read.
