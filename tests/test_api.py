@@ -1,6 +1,8 @@
 """The public calls' errors, limits and plans, and the meaning of masks and `merge`."""
 
+import pickle
 import re
+import sys
 
 import pytest
 import torch
@@ -31,6 +33,11 @@ INVALID = {
     "window (None is no limit) is -1": {"window": (-1, 0)},
     "scale is nan": {"scale": float("nan")},
     "scale is tensor": {"scale": torch.tensor(1.0)},
+    "scale is 1e+300; it must be finite, and at most 1e+30": {"scale": 1e300},
+    "scale is 10000": {"scale": 10**400},
+    "softcap is 1e+300": {"softcap": 1e300},
+    "softcap is 1e-40": {"softcap": 1e-40},
+    "sinks is nested or sparse": {"sinks": torch.ones(4).to_sparse()},
     "softcap is 0.0": {"softcap": 0},
     "dropout is 1.5": {"dropout": 1.5},
     "deterministic is 'no'": {"deterministic": "no"},
@@ -76,6 +83,7 @@ def test_invalid_input_is_named(message):
         (lambda: Sequences.from_offsets([0, 1], pages=torch.zeros(1, 1).int()), "pages needs the key lengths"),
         (lambda: masks.band(align="left"), "align is 'left'"),
         (lambda: masks.chunks(0), "size is 0"),
+        (lambda: masks.chunks(5, offset=sys.maxsize), "offset is 9223372036854775807"),
         (lambda: masks.band() & 3, "mask is a int"),
         (lambda: anyattn.explain(X, X, X, device="h1000"), "device is 'h1000'"),
         (lambda: anyattn.explain(X, X, X, casual=True), "casual"),
@@ -150,6 +158,11 @@ def test_decoding_without_triton_runs_on_hopper(installed, monkeypatch):
         (masks.band(1, 0), ".##.. ..##. ...##"),
         (masks.band(None, 0, align="top_left"), "#.... ##... ###.."),
         (masks.band(None, -3), "..... #.... ##..."),
+        (masks.prefix(10**30), "##### ##### #####"),
+        (masks.chunks(10**30, offset=-3), "###.. ...## ...##"),
+        (masks.chunks(3, offset=3 * 10**17 + 1), "..### ..### ..###"),
+        (masks.spans(torch.full((5,), -1), left=10**30), "###.. ####. #####"),
+        (masks.blocks(torch.tensor([True, False]), (10**30, 3)), "###.. ###.. ###.."),
         (masks.prefix(4), "####. ####. #####"),
         (masks.chunks(3), "###.. ...## ...##"),
         (masks.chunks(3, offset=1), "..### ..### ..###"),
@@ -165,6 +178,14 @@ def test_masks_keep_what_they_say(mask, picture):
     v = torch.eye(5)[None, :, None]
     weights = anyattn.attention(torch.zeros(1, 3, 1, 5), v, v, mask=mask)[0, :, 0]
     assert " ".join("".join(".#"[weight > 0] for weight in row) for row in weights.tolist()) == picture
+
+
+def test_masks_and_sequences_can_come_from_a_data_loader_s_worker():
+    x, steps = torch.randn(2, 5, 1, 4), torch.arange(5)
+    mask = masks.prefix(2) & masks.chunks(4) & masks.spans(steps // 2) & masks.intervals(steps // 3, steps + 2)
+    options = {"mask": mask, "seqs": Sequences.from_padding(kv_used=[5, 4])}
+    expected = anyattn.attention(x, x, x, **options)
+    assert torch.equal(anyattn.attention(x, x, x, **pickle.loads(pickle.dumps(options))), expected)
 
 
 def test_merged_parts_equal_the_whole_with_its_gradients():

@@ -15,6 +15,7 @@ from anyattn._normalise import normalise
 from anyattn._ops import traced
 from anyattn._testing.cases import CASES
 from anyattn._testing.compare import run
+from anyattn._testing.drawing import Inputs
 
 needs_operators = pytest.mark.skipif(torch.__version__ < "2.4", reason="custom operators came with torch 2.4")
 
@@ -242,6 +243,46 @@ def test_other_derivatives_raise(target):
     for transform in (torch.func.vmap, torch.func.grad):
         with pytest.raises(RuntimeError, match="not work inside torch"):
             transform(lambda x: target.attention(x, x, x).sum())(q[None] if transform is torch.func.vmap else q)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_jit_tracing_raises(target):
+    with pytest.raises(RuntimeError, match=r"torch\.jit\.trace"):
+        torch.jit.trace(lambda x: target.attention(x, x, x), target.normal(1, 20, 2).detach())
+
+
+@needs_operators
+def test_results_of_asynchronous_collectives(target):
+    """They wrap the real tensor, and their own address is null."""
+    from torch.distributed._functional_collectives import AsyncCollectiveTensor
+
+    q, k, v, options, d_out, _ = draw(target, "causal")
+    expected = run(target.attention, Inputs(q, k, v, options, d_out))
+    with torch.no_grad():
+        assert torch.equal(target.attention(*map(AsyncCollectiveTensor, (q, k, v)), **options), expected["out"])
+    out = target.attention(q.requires_grad_(), k, v, **options)
+    assert torch.equal(torch.autograd.grad(out, q, AsyncCollectiveTensor(d_out))[0], expected["dq"])
+
+
+@needs_operators
+def test_other_wrappers_are_named(target):
+    from torch.testing._internal.two_tensor import TwoTensor
+
+    q = target.normal(1, 20, 2).detach()
+    with pytest.raises(TypeError, match="k is a TwoTensor; it must be a plain tensor"):
+        target.attention(q, TwoTensor(q, q.clone()), q)
+
+
+@needs_operators
+@pytest.mark.plain_memory
+def test_export(target):
+    class Layer(torch.nn.Module):
+        def forward(self, x):
+            return target.attention(x, x, x, causal=True, deterministic=True)
+
+    short, long = (target.normal(2, length, 2).detach() for length in (20, 70))
+    program = torch.export.export(Layer(), (short,), dynamic_shapes=({1: torch.export.Dim("tokens", max=4096)},))
+    assert torch.equal(program.module()(long), Layer()(long))
 
 
 @pytest.mark.plain_memory

@@ -174,6 +174,14 @@ def test_float32_at_any_size(target, size):
         target.check_inputs(Inputs(q * size, k / size, v * size, options, d_out / size))
 
 
+@pytest.mark.parametrize(("scale", "softcap"), [(1e-30, None), (1e-300, None), (None, 1e30), (None, 1e-6), (1e30, 5.0)])
+def test_scale_and_soft_cap_at_their_limits(target, scale, softcap):
+    inputs = draw(target, q_lens=(70,), causal=True, scale=scale, softcap=softcap)
+    found, exact = run(target.attention, inputs), run(reference.attention, inputs, torch.float64)
+    for name in ("out", "lse", "dq", "dk", "dv"):
+        torch.testing.assert_close(found[name].double(), exact[name], atol=0.03, rtol=0.02, msg=name)
+
+
 def test_decoding_agrees_with_prefill(target):
     case = Case("", (300, 9, 170, 64), storage="padded", heads=14, causal=True, data="logits_2500", dim=target.dim)
     q, k, v, options, *_ = case.draw(target.device)

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from ._backends.base import Unavailable
 from ._device import describe
+from ._features.arguments import plain
 from ._features.sequences import in_use
 from ._features.statistics import sink_gradient
 from ._plan import select
@@ -49,6 +50,10 @@ def forward(call: Call, forced: str | None) -> Result:
 
 
 def backward(call: Call, result: Result, upstream: Upstream, forced: str | None) -> Gradients:
+    if type(upstream.d_out) is not Tensor:
+        upstream = upstream._replace(d_out=plain("the gradient of the output", upstream.d_out))
+    if upstream.d_lse is not None:
+        upstream = upstream._replace(d_lse=plain("the gradient of the LSE", upstream.d_lse))
     if not _is_empty(call):
         return _run(_BACKWARD, call, forced, upstream.bias_needs_grad, result, upstream)
     dq, dk, dv = (tensor.new_zeros(tensor.shape) for tensor in (call.q, call.k, call.v))

@@ -6,12 +6,12 @@ import torch
 from torch import Tensor
 
 from ._dispatch import autocast_for
-from ._features.arguments import broadcastable, finite, float_tensor, integer, on_device
+from ._features.arguments import FLOATS, broadcastable, finite, float_tensor, integer, on_device, plain
 from ._features.sequences import Sequences
 from ._features.visibility import Mask, as_mask, interval_table
 from ._problem import MAX_ROWS, MAX_TOKENS, NO_BAND, UNLIMITED, Band, Call, Side, stats_dtype
 
-_DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
+_LEAST_SOFTCAP = 1e-6  # the scale over the cap must fit float32
 _CAUSAL = Band(bottom_high=0)
 
 
@@ -56,8 +56,8 @@ def normalise(
             f"q has shape {tuple(q_shape)} and k {tuple(k_shape)}; of tokens times heads, the limit is {MAX_ROWS}"
         )
     scale = q_shape[-1] ** -0.5 if scale is None else finite("scale", scale)
-    if softcap is not None and (softcap := finite("softcap", softcap)) <= 0:
-        raise ValueError(f"softcap is {softcap}; it must be positive, or None for no cap")
+    if softcap is not None and (softcap := finite("softcap", softcap)) < _LEAST_SOFTCAP:
+        raise ValueError(f"softcap is {softcap}; it must be {_LEAST_SOFTCAP} or more, or None for no cap")
     if not 0 <= (dropout := finite("dropout", dropout)) <= 1:
         raise ValueError(f"dropout is {dropout}; it must be from 0 to 1")
     if deterministic is None:
@@ -75,7 +75,7 @@ def normalise(
     if alibi is not None:
         call = call._replace(alibi=_slopes(alibi, call))
     if sinks is not None:
-        if float_tensor("sinks", sinks, q.device).shape != q.shape[2:3]:
+        if (sinks := float_tensor("sinks", sinks, q.device)).shape != q.shape[2:3]:
             raise ValueError(f"sinks has shape {tuple(sinks.shape)}; it must be [heads] = ({q.shape[2]},)")
         call = call._replace(sinks=sinks.to(stats_dtype(q.dtype)).contiguous())
     return call
@@ -85,10 +85,9 @@ def _typed(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     for name, tensor in (("q", q), ("k", k), ("v", v)):
         if not isinstance(tensor, Tensor):
             raise TypeError(f"{name} is a {type(tensor).__name__}; it must be a tensor")
-        if tensor.dtype not in _DTYPES:
+        if tensor.dtype not in FLOATS:
             raise TypeError(f"{name} has dtype {tensor.dtype}; it must be float16, bfloat16, float32 or float64")
-        if tensor.is_nested or tensor.layout is not torch.strided:
-            raise TypeError(f"{name} is nested or sparse; it must be a plain tensor (pack it, and pass seqs=)")
+    q, k, v = plain("q", q), plain("k", k), plain("v", v)
     if not q.device == k.device == v.device:
         on_device("k", k, q.device)
         on_device("v", v, q.device)
@@ -124,7 +123,7 @@ def _shapes(q: Tensor, k: Tensor, v: Tensor, seqs: Sequences | None) -> tuple[to
 
 
 def flag(name: str, value: object) -> bool:
-    if value is not True and value is not False and (isinstance(value, Tensor) or value not in (False, True)):
+    if value is not True and value is not False and (hasattr(value, "__len__") or value not in (False, True)):
         raise TypeError(f"{name} is {value!r}; it must be True or False")
     return True if value else False  # noqa: SIM210 (torch.compile must branch on a symbolic flag)
 
@@ -165,7 +164,8 @@ def _with_mask(call: Call, mask: Mask) -> Call:
 
 def _slopes(alibi: Tensor, call: Call) -> Tensor:
     heads = call.q.shape[2]
-    if float_tensor("alibi", alibi, call.q.device).shape not in ((heads,), (1, heads), (call.sequences, heads)):
+    alibi = float_tensor("alibi", alibi, call.q.device)
+    if alibi.shape not in ((heads,), (1, heads), (call.sequences, heads)):
         raise ValueError(
             f"alibi has shape {tuple(alibi.shape)}; it must be [heads] or [sequences, heads] = {call.sequences, heads}"
         )

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
-import math
 import numbers
 
 import torch
 from torch import Tensor
+
+FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
+_INTEGERS = (torch.int32, torch.int64, torch.int16, torch.int8, torch.uint8)
+_LARGEST = 1e30  # kernels multiply such numbers by constants, in float32
 
 
 def integer(name: str, value: object, least: int | None = None) -> int:
@@ -21,42 +24,54 @@ def integer(name: str, value: object, least: int | None = None) -> int:
 
 
 def finite(name: str, value: object) -> float:
-    if type(value) is float and -math.inf < value < math.inf:
+    if type(value) is float and -_LARGEST <= value <= _LARGEST:
         return value
     if isinstance(value, bool) or not isinstance(value, (float, int, numbers.Real, torch.SymFloat)):
         raise TypeError(f"{name} is {value!r}; it must be a Python number")
-    number = float(value)
-    if not -math.inf < number < math.inf:
-        raise ValueError(f"{name} is {value}; it must be finite")
-    return number
+    if not -_LARGEST <= value <= _LARGEST:  # type: ignore[operator]
+        raise ValueError(f"{name} is {value}; it must be finite, and at most {_LARGEST} in size")
+    return float(value)
+
+
+def plain(name: str, tensor: Tensor) -> Tensor:
+    """A tensor that has an address and strides. An asynchronous collective's result has them once it is copied."""
+    if tensor.is_nested or tensor.layout is not torch.strided:
+        raise TypeError(f"{name} is nested or sparse; it must be a plain tensor (pack sequences, and pass seqs=)")
+    if type(tensor) is not Tensor and hasattr(tensor, "__tensor_flatten__"):
+        tensor = tensor.clone()
+        if hasattr(tensor, "__tensor_flatten__"):
+            raise TypeError(f"{name} is a {type(tensor).__name__}; it must be a plain tensor, such as its local part")
+    return tensor
 
 
 def integer_tensor(name: str, value: object, *ranks: int) -> Tensor:
-    if not isinstance(value, Tensor) or value.is_floating_point() or value.is_complex() or value.dtype == torch.bool:
-        raise TypeError(f"{name} is {getattr(value, 'dtype', type(value).__name__)}; it must be an integer tensor")
+    if not isinstance(value, Tensor) or value.dtype not in _INTEGERS:
+        raise TypeError(f"{name} is {_kind(value)}; it must be an integer tensor, such as int32 or int64")
     if value.dim() not in ranks:
         raise ValueError(f"{name} has shape {tuple(value.shape)}; its rank must be {' or '.join(map(str, ranks))}")
     return value
 
 
 def float_tensor(name: str, value: object, device: torch.device) -> Tensor:
-    if not isinstance(value, Tensor) or not value.is_floating_point():
-        raise TypeError(f"{name} is {getattr(value, 'dtype', type(value).__name__)}; it must be a float tensor")
+    if not isinstance(value, Tensor) or value.dtype not in FLOATS:
+        raise TypeError(f"{name} is {_kind(value)}; it must be a float tensor of 16 bits or more")
     return on_device(name, value, device)
 
 
 def on_device(name: str, tensor: Tensor, device: torch.device) -> Tensor:
     if tensor.device != device:
         raise ValueError(f"{name} is on {tensor.device}; it must be on q's device, {device}")
-    return tensor
+    return plain(name, tensor)
 
 
 def broadcastable(name: str, tensor: Tensor, shape: tuple[int, int, int, int]) -> Tensor:
     """A rank-4 view of a tensor that broadcasts to `shape`."""
-    if tensor.is_nested or tensor.layout is not torch.strided:
-        raise TypeError(f"{name} is nested or sparse; it must be a plain tensor")
     if tensor.dim() > 4 or any(have != 1 and have != want for have, want in zip(tensor.shape[::-1], shape[::-1])):
         raise ValueError(
             f"{name} has shape {tuple(tensor.shape)}; it must broadcast to [batch, heads, q_len, kv_len] = {shape}"
         )
     return tensor if tensor.dim() == 4 else tensor[(None,) * (4 - tensor.dim())]
+
+
+def _kind(value: object) -> object:
+    return value.dtype if isinstance(value, Tensor) else type(value).__name__

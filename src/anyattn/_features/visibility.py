@@ -24,12 +24,20 @@ class Rows(NamedTuple):
 
 
 class Interval:
-    """`edges` gives each query the keys start <= j < stop of its sequence. It reads no tensor beyond `sources`."""
+    """`function(rows, *arguments)` gives each query the keys start <= j < stop of its sequence."""
 
-    def __init__(self, edges: Callable[[Rows], tuple[Tensor, Tensor]], *sources: object) -> None:
-        self.edges, self.sources = edges, [source for source in sources if isinstance(source, Tensor)]
+    def __init__(self, function: Callable[..., tuple[Tensor, Tensor]], *arguments: object) -> None:
+        self._function, self._arguments = function, arguments
+        self.sources = [argument for argument in arguments if isinstance(argument, Tensor)]
         # The last table that began with this interval: its key, the objects whose ids are in the key, and itself.
         self.last: tuple[object, object, Tensor] | None = None
+
+    def __reduce__(self) -> tuple[object, ...]:
+        """A copy leaves the last table behind: the ids in its key would name other objects."""
+        return Interval, (self._function, *self._arguments)
+
+    def edges(self, rows: Rows) -> tuple[Tensor, Tensor]:
+        return self._function(rows, *self._arguments)
 
 
 class Mask:

@@ -12,6 +12,7 @@ from .._problem import Call
 from . import eager, traced
 
 _dispatch_modes = torch._C._len_torch_dispatch_stack
+_jit_tracing = torch._C._get_tracing_state
 _transforming = torch._C._are_functorch_transforms_active
 
 
@@ -30,6 +31,8 @@ def attend(call: Call, forced: str | None, return_lse: bool) -> tuple[Tensor, Te
 def _attend_now(call: Call, forced: str | None, return_lse: bool) -> tuple[Tensor, Tensor | None]:
     if _transforming():
         raise RuntimeError("anyattn.attention does not work inside torch.func transforms, such as vmap and grad")
+    if _jit_tracing():  # it would record the allocations and miss the kernels
+        raise RuntimeError("anyattn.attention does not work under torch.jit.trace; use torch.compile or torch.export")
     q, k, v, bias, sinks = call.q, call.k, call.v, call.bias, call.sinks
     learned = (bias is not None and bias.requires_grad) or (sinks is not None and sinks.requires_grad)
     wanted = torch.is_grad_enabled() and (q.requires_grad or k.requires_grad or v.requires_grad or learned)
