@@ -200,6 +200,20 @@ def test_what_only_torch_can_do_still_works(calls):
     torch.testing.assert_close(found, program())
 
 
+@needs_new_torch
+@pytest.mark.filterwarnings("ignore:.*torch.jit.trace", "ignore::torch.jit.TracerWarning")
+@pytest.mark.parametrize("causal_bias", [False, True])
+def test_a_traced_program_follows_its_input(causal_bias):
+    def program(x):
+        bias = importlib.import_module("torch.nn.attention.bias").causal_lower_right(3, 5) if causal_bias else None
+        return F.scaled_dot_product_attention(x[:, :, 2:], x, x, bias)
+
+    example, x = torch.randn(2, 1, 2, 5, 8)
+    with anyattn.patch("sdpa"):
+        found = torch.jit.trace(program, example)(x)
+    torch.testing.assert_close(found, program(x))
+
+
 def test_varlen_attn(device, calls):
     varlen = pytest.importorskip("torch.nn.attention.varlen")
     q, k, v = (torch.randn(9, heads, 16, device=device) for heads in (4, 2, 2))

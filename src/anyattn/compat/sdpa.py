@@ -226,7 +226,13 @@ def _patch(patcher: Patcher) -> None:
             libraries[0].impl("scaled_dot_product_attention", _kernel, key)
 
     def edit_bias(module: ModuleType) -> None:
-        patcher.set(module.CausalBias, "_dispatch", staticmethod(scaled_dot_product_attention))
+        original = module.CausalBias._dispatch
+
+        def dispatch(*args: Any, **kwargs: Any) -> Tensor:
+            # torch.jit.trace records the operator, and cannot record our kernels.
+            return (original if torch.jit.is_tracing() else scaled_dot_product_attention)(*args, **kwargs)
+
+        patcher.set(module.CausalBias, "_dispatch", staticmethod(dispatch))
 
     def edit_varlen(module: ModuleType) -> None:
         names = {"varlen_attn": varlen_attn, "varlen_attn_out": _varlen_attn_out}
