@@ -46,7 +46,7 @@ def backward(problem: Problem) -> Config:
     if widest > 128:
         return _config(problem, "backward_slab", 128, 128)
     block_q = 96 if widest <= 64 else 64
-    return _config(problem, "backward", block_q, 128, BLOCK_Q=block_q, STAGES=2)
+    return _config(problem, "backward", block_q, 128, BLOCK_Q=block_q, STAGES=3 if widest <= 64 else 2)
 
 
 def _panels(dim: int) -> int:

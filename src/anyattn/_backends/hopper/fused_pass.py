@@ -12,7 +12,7 @@ from . import driver, prepare, structs
 from .compiler import Build
 from .config import Config
 
-_SUMS, _OUTPUTS, _FINISH = Struct("2Q"), Struct("4Q2i"), Struct("Qf")
+_SUMS, _OUTPUTS, _FINISH = Struct("2Q2i"), Struct("4Q2i"), Struct("Qf")
 _SLOT, _SLOTS_A_BLOCK = 8, 8
 _TILES_A_PROCESSOR = 4  # with fewer, the last tiles leave much of the card idle
 
@@ -25,10 +25,9 @@ def run(call: Call, result: Result, upstream: Upstream, config: Config) -> Gradi
     finish = driver.kernel(Build("finish", config.common), device.index)
 
     slots = rows // _SLOT + call.sequences if call.q_side.packed else batch * -(-rows // _SLOT)
-    floats = heads * slots * _SLOT * (dim + -dim % 64)
-    sums = q.new_empty(floats + (4 * heads * slots if call.deterministic else 0), dtype=torch.float32)
-    gradients, statistics = prepare.run(call, result, upstream, config, stream, sums)
-    query_sums = _SUMS.pack(sums.data_ptr(), sums.data_ptr() + 4 * floats if call.deterministic else 0)
+    sum_bytes = 4 * heads * slots * _SLOT * (dim + -dim % 64)
+    gradients, layout, terms, sums = prepare.run(call, result, upstream, config, stream, sum_bytes, 16 * heads * slots)
+    query_sums = _SUMS.pack(sums.data_ptr(), sums.data_ptr() + sum_bytes, call.deterministic, 0)
 
     group = heads // kv_heads
     parts = _parts(group, batch * kv_heads * -(-columns // config.block_kv), processors)
@@ -36,7 +35,7 @@ def run(call: Call, result: Result, upstream: Upstream, config: Config) -> Gradi
     if parts > 1:
         dk_parts = q.new_zeros((batch, columns, kv_heads, parts, dim), dtype=torch.float32)
         dv_parts = q.new_zeros((batch, columns, kv_heads, parts, value_dim), dtype=torch.float32)
-    layout, counter = structs.layout(call), structs.ticket_counter(device.index, stream)
+    counter = structs.ticket_counter(device.index, stream)
     kernel.launch(
         processors,
         stream,
@@ -47,7 +46,7 @@ def run(call: Call, result: Result, upstream: Upstream, config: Config) -> Gradi
         layout,
         structs.scores(call.scale, call.softcap),
         structs.schedule(counter, kv_heads * parts, 1, group // parts * (6 * dim + 2 * value_dim)),
-        statistics,
+        terms,
         query_sums,
         _OUTPUTS.pack(*map(structs.address, (gradients.dk, gradients.dv, dk_parts, dv_parts)), parts, group // parts),
     )

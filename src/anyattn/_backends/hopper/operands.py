@@ -12,8 +12,8 @@ _LEAST_SCALE = 1e-30
 def readable(tensor: Tensor) -> Tensor:
     """The tensor, or a copy with zeros after each row if the copy engine needs one: it moves aligned 16 bytes."""
     (batch, tokens, heads, dim), (batch_step, token_step, head_step, step) = tensor.shape, tensor.stride()
-    steps = (batch_step if batch > 1 else 8, token_step if tokens > 1 else 8, head_step if heads > 1 else 8)
-    if step == 1 and steps[1] and not (steps[0] | steps[1] | steps[2] | dim) % 8 and not tensor.data_ptr() % 16:
+    steps = (batch > 1) * batch_step | (tokens > 1) * token_step | (heads > 1) * head_step
+    if step == 1 and (token_step or tokens == 1) and not (steps | dim) % 8 and not tensor.data_ptr() % 16:
         return tensor
     copy = tensor.new_empty((batch, tokens, heads, dim + -dim % 8))
     copy[..., :dim] = tensor

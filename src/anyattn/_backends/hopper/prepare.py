@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from struct import Struct
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -17,29 +18,36 @@ _SHARED, _FIELDS = Struct("5Q"), Struct("3Q3qQ3q4Qq")
 _ROWS_A_BLOCK, _BLOCKS_A_PROCESSOR = 32, 8
 
 
+class Prepared(NamedTuple):
+    gradients: Gradients  # with delta and the idle rows written
+    layout: bytes
+    terms: bytes  # `Statistics` and `Centres`
+    scratch: Tensor
+
+
 def run(
-    call: Call, result: Result, upstream: Upstream, config: Config, stream: int, zeroed: Tensor
-) -> tuple[Gradients, bytes]:
-    """Clears `zeroed`. Returns the gradients with their idle rows and delta written, and `Statistics` and `Centres`."""
-    (q, k, v), d_out = call[:3], upstream.d_out
-    rows = result.stats.numel() // 2
+    call: Call, result: Result, upstream: Upstream, config: Config, stream: int, blank: int, zeros: int
+) -> Prepared:
+    """The scratch starts with `blank` bytes and then `zeros` cleared ones for the caller, both multiples of 16."""
+    (q, k, v), d_out, stats = call[:3], upstream.d_out, result.stats
+    (batch, length, heads, dim), (_, columns, kv_heads, _), device = q.shape, k.shape, q.device
+    rows = batch * heads * length
     centred = call.softcap is None and call.sinks is None and upstream.d_lse is None and not upstream.partial
-    pairs = call.sequences * k.shape[2] * -(-k.shape[3] // 64) * 32 if centred else 0
-    memory = result.stats.new_empty(pairs + 2 * rows)  # the view of delta keeps all of it alive
-    delta = memory[pairs + rows :].view(result.stats.shape[1:])
-    gradients = Gradients(q.new_empty(q.shape), k.new_empty(k.shape), v.new_empty(v.shape), None, delta)
-    shift, centres = result.stats.data_ptr(), memory.data_ptr()
-    offset = centres + 4 * pairs
-    shared = _SHARED.pack(shift, shift + 4 * rows, offset, offset + 4 * rows, centres if centred else 0)
+    centre_bytes = 2 * call.sequences * kv_heads * (dim + -dim % 64) if centred else 0
+    scratch = torch.empty(blank + zeros + centre_bytes + 4 * rows, dtype=torch.uint8, device=device)
+    dq, dk, dv = (torch.empty_like(tensor, memory_format=torch.contiguous_format) for tensor in (q, k, v))
+    delta = stats.new_empty(batch, heads, length)
+    shift, zeroed = stats.data_ptr(), scratch.data_ptr() + blank
+    centres = zeroed + zeros
+    terms = _SHARED.pack(shift, shift + 4 * rows, centres + centre_bytes, delta.data_ptr(), centres if centred else 0)
     d_lse = None if upstream.d_lse is None else upstream.d_lse.contiguous()
     fields = _FIELDS.pack(
         *(result.out.data_ptr(), structs.address(d_lse)),
         *(d_out.data_ptr(), *d_out.stride()[:3], k.data_ptr(), *k.stride()[:3]),
-        *(gradients.dq.data_ptr(), gradients.dk.data_ptr(), gradients.dv.data_ptr()),
-        *(zeroed.data_ptr(), zeroed.numel() * zeroed.element_size() // 16),
+        *(dq.data_ptr(), dk.data_ptr(), dv.data_ptr(), zeroed, zeros // 16),
     )
-    most = max(rows, k.numel() // k.shape[3])
-    blocks = min(-(-most // _ROWS_A_BLOCK), _BLOCKS_A_PROCESSOR * describe(q.device).processors)
-    kernel = driver.kernel(Build("prepare", config.common), q.device.index)
-    kernel.launch(blocks, stream, structs.layout(call), shared, fields, shared=0)
-    return gradients, shared
+    most = max(rows, batch * columns * kv_heads)
+    blocks = min(-(-most // _ROWS_A_BLOCK), _BLOCKS_A_PROCESSOR * describe(device).processors)
+    layout = structs.layout(call)
+    driver.kernel(Build("prepare", config.common), device.index).launch(blocks, stream, layout, terms, fields, shared=0)
+    return Prepared(Gradients(dq, dk, dv, None, delta), layout, terms, scratch)

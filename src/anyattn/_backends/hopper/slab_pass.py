@@ -21,8 +21,7 @@ def run(call: Call, result: Result, upstream: Upstream, config: Config) -> Gradi
     device = q.device
     stream = driver.current_stream(device.index)
     kernel = driver.kernel(config.kernel, device.index)
-    counters = q.new_empty(4, dtype=torch.int32)
-    gradients, statistics = prepare.run(call, result, upstream, config, stream, counters)
+    gradients, layout, terms, counters = prepare.run(call, result, upstream, config, stream, 0, 16)
 
     extent = Extent.of(call)
     slab = extent.slab(scratch.cap(device))
@@ -38,9 +37,9 @@ def run(call: Call, result: Result, upstream: Upstream, config: Config) -> Gradi
         describe(device).processors,
         stream,
         *(structs.source(tensor, 64) for tensor in (q, k, v, upstream.d_out)),
-        structs.layout(call),
+        layout,
         structs.scores(call.scale, call.softcap),
-        statistics,
+        terms,
         _SLABS.pack(
             *(cells, cells + slab.cells * CELL_BYTES, key_carry.data_ptr(), counters.data_ptr()),
             *(slab.kv_heads, slab.tiles, slab.width, ring, banks, 0),

@@ -86,7 +86,7 @@ DEVICE void load_product(const Backward& call, Shared& shared, const Task& task,
       Barrier& full = next_stage(shared, use, --left, use == first_use, 2 + STEP / 64);
       auto& stage = shared.stages[use].product;
       UNROLL for (int group = 0; group < 2; group++)
-        stage.left[group].load(IS_DQ ? &matrix[group][half & 1] : &matrix[half & 1][group], full);
+        load_bytes(stage.left[group], IS_DQ ? &matrix[group][half & 1] : &matrix[half & 1][group], full);
       UNROLL for (int i = 0; i < STEP / 64; i++) rows.copy(stage.right.panels[i], full, 64 * half, task.part * STEP + 64 * i);
     }
   }

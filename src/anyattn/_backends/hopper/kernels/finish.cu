@@ -19,14 +19,16 @@ extern "C" __global__ void __launch_bounds__(256) finish(const __grid_constant__
   const unsigned warp = blockIdx.x * 8 + threadIdx.x / 32;
   const int head = warp % layout.q.heads, slot = warp / layout.q.heads;
   if (slot >= layout.slots(QuerySums::SLOT)) return;
+  const Sequence sequence = layout.sequence(layout.owner_of_slot(slot, QuerySums::SLOT));
+  const int first = (slot - layout.first_slot(sequence.number, QuerySums::SLOT)) * QuerySums::SLOT;
+  if (first < 0 || first >= sequence.band.rows) return;
+
   float4 sums[ceil_div(DIM, 16)];
   UNROLL for (int i = 0; i < ceil_div(DIM, 16); i++)
     sums[i] = call.sums.at(layout, head, i / 4, slot)[i % 4 * 32 + lane()];
-
-  const Sequence sequence = layout.sequence(layout.owner_of_slot(slot, QuerySums::SLOT));
-  const int row = (slot - layout.first_slot(sequence.number, QuerySums::SLOT)) * QuerySums::SLOT + lane() / 4;
+  const int row = first + lane() / 4;
   Element* to = call.dq.data + layout.q.token_major(sequence.batch, sequence.q_start + row, head) * DIM;
-  store_row<DIM>(to, row >= 0 && row < sequence.band.rows ? DIM : 0, [&](int j) {
+  store_row<DIM>(to, row < sequence.band.rows ? DIM : 0, [&](int j) {
     const float4 x = sums[j / 2];
     return transposed(j % 2 ? pack(x.z * call.scale, x.w * call.scale) : pack(x.x * call.scale, x.y * call.scale));
   });

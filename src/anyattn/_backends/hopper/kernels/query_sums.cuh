@@ -7,7 +7,8 @@
 struct QuerySums {
   static constexpr int SLOT = 8, PANELS = ceil_div(DIM, 64);
   float4* sums;
-  unsigned* turns;  // [head][warpgroup][slot]: how many shares have been added. Null if their order is free
+  unsigned* turns;  // [head][warpgroup][slot]: how many shares have landed. The first is stored, and the rest wait for it
+  int in_order, unused;  // whether each also waits for the one before it; if not, only the first is counted
 
   DEVICE float4* at(const Layout& layout, int head, int panel, int slot) const {
     return sums + (((Offset)head * PANELS + panel) * layout.slots(SLOT) + slot) * 128;

@@ -60,6 +60,6 @@ DEVICE void rebuild(Pair (&p)[N], float (&x)[2 * N], Exponent exponent) {
 }
 
 // An element of dS.
-DEVICE float score_gradient(float weight, float dp, float delta) {
+DEVICE float score_gradient(float weight, float dp, float delta = 0) {
   return weight * (FLOAT16 ? fmaf(dp, 1 / P_SCALE, delta * (-1 / P_SCALE)) : dp - delta);
 }

@@ -65,11 +65,19 @@ DEVICE void fill(Buffer& tile, Gate<DEPTH>& gate, unsigned use, const Rows& from
   tile.load(from, gate.await_empty(use).expect(sizeof(tile)), row);
 }
 
-// Adds floats in shared memory to global memory, and returns once they have been read.
-DEVICE void add_to_global(void* to, const void* from, int bytes) {
-  asm volatile("cp.reduce.async.bulk.global.shared::cta.bulk_group.add.f32 [%0], [%1], %2;"
-               "cp.async.bulk.commit_group; cp.async.bulk.wait_group.read 0;"
-               ::"l"(to), "r"(shared_address(from)), "r"(bytes) : "memory");
+// Copies plain bytes from global memory.
+template <class T>
+DEVICE void load_bytes(T& to, const void* from, Barrier& barrier) {
+  asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
+               ::"r"(shared_address(&to)), "l"(from), "n"(sizeof(T)), "r"(barrier.address()) : "memory");
+}
+
+// Copies or adds floats in shared memory to global memory, and returns once they have been read.
+DEVICE void send_to_global(void* to, const void* from, int bytes, bool add) {
+#define SEND(OPERATION) asm volatile(OPERATION " [%0], [%1], %2;" ::"l"(to), "r"(shared_address(from)), "r"(bytes) : "memory")
+  if (add) SEND("cp.reduce.async.bulk.global.shared::cta.bulk_group.add.f32");
+  else SEND("cp.async.bulk.global.shared::cta.bulk_group");
+  asm volatile("cp.async.bulk.commit_group; cp.async.bulk.wait_group.read 0;" ::: "memory");
 }
 
 DEVICE void await_global_writes() { asm volatile("cp.async.bulk.wait_group 0;" ::: "memory"); }
@@ -92,15 +100,9 @@ struct alignas(128) BlockTile {
       asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};"
                    ::"r"(to + k * ROWS * 32), "r"(from[4 * k]), "r"(from[4 * k + 1]), "r"(from[4 * k + 2]),
                    "r"(from[4 * k + 3]) : "memory");
-    publish_shared();
   }
 
   // Pair i of this thread's packed accumulator lies at own() + place(i).
   DEVICE Pair* own() { return reinterpret_cast<Pair*>(blocks[0][thread_row()]) + lane() % 4; }
   static constexpr int place(int i) { return i / 2 * ROWS * 4 + i % 2 * 32; }
-
-  DEVICE void load(const BlockTile* from, Barrier& barrier) {
-    asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
-                 ::"r"(shared_address(this)), "l"(from), "n"(ROWS * COLUMNS * 2), "r"(barrier.address()) : "memory");
-  }
 };
