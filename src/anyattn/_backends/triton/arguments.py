@@ -43,7 +43,8 @@ def prepare(call: Call, parts: int, origin: int, whole: int) -> Job:
     q, bias, alibi, scale = call.q, call.bias, call.alibi, call.scale
     _, rows, heads, _ = q.shape
     count, columns = call.sequences, call.columns
-    raw = parts == 0 and 1e-30 < scale < 1e30 and call.softcap is None and bias is None and alibi is None
+    unit = scale if call.softcap is None else call.softcap
+    raw = parts == 0 and bias is None and 1e-10 < unit < 1e10
     drop = None
     if call.dropout > 0:
         drop = Dropout(call.seed, dropout.threshold(call.dropout), dropout.keep_scale(call.dropout))
@@ -58,7 +59,7 @@ def prepare(call: Call, parts: int, origin: int, whole: int) -> Job:
         heads // call.k.shape[2],
         *call.band,
         scale,
-        scale if raw else 1.0,
+        unit if raw else 1.0,
         call.softcap,
         biases,
         None if alibi is None else Alibi(alibi, 0 if alibi.shape[0] == 1 else heads),

@@ -11,7 +11,8 @@ from typing import Any
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from .records import QUAD, Dims, Operand, PerToken, Tiles
+from .arguments import Job
+from .records import QUAD, Dims, Operand, PerToken, Tiles, VectorGrid
 
 
 class _Descriptor(TensorDescriptor):
@@ -41,6 +42,17 @@ def of_rows(x: Operand, tiles: Tiles, rows: int, dims: Dims) -> Any:
     shape = (x.data.shape[0], x.heads, x.size + 1, x.size, x.data.shape[3])
     strides = (x.batch, x.head, x.row, x.row, 1)
     return _Descriptor(_Before(x.data, x.size * x.row), shape, strides, [1, 1, 1, rows, dims.main])
+
+
+def of_bias(job: Job, tiles: Tiles) -> Any:
+    """[batch, head, row, column]. An axis along which the bias broadcasts has one entry."""
+    bias = job.scene.bias
+    if not tiles.tma or not isinstance(bias, VectorGrid):
+        return None
+    batch, heads, rows, columns = bias.data.shape
+    shape = (batch if bias.batch else 1, heads if bias.head else 1, rows, columns)
+    strides = (bias.batch or bias.row, bias.head or bias.row, bias.row, 1)
+    return _Descriptor(bias.data, shape, strides, [1, 1, tiles.block_q, tiles.block_kv])
 
 
 def of_values(x: PerToken, tiles: Tiles, count: int) -> Any:

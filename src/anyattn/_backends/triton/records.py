@@ -137,7 +137,7 @@ class Scene(NamedTuple):
     bottom_low: int
     bottom_high: int
     scale: float
-    unit: float  # kernels hold scores divided by this: the scale if nothing follows it, which saves a multiplication
+    unit: float  # kernels hold scores divided by this: the scale or the soft cap, which saves a multiplication, or 1
     softcap: float | None
     bias: Grid | VectorGrid | None
     alibi: Alibi | None

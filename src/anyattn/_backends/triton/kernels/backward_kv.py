@@ -28,6 +28,7 @@ def attention_backward_kv(
     q_tma: tl.tensor,
     d_out_tma: tl.tensor,
     terms_tma: tl.tensor,
+    bias_tma: tl.tensor,
     terms: PerToken,
     dk: Output,
     dv: Output,
@@ -46,19 +47,19 @@ def attention_backward_kv(
     values = load(x.v, None, seq.kv, kv_head, tile * spec.block_kv, spec.block_kv, 0, spec.v_dims, spec)
     key_total = zeros(spec.block_kv, spec.k_dims)
     value_total = zeros(spec.block_kv, spec.v_dims)
-    # Heads that visit the same tiles share one pipelined loop.
-    together = 1 if spec.by_head else scene.group
-    for turn in range(scene.group if spec.by_head else 1):
+    # Heads share one pipelined loop, unless they visit different tiles or would have it fetch their slopes.
+    apart: tl.constexpr = spec.by_head or scene.alibi is not None
+    for turn in range(scene.group if apart else 1):
         head = kv_head * scene.group + turn
         walk = query_walk(scene, lists, seq, head, tile, spec)
         n = tile * 0
-        for _ in range(walk.tiles * together):
+        for _ in range(walk.tiles * (1 if apart else scene.group)):
             q_tile, edge = tile_at(walk, lists, n)
             top = q_tile * spec.block_q
             at = transposed_place(head, top, tile * spec.block_kv, edge, spec)
             queries = load(x.q, q_tma, seq.q, head, top, spec.block_q, 0, spec.k_dims, spec)
             # Each value is loaded just before its use: the two sums leave few registers.
-            masked, derivative = scores(inner(keys, queries, spec.k_dims, spec), scene, seq, at, spec)
+            masked, derivative = scores(inner(keys, queries, spec.k_dims, spec), bias_tma, scene, seq, at, spec)
             shift = row_term(terms, terms_tma, 0, seq, head, top, spec)[None, :]
             weights = rebuild(masked, shift, row_term(terms, terms_tma, 1, seq, head, top, spec)[None, :], scene, spec)
             d_out = load(x.d_out, d_out_tma, seq.q, head, top, spec.block_q, 0, spec.v_dims, spec)
@@ -68,7 +69,8 @@ def attention_backward_kv(
             # ptxas serialises all products if dS is computed while this one runs.
             value_total = add_weighted(value_total, surviving(weights, scene, seq, at), d_out, spec.v_dims, spec)
             key_total = add_weighted(key_total, d_scores, queries, spec.k_dims, spec)
-            head = tl.where(n + 1 == walk.tiles, head + 1, head)
+            if not apart:
+                head = tl.where(n + 1 == walk.tiles, head + 1, head)
             n = tl.where(n + 1 == walk.tiles, 0, n + 1)
     if scene.dropout is not None:
         value_total = scaled(value_total, scene.dropout.gain)
@@ -87,6 +89,7 @@ def run(job: Job, tiles: Tiles, x: Inputs, terms: PerToken, dk: Output, dv: Outp
         q_tma,
         d_out_tma,
         descriptors.of_values(terms, tiles, tiles.block_q),
+        descriptors.of_bias(job, tiles),
         terms,
         dk,
         dv,

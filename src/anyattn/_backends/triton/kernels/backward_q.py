@@ -32,6 +32,7 @@ def attention_backward_q(
     x: Inputs,
     k_tma: tl.tensor,
     v_tma: tl.tensor,
+    bias_tma: tl.tensor,
     terms: PerToken,
     centres: tl.tensor,
     dq: Output,
@@ -58,7 +59,7 @@ def attention_backward_q(
             kv_tile, edge = tile_at(walk, lists, n)
             at = place(head, tile * spec.block_q, kv_tile * spec.block_kv, edge, spec)
             keys = load(x.k, k_tma, seq.kv, kv_head, at.left, spec.block_kv, 0, spec.k_dims, spec)
-            masked, derivative = scores(inner(queries, keys, spec.k_dims, spec), scene, seq, at, spec)
+            masked, derivative = scores(inner(queries, keys, spec.k_dims, spec), bias_tma, scene, seq, at, spec)
             weights = rebuild(masked, shift, log2_sum, scene, spec)
             values = load(x.v, v_tma, seq.kv, kv_head, at.left, spec.block_kv, 0, spec.v_dims, spec)
             d_scores = gradient(weights, inner(d_out, values, spec.v_dims, spec), delta, scene, seq, at)
@@ -83,6 +84,6 @@ def run(
     k_tma = descriptors.of_rows(x.k, tiles, tiles.block_kv, tiles.k_dims)
     v_tma = descriptors.of_rows(x.v, tiles, tiles.block_kv, tiles.v_dims)
     d_bias = None if d_scores is None else grid(d_scores, job.call.kv_side.starts is None)
-    arguments = (x, k_tma, v_tma, terms, centres, dq, d_bias, scene, lists, slots)
+    arguments = (x, k_tma, v_tma, descriptors.of_bias(job, tiles), terms, centres, dq, d_bias, scene, lists, slots)
     facts = (tiles.visiting(lists), job.traits, _Extras(centres is not None, "" if d_bias is None else d_bias.layout))
     launch(attention_backward_q, job.device, slots * scene.heads, facts, *arguments)

@@ -92,7 +92,7 @@ def bias_gradient(
                 plain: tl.constexpr = scene.keeps is None and scene.intervals is None
                 whole = is_whole(seq, at, left, spec.block_q, spec.block_kv) & (at >= 0) & (left >= 0) & plain
                 here = place(head, at, left, ~whole, spec)
-                weights = rebuild(scores(products, scene, seq, here, spec)[0], shift, log2_sum, scene, spec)
+                weights = rebuild(scores(products, None, scene, seq, here, spec)[0], shift, log2_sum, scene, spec)
                 d_scores = gradient(weights, d_weights, delta, scene, seq, here)
                 # Tokens before a sequence hold anything.
                 total += tl.where((here.i >= 0) & (here.j >= 0), d_scores, 0.0)

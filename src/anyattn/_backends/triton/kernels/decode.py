@@ -73,9 +73,10 @@ def attention_decode(
         state = begin(spec.block_q, spec.v_dims)
         for n in range(first + share * each, tl.minimum(first + share * each + each, end)):
             left = n * spec.block_kv
-            at = Place(head[:, None], i[:, None], (left + tl.arange(0, spec.block_kv))[None, :], left, n >= 0)
+            j = left + tl.arange(0, spec.block_kv)
+            at = Place(head[:, None], i[:, None], j[None, :], tl.min(i, 0), left, n >= 0)
             keys = load(k, k_tma, seq.kv, kv_head, left, spec.block_kv, 0, spec.k_dims, spec)
-            x = scores(inner(queries, keys, spec.k_dims, spec), scene, seq, at, spec)[0]
+            x = scores(inner(queries, keys, spec.k_dims, spec), None, scene, seq, at, spec)[0]
             values = load(v, v_tma, seq.kv, kv_head, left, spec.block_kv, 0, spec.v_dims, spec)
             state = absorb(state, x, values, scene, seq, at, spec)
         if shares == 1:

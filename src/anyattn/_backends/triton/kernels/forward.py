@@ -26,6 +26,7 @@ def attention_forward(
     v: Operand,
     k_tma: tl.tensor,
     v_tma: tl.tensor,
+    bias_tma: tl.tensor,
     out: Output,
     stats: Planes,
     scene: Scene,
@@ -45,7 +46,7 @@ def attention_forward(
         kv_tile, edge = tile_at(walk, lists, n)
         at = place(head, tile * spec.block_q, kv_tile * spec.block_kv, edge, spec)
         keys = load(k, k_tma, seq.kv, kv_head, at.left, spec.block_kv, 0, spec.k_dims, spec)
-        x = scores(inner(queries, keys, spec.k_dims, spec), scene, seq, at, spec)[0]
+        x = scores(inner(queries, keys, spec.k_dims, spec), bias_tma, scene, seq, at, spec)[0]
         values = load(v, v_tma, seq.kv, kv_head, at.left, spec.block_kv, 0, spec.v_dims, spec)
         state = absorb(state, x, values, scene, seq, at, spec)
     factor, shift, log_sum = conclude(state.row_max, state.row_sum, scene, head)
@@ -59,7 +60,7 @@ def run(job: Job, tiles: Tiles, q: Operand, k: Operand, v: Operand, out: Output,
     lists = None if scene.keeps is None else key_lists(job, tiles)
     k_tma = descriptors.of_rows(k, tiles, tiles.block_kv, tiles.k_dims)
     v_tma = descriptors.of_rows(v, tiles, tiles.block_kv, tiles.v_dims)
-    arguments = (q, k, v, k_tma, v_tma, out, stats, scene, lists, slots)
+    arguments = (q, k, v, k_tma, v_tma, descriptors.of_bias(job, tiles), out, stats, scene, lists, slots)
     launch(
         attention_forward,
         job.device,

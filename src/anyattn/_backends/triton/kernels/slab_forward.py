@@ -61,7 +61,7 @@ def slab_softmax(
         row = stored_at(slab, seq, head, slot, tile, kv_tile, block) * block
         x = read_stored(scores.memory, store_tma, row, n % steps * spec.step, block, spec.step, block)
         values = load(v, v_tma, seq.kv, head // scene.group, left, spec.step, feature, spec.v_dims, spec)
-        at = Place(head, i[:, None], (left + tl.arange(0, spec.step))[None, :], left, n < 0)
+        at = Place(head, i[:, None], (left + tl.arange(0, spec.step))[None, :], tile * block, left, n < 0)
         state = absorb(state, x, values, scene, seq, at, spec)
     if piece.closes:
         factor, shift, log_sum = conclude(state.row_max, state.row_sum, scene, head)

@@ -68,13 +68,13 @@ def slab_scores(
         keys = (x.k, k_tma, seq.kv, kv_head, left)
         index = stored_at(slab, seq, head, slot, tile, kv_tile, block)
         if terms is None:
-            masked = scores(streamed(queries, keys, spec.k_dims, spec), scene, seq, at, spec)[0]
+            masked = scores(streamed(queries, keys, spec.k_dims, spec), None, scene, seq, at, spec)[0]
             write_stored(store.memory, store_tma, index, masked, block)
         else:
             shift, log2_sum, delta = row_terms(terms, seq, head, top, spec)
             d_out = (x.d_out, d_out_tma, seq.q, head, top)
             products, d_weights = streamed_pair(queries, keys, d_out, (x.v, v_tma, seq.kv, kv_head, left), spec)
-            masked, derivative = scores(products, scene, seq, at, spec)
+            masked, derivative = scores(products, None, scene, seq, at, spec)
             weights = rebuild(masked, shift, log2_sum, scene, spec)
             d_scores = gradient(weights * derivative, d_weights, delta, scene, seq, at)
             weights = surviving(weights, scene, seq, at)

@@ -17,6 +17,7 @@ class Place(NamedTuple):
     head: tl.tensor
     i: tl.tensor
     j: tl.tensor
+    top: tl.tensor  # the first of i
     left: tl.tensor  # the first of j
     edge: tl.tensor  # some scores may be hidden, or lie outside the sequence
 
@@ -25,14 +26,14 @@ class Place(NamedTuple):
 def place(head: tl.tensor, top: tl.tensor, left: tl.tensor, edge: tl.tensor, spec: tl.constexpr) -> Place:
     i = top + tl.arange(0, spec.block_q)
     j = left + tl.arange(0, spec.block_kv)
-    return Place(head, i[:, None], j[None, :], left, edge)
+    return Place(head, i[:, None], j[None, :], top, left, edge)
 
 
 @triton.jit
 def transposed_place(head: tl.tensor, top: tl.tensor, left: tl.tensor, edge: tl.tensor, spec: tl.constexpr) -> Place:
     i = top + tl.arange(0, spec.block_q)
     j = left + tl.arange(0, spec.block_kv)
-    return Place(head, i[None, :], j[:, None], left, edge)
+    return Place(head, i[None, :], j[:, None], top, left, edge)
 
 
 @triton.jit

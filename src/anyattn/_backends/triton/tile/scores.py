@@ -26,22 +26,42 @@ def _tanh(x: tl.tensor, spec: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def scores(products: tl.tensor, scene: Scene, seq: Sequence, at: Place, spec: tl.constexpr) -> tl.tuple:
+def _hidden(spec: tl.constexpr) -> tl.tensor:
+    """-inf, in a form that keeps LLVM from flattening the branch around it: whole tiles would pay for the mask."""
+    return tl.inline_asm_elementwise("mov.f32 $0, 0fFF800000;", "=f", [], tl.float32, True, 1) if spec.nvidia else -INF
+
+
+@triton.jit
+def _bias(tma: tl.tensor, scene: Scene, seq: Sequence, at: Place, spec: tl.constexpr) -> tl.tensor:
+    if tma is None:
+        values = read_grid(scene.bias, spec.bias_layout, scene, seq, at.head, at.i, at.j, 1, 1)
+    else:
+        batch = tl.where(scene.bias.batch == 0, 0, seq.q.batch)
+        head = tl.where(scene.bias.head == 0, 0, at.head)
+        values = tma.load([batch, head, seq.q.start + at.top, at.left]).reshape(spec.block_q, spec.block_kv)
+        if at.i.shape[0] == 1:
+            values = values.T
+    return values.to(tl.float32)
+
+
+@triton.jit
+def scores(
+    products: tl.tensor, bias_tma: tl.tensor, scene: Scene, seq: Sequence, at: Place, spec: tl.constexpr
+) -> tl.tuple:
     """The scores, -inf where hidden, and the soft cap's derivative."""
     x = products
     derivative = 1.0
     if scene.softcap is not None:
-        ratio = _tanh(x * (scene.scale / scene.softcap), spec)
-        derivative = 1 - ratio * ratio
-        x = ratio * scene.softcap
-    elif not spec.raw:
-        x *= scene.scale
+        x = _tanh(x * (scene.scale / scene.softcap), spec)
+        derivative = 1 - x * x
+    if not spec.raw:
+        x *= scene.scale if scene.softcap is None else scene.softcap
     if scene.bias is not None:
-        x += read_grid(scene.bias, spec.bias_layout, scene, seq, at.head, at.i, at.j, 1, 1).to(tl.float32)
+        x += _bias(bias_tma, scene, seq, at, spec)
     if scene.alibi is not None:
         slope = tl.load(scene.alibi.slopes + seq.number.to(tl.int64) * scene.alibi.stride + at.head)
         # Converting once a row and once a column is cheaper than once a score, and exact up to 2^24 tokens.
-        x -= slope * tl.abs((at.i + seq.diagonal).to(tl.float32) - at.j.to(tl.float32))
+        x -= slope / scene.unit * tl.abs((at.i + seq.diagonal).to(tl.float32) - at.j.to(tl.float32))
     if at.edge:
-        x = tl.where(visible(scene, seq, at, spec), x, -INF)
+        x = tl.where(visible(scene, seq, at, spec), x, _hidden(spec))
     return x, derivative
