@@ -154,7 +154,7 @@ DEVICE void compute(const Backward& call, Shared& shared, int group) {
     Pair p[BLOCK_Q / 4], ds[BLOCK_Q / 4];
     bool huge;
     const auto query = [](int i) { return thread_column() + column_of(i); };
-    // dP' starts from -delta.
+    // dP' starts from -delta. The soft cap leaves no registers for the offsets, and reads them late.
     const auto read_terms = [&](unsigned use) {
       const QueryTerms<BLOCK_Q>& terms = shared.terms[use];
       shared.d_out_gate.await_full(use);
@@ -174,8 +174,10 @@ DEVICE void compute(const Backward& call, Shared& shared, int group) {
       if (frees_k) shared.k_gate.release(number);
       call.scores.cap(s);
       hide<true>(s, band, row, column);
-      if (huge) rebuild(p, s, [&](int i) { return shared.terms[use].exact_exponent(s[i], query(i), call.scores); });
-      else rebuild(p, s, [&](int i) { return fmaf(s[i], call.scores.scale_log2, -offsets[i / 4 * 2 + i % 2]); });
+      const QueryTerms<BLOCK_Q>& terms = shared.terms[use];
+      const auto offset = [&](int i) { return SOFTCAP ? terms.offset[query(i)] : offsets[i / 4 * 2 + i % 2]; };
+      if (huge) rebuild(p, s, [&](int i) { return terms.exact_exponent(s[i], query(i), call.scores); });
+      else rebuild(p, s, [&](int i) { return fmaf(s[i], call.scores.scale_log2, -offset(i)); });
 
       start_product(dv, p, shared.d_out[use].by_rows(), true);
       await_products<1>(dp);

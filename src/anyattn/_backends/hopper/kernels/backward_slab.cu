@@ -125,13 +125,19 @@ DEVICE void count_tasks(const Backward& call, Shared& shared) {
   }
 }
 
-// Runs a product through the ring: start(stage, i) for each stage, and meanwhile(i) under it.
-template <int N, class Start, class Meanwhile>
+// Runs a product through the ring: start(stage, adds) for each stage, and meanwhile(i) under it. Only `meanwhile` is worth
+// the compile time of an unrolled loop.
+template <int UNROLLED, int N, class Start, class Meanwhile>
 DEVICE void stream(Shared& shared, unsigned& use, float (&d)[N], int stages, Start start, Meanwhile meanwhile) {
-  UNROLL for (int i = 0; i < stages; i++, use++) {
+  shared.gate.await_full(use);
+  start(shared.stages[use++], false);
+  meanwhile(0);
+#pragma unroll UNROLLED
+  for (int i = 1; i < stages; i++, use++) {
     shared.gate.await_full(use);
-    start(shared.stages[use], i);
-    if (i > 0) await_products<1>(), shared.gate.release(use - 1);
+    start(shared.stages[use], true);
+    await_products<1>();
+    shared.gate.release(use - 1);
     meanwhile(i);
   }
   await_products<0>(d);
@@ -142,12 +148,14 @@ template <int BLOCKS>
 DEVICE void score(const Backward& call, Shared& shared, unsigned number, unsigned& use, int group) {
   constexpr int PAIRS = BLOCKS * CELL / 4;
   const Task& task = shared.queue.get(number);
+  Cell* cells[BLOCKS];
+  UNROLL for (int i = 0; i < BLOCKS; i++) cells[i] = &call.slabs.cell(task, 0, task.tile, task.start + i);
   float x[2 * PAIRS];
   Pair p[PAIRS];
-  const auto multiply = [&](Stage& stage, int i) {
-    start_product<4>(x, stage.score.queries.by_columns(64 * group), stage.score.keys.by_columns(), i > 0);
+  const auto multiply = [&](Stage& stage, bool adds) {
+    start_product<4>(x, stage.score.queries.by_columns(64 * group), stage.score.keys.by_columns(), adds);
   };
-  stream(shared, use, x, ceil_div(DIM, 64), multiply, [](int) {});
+  stream<1>(shared, use, x, ceil_div(DIM, 64), multiply, [](int) {});
 
   shared.terms_full[number % Queue<Task>::SLOTS].await(number / Queue<Task>::SLOTS);
   const QueryTerms<CELL>& terms = shared.terms[number];
@@ -155,22 +163,21 @@ DEVICE void score(const Backward& call, Shared& shared, unsigned number, unsigne
   call.scores.cap(x);
   hide(x, task.sequence.band, task.tile * CELL + 64 * group, task.start * CELL);
   const float offsets[2] = {terms.offset[query(0)], terms.offset[query(2)]};
-  if (terms.any_huge()) rebuild(p, x, [&](int i) { return terms.exact_exponent(x[i], query(i), call.scores); });
+  // The soft cap has no registers to spare for two forms.
+  if (SOFTCAP || terms.any_huge()) rebuild(p, x, [&](int i) { return terms.exact_exponent(x[i], query(i), call.scores); });
   else rebuild(p, x, [&](int i) { return fmaf(x[i], call.scores.scale_log2, -offsets[half_of(i)]); });
 
-  Cell* cells[BLOCKS];
-  UNROLL for (int i = 0; i < BLOCKS; i++) cells[i] = &call.slabs.cell(task, 0, task.tile, task.start + i);
   const auto store = [&](auto matrix, int i, Pair pair) {
     Pair* to = (cells[i / 32]->*matrix)[group][i / 16 % 2].own() + BlockTile<64, 64>::place(i % 16);
     asm volatile("st.global.b32 [%0], %1;" ::"l"(to), "r"(pair));
   };
   // P leaves under the next product, unless the weights need its registers.
-  constexpr int V_PANELS = ceil_div(VALUE_DIM, 64), EACH = SOFTCAP ? 0 : ceil_div(PAIRS, V_PANELS);
+  constexpr int V_PANELS = ceil_div(VALUE_DIM, 64), EACH = ceil_div(PAIRS, V_PANELS);
   if (SOFTCAP) UNROLL for (int i = 0; i < PAIRS; i++) store(&Cell::p, i, p[i]), p[i] = pack(x[2 * i], x[2 * i + 1]);
   pin(p);
-  stream(shared, use, x, V_PANELS, multiply, [&](int panel) {
-    UNROLL for (int i = panel * EACH; i < (panel + 1) * EACH; i++)
-      if (i < PAIRS) store(&Cell::p, i, p[i]);
+  stream<SOFTCAP ? 1 : V_PANELS>(shared, use, x, V_PANELS, multiply, [&](int panel) {
+    UNROLL for (int i = 0; i < PAIRS; i++)
+      if (!SOFTCAP && i / EACH == panel) store(&Cell::p, i, p[i]);
   });
   const float delta[2] = {terms.delta[query(0)], terms.delta[query(2)]};
   float sums[2] = {};
@@ -215,20 +222,12 @@ DEVICE void product(const Backward& call, Shared& shared, const Task& task, unsi
   }
   if (!OF_KEYS && call.centres.data) take_out_centre(call, task, group, d);
   pin(d);
-  const auto multiply = [&] {
-    shared.gate.await_full(use);
-    const auto& stage = shared.stages[use++].product;
-    if constexpr (OF_KEYS) start_product<4>(d, stage.left[group].by_rows(), stage.right.by_rows(), true);
-    else start_product<4>(d, stage.left[group].by_columns(), stage.right.by_rows(), true);
+  const auto multiply = [&](Stage& stage, bool) {
+    const auto& [left, right] = stage.product;
+    if constexpr (OF_KEYS) start_product<4>(d, left[group].by_rows(), right.by_rows(), true);
+    else start_product<4>(d, left[group].by_columns(), right.by_rows(), true);
   };
-  multiply();
-  NO_UNROLL for (int left = uniform((task.stop - task.start) * (OF_KEYS ? call.layout.group : 1)); left > 1; left--) {
-    multiply();
-    await_products<1>();
-    shared.gate.release(use - 2);
-  }
-  await_products<0>(d);
-  shared.gate.release(use - 1);
+  stream<1>(shared, use, d, uniform((task.stop - task.start) * (OF_KEYS ? call.layout.group : 1)), multiply, [](int) {});
 
   if (float4* to = task.carried_out) {
     UNROLL for (int i = 0; i < RUNS; i++) to[256 * i + thread] = {d[4 * i], d[4 * i + 1], d[4 * i + 2], d[4 * i + 3]};
