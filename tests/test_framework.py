@@ -10,7 +10,6 @@ from torch.utils.checkpoint import checkpoint
 
 import anyattn
 from anyattn import Sequences, masks
-from anyattn._features.dropout import draw_seed
 from anyattn._normalise import normalise
 from anyattn._ops import traced
 from anyattn._testing.cases import CASES
@@ -112,8 +111,7 @@ def test_inductor(kernels):
 @pytest.mark.parametrize("name", ["strides_heads_first", "everything"])
 def test_opcheck(target, name):
     q, k, v, options, *_ = draw(target, name)
-    call = normalise(*(tensor.nan_to_num().requires_grad_() for tensor in (q, k, v)), **options)
-    call = call._replace(seed=draw_seed(q.device) if call.dropout else None)
+    call = normalise(*(tensor.nan_to_num().requires_grad_() for tensor in (q, k, v)), seeded=True, **options)
     arguments = [
         a.detach().requires_grad_() if getattr(a, "requires_grad", 0) else a
         for a in traced.arguments_of(call, target.backend)

@@ -30,6 +30,8 @@ def check_all(cases, backend, device):
             check(case, backend, device)
         except AssertionError as failure:
             failures.append(str(failure))
+        except Exception as error:
+            raise RuntimeError(f"{backend} raised on {case}") from error
     assert not failures, f"{len(failures)} cases failed:\n" + "\n".join(failures[:3])
 
 

@@ -9,7 +9,6 @@ from torch import Tensor
 
 from . import _ops
 from ._device import CARDS, describe
-from ._features.dropout import draw_seed
 from ._features.sequences import Sequences
 from ._features.visibility import Mask
 from ._normalise import flag, normalise
@@ -73,9 +72,9 @@ def attention(  # type: ignore[misc]
     """
     if backend is not None:
         check_backend(backend)
-    call = normalise(q, k, v, causal, window, seqs, mask, bias, scale, softcap, alibi, sinks, dropout, deterministic)
-    if call.dropout > 0:
-        call = call._replace(seed=draw_seed(q.device))
+    call = normalise(
+        q, k, v, causal, window, seqs, mask, bias, scale, softcap, alibi, sinks, dropout, deterministic, True
+    )
     out, lse = _ops.attend(call, backend, flag("return_lse", return_lse))
     if seqs is not None and seqs._flat[0]:
         out, lse = out.squeeze(0), None if lse is None else lse.squeeze(0)
@@ -99,7 +98,7 @@ def explain(
     check_backend(backend)
     if device is not None and device not in CARDS:
         raise ValueError(f"device is {device!r}; it must be one of {', '.join(CARDS)}")
-    call = normalise(q, k, v, **options)
+    call = normalise(q, k, v, seeded=False, **options)
     bias_needs_grad = call.bias is not None and call.bias.requires_grad and torch.is_grad_enabled()
     facts = describe(q.device) if device is None else CARDS[device]
     return select.plan(problem_of(call, facts, bias_needs_grad), backend)

@@ -1,15 +1,22 @@
-"""The caller's arguments -> `Call`. Every convention is settled here, and invalid input raises here."""
+"""The caller's arguments -> `Call`. Every convention is settled here, and invalid input raises here.
+
+torch.compile traces this module and what it calls. Before torch 2.11 it cannot follow a named tuple's properties,
+slices or `_replace`.
+"""
 
 from __future__ import annotations
+
+import operator
 
 import torch
 from torch import Tensor
 
 from ._dispatch import autocast_for
 from ._features.arguments import FLOATS, broadcastable, finite, float_tensor, integer, on_device, plain
+from ._features.dropout import draw_seed
 from ._features.sequences import Sequences
 from ._features.visibility import Mask, as_mask, interval_table
-from ._problem import MAX_ROWS, MAX_TOKENS, NO_BAND, UNLIMITED, Band, Call, Side, stats_dtype
+from ._problem import MAX_ROWS, MAX_TOKENS, NO_BAND, UNLIMITED, Band, Call, Keep, Predicate, Side, stats_dtype
 
 _LEAST_SOFTCAP = 1e-6  # the scale over the cap must fit float32
 _CAUSAL = Band(bottom_high=0)
@@ -30,7 +37,9 @@ def normalise(
     sinks: Tensor | None = None,
     dropout: float = 0.0,
     deterministic: bool | None = None,
+    seeded: bool = False,
 ) -> Call:
+    """With `seeded`, a valid call with dropout also draws its seed from torch's generator."""
     if seqs is not None and not isinstance(seqs, Sequences):
         raise TypeError(f"seqs is a {type(seqs).__name__}; it must be an anyattn.Sequences")
     q, k, v = _typed(q, k, v)
@@ -55,7 +64,8 @@ def normalise(
         raise ValueError(
             f"q has shape {tuple(q_shape)} and k {tuple(k_shape)}; of tokens times heads, the limit is {MAX_ROWS}"
         )
-    scale = q_shape[-1] ** -0.5 if scale is None else finite("scale", scale)
+    # `index` fixes a symbolic head dim: torch 2.4 cannot guard on its power, and would recompile at each call.
+    scale = operator.index(q_shape[-1]) ** -0.5 if scale is None else finite("scale", scale)
     if softcap is not None and (softcap := finite("softcap", softcap)) < _LEAST_SOFTCAP:
         raise ValueError(f"softcap is {softcap}; it must be {_LEAST_SOFTCAP} or more, or None for no cap")
     if not 0 <= (dropout := finite("dropout", dropout)) <= 1:
@@ -63,22 +73,27 @@ def normalise(
     if deterministic is None:
         deterministic = torch.are_deterministic_algorithms_enabled()
     band, deterministic = _band(causal, window), flag("deterministic", deterministic)
-    # By position: keywords would add half a microsecond to every call.
-    call = Call(
-        q, k, v, q_side, kv_side, scale, band, pages, None, (), (), softcap, None, None, None, dropout, None,
-        deterministic,
-    )  # fmt: skip
+    intervals = None
+    keeps: tuple[Keep, ...] = ()
+    predicates: tuple[Predicate, ...] = ()
     if mask is not None:
-        call = _with_mask(call, as_mask(mask))
+        mask = as_mask(mask)
+        band, keeps, predicates = band.intersect(mask._band), _keeps(mask, q, columns), mask._predicates
+        if mask._intervals and count > 0 and columns > 0:
+            intervals = interval_table(mask._intervals, q, q_side, kv_side, count, columns)
     if bias is not None:
-        call = call._replace(bias=broadcastable("bias", float_tensor("bias", bias, q.device), _score_shape(call)))
+        bias = broadcastable("bias", float_tensor("bias", bias, q.device), _score_shape(q, columns))
     if alibi is not None:
-        call = call._replace(alibi=_slopes(alibi, call))
+        alibi = _slopes(alibi, q, count)
     if sinks is not None:
         if (sinks := float_tensor("sinks", sinks, q.device)).shape != q.shape[2:3]:
             raise ValueError(f"sinks has shape {tuple(sinks.shape)}; it must be [heads] = ({q.shape[2]},)")
-        call = call._replace(sinks=sinks.to(stats_dtype(q.dtype)).contiguous())
-    return call
+        sinks = sinks.to(stats_dtype(q.dtype)).contiguous()
+    # By position: keywords would add half a microsecond to every call.
+    return Call(
+        q, k, v, q_side, kv_side, scale, band, pages, intervals, keeps, predicates, softcap, bias, alibi, sinks,
+        dropout, draw_seed(q.device) if seeded and dropout > 0 else None, deterministic,
+    )  # fmt: skip
 
 
 def _typed(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -142,33 +157,26 @@ def _edge(edge: int | None) -> int:
     return UNLIMITED if edge is None else min(integer("an edge of window (None is no limit)", edge, 0), UNLIMITED)
 
 
-def _score_shape(call: Call, block_q: int = 1, block_kv: int = 1) -> tuple[int, int, int, int]:
-    batch, rows, heads, _ = call.q.shape
-    return batch, heads, (rows + block_q - 1) // block_q, (call.columns + block_kv - 1) // block_kv
+def _score_shape(q: Tensor, columns: int, block_q: int = 1, block_kv: int = 1) -> tuple[int, int, int, int]:
+    batch, rows, heads, _ = q.shape
+    return batch, heads, (rows + block_q - 1) // block_q, (columns + block_kv - 1) // block_kv
 
 
-def _with_mask(call: Call, mask: Mask) -> Call:
+def _keeps(mask: Mask, q: Tensor, columns: int) -> tuple[Keep, ...]:
     keeps = []
-    for keep in mask._keeps:
-        name = "mask" if keep[1:] == (1, 1) else "the block layout of mask"
-        tensor = on_device(name, keep.tensor, call.q.device)
-        keeps.append(keep._replace(tensor=broadcastable(name, tensor, _score_shape(call, *keep[1:]))))
-    any_scores = call.sequences > 0 and call.columns > 0
-    return call._replace(
-        band=call.band.intersect(mask._band),
-        intervals=interval_table(mask._intervals, call) if mask._intervals and any_scores else None,
-        keeps=tuple(keeps),
-        predicates=mask._predicates,
-    )
+    for tensor, block_q, block_kv in mask._keeps:
+        name = "mask" if block_q == 1 and block_kv == 1 else "the block layout of mask"
+        tensor = broadcastable(name, on_device(name, tensor, q.device), _score_shape(q, columns, block_q, block_kv))
+        keeps.append(Keep(tensor, block_q, block_kv))
+    return tuple(keeps)
 
 
-def _slopes(alibi: Tensor, call: Call) -> Tensor:
-    heads = call.q.shape[2]
-    alibi = float_tensor("alibi", alibi, call.q.device)
-    if alibi.shape not in ((heads,), (1, heads), (call.sequences, heads)):
+def _slopes(alibi: Tensor, q: Tensor, sequences: int) -> Tensor:
+    alibi, heads = float_tensor("alibi", alibi, q.device), q.shape[2]
+    if alibi.dim() not in (1, 2) or alibi.shape[-1] != heads or (alibi.dim() == 2 and 1 != alibi.shape[0] != sequences):
         raise ValueError(
-            f"alibi has shape {tuple(alibi.shape)}; it must be [heads] or [sequences, heads] = {call.sequences, heads}"
+            f"alibi has shape {tuple(alibi.shape)}; it must be [heads] or [sequences, heads] = {sequences, heads}"
         )
     if alibi.requires_grad and torch.is_grad_enabled():
         raise ValueError("alibi requires a gradient, but slopes get none; detach it, or pass learned slopes as bias")
-    return (alibi if alibi.dim() == 2 else alibi[None]).to(stats_dtype(call.q.dtype)).contiguous()
+    return (alibi if alibi.dim() == 2 else alibi[None]).to(stats_dtype(q.dtype)).contiguous()

@@ -32,9 +32,9 @@ class Sequences:
         counts = {
             name: tensor.shape[0] - extra
             for name, tensor, extra in (
-                ("query starts", q.starts, q.packed),
+                ("query starts", q.starts, 1 if q.packed else 0),
                 ("used query lengths", q.used, 0),
-                ("key starts", kv.starts, kv.packed),
+                ("key starts", kv.starts, 1 if kv.packed else 0),
                 ("used key lengths", kv.used, 0),
                 ("pages", pages, 0),
             )
@@ -119,7 +119,7 @@ class Sequences:
             if key in self._placed:
                 return self._placed[key]
         q_side = _place_side("q", self._q, rows, q.device)
-        same = self._kv is self._q and rows == columns
+        same = key is not None and self._kv is self._q and rows == columns
         kv_side = q_side if same else _place_side("k", self._kv, columns, q.device)
         if self._pages is not None and _readable(self._pages):
             _check_pages(self._pages, self._kv, k)
@@ -160,7 +160,7 @@ def owners(starts: Tensor, tokens: Tensor) -> Tensor:
 def check_placed(call: Call) -> None:
     """What `Sequences` could not check while a call was being traced."""
     for name, side, size in (("q", call.q_side, call.q.shape[1]), ("k", call.kv_side, call.columns)):
-        if not side.plain and all(t is None or _readable(t) for t in (side.starts, side.used)):
+        if _checkable(side):
             check_side(name, side, size)
     if call.pages is not None and _readable(call.pages):
         _check_pages(call.pages, call.kv_side, call.k)
@@ -171,6 +171,11 @@ def _readable(tensor: Tensor) -> bool:
     if is_compiling() or type(tensor) is not Tensor:
         return False
     return tensor.is_cpu or (_settings.checking() and not tensor.is_meta)
+
+
+def _checkable(side: Side) -> bool:
+    readable = [_readable(tensor) for tensor in (side.starts, side.used) if tensor is not None]
+    return len(readable) > 0 and all(readable)
 
 
 def _integers(name: str, values: Integers, rank: int = 1) -> Tensor:
@@ -218,7 +223,7 @@ def _move(tensor: Tensor | None, device: torch.device) -> Tensor | None:
 
 def _place_side(name: str, side: Side, size: int, device: torch.device) -> Side:
     max_len = min(side.max_len, size)
-    if not side.plain and all(t is None or _readable(t) for t in (side.starts, side.used)):
+    if _checkable(side):
         max_len = check_side(name, side, size)
     return Side(max_len, side.packed, _move(side.starts, device), _move(side.used, device))
 

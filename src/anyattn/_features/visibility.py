@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.cuda import current_stream, is_current_stream_capturing
 
-from .._problem import UNLIMITED, Band, Call, Keep, Predicate
+from .._problem import UNLIMITED, Band, Keep, Predicate, Side
 from .sequences import extents, is_compiling, owners
 
 
@@ -76,44 +76,46 @@ def as_mask(mask: Mask | Tensor) -> Mask:
     return Mask(keeps=(Keep(mask, 1, 1),))
 
 
-def interval_table(intervals: tuple[Interval, ...], call: Call) -> Tensor:
+def interval_table(
+    intervals: tuple[Interval, ...], q: Tensor, q_side: Side, kv_side: Side, count: int, columns: int
+) -> Tensor:
     """The intersection of the intervals, as `Call.intervals`. It takes dozens of launches, so layers share it."""
-    q, (_, packed, *q_tensors), (_, kv_packed, *kv_tensors) = call.q, call.q_side, call.kv_side
+    layout = q, q_side, kv_side, count, columns
     if is_compiling() or torch._C._len_torch_dispatch_stack():
-        return _table(intervals, call)
+        return _table(intervals, _rows(*layout))
+    (_, packed, *q_tensors), (_, kv_packed, *kv_tensors) = q_side, kv_side
     tensors = [*q_tensors, *kv_tensors, *(source for interval in intervals for source in interval.sources)]
     # Edits of an inference tensor leave no trace, and a graph must redo the work at each replay.
     if any(t is not None and t.is_inference() for t in tensors) or (q.is_cuda and is_current_stream_capturing()):
-        return _table(intervals, call)
+        return _table(intervals, _rows(*layout))
     key = (
-        (q.shape[:2], call.columns, packed, kv_packed, torch.is_inference_mode_enabled(), intervals[1:]),
+        (q.shape[:2], columns, packed, kv_packed, torch.is_inference_mode_enabled(), intervals[1:]),
         current_stream(q.device).cuda_stream if q.is_cuda else None,
         q.device,
         [None if tensor is None else (id(tensor), tensor._version) for tensor in tensors],
     )
     last = intervals[0].last
     if last is None or last[0] != key:
-        last = intervals[0].last = key, tensors, _table(intervals, call)
+        last = intervals[0].last = key, tensors, _table(intervals, _rows(*layout))
     return last[2]
 
 
-def _table(intervals: tuple[Interval, ...], call: Call) -> Tensor:
-    rows = _rows(call)
+def _table(intervals: tuple[Interval, ...], rows: Rows) -> Tensor:
     start, stop = torch.zeros_like(rows.local), torch.full_like(rows.local, UNLIMITED)
     for interval in intervals:
         first, end = interval.edges(rows)
         start, stop = torch.maximum(start, first), torch.minimum(stop, end)
-    return torch.stack((start, stop), dim=-1).clamp(0, call.columns).int()
+    return torch.stack((start, stop), dim=-1).clamp(0, rows.columns).int()
 
 
-def _rows(call: Call) -> Rows:
-    (batch, size), device, count = call.q.shape[:2], call.q.device, call.sequences
-    q_start, q_len = extents(call.q_side, count, size, device)
-    kv_start, kv_len = extents(call.kv_side, count, call.columns, device)
+def _rows(q: Tensor, q_side: Side, kv_side: Side, count: int, columns: int) -> Rows:
+    (batch, size), device = q.shape[:2], q.device
+    q_start, q_len = extents(q_side, count, size, device)
+    kv_start, kv_len = extents(kv_side, count, columns, device)
     stored = torch.arange(size, device=device)
-    if call.q_side.packed:
+    if q_side.packed:
         sequence = owners(q_start, stored)[None]
     else:
         sequence = torch.arange(batch, device=device)[:, None].expand(batch, size)
     index = stored - q_start[sequence]
-    return Rows(sequence, index, index + (kv_len - q_len)[sequence], kv_start[sequence], count, call.columns)
+    return Rows(sequence, index, index + (kv_len - q_len)[sequence], kv_start[sequence], count, columns)
