@@ -12,7 +12,7 @@ from anyattn._backends.hopper import compiler, config
 from anyattn._device import CARDS
 from anyattn._problem import Problem
 
-BUILD = compiler.Build("finish", config.backward(Problem(CARDS["h100"], torch.bfloat16, 64, 64)).common)
+BUILD = config.backward(Problem(CARDS["h100"], torch.bfloat16, 64, 64)).finish
 
 
 @pytest.fixture(scope="module")

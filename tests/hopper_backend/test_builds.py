@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from anyattn._backends.hopper import config
-from anyattn._backends.hopper.compiler import Build, compile_kernel
+from anyattn._backends.hopper.compiler import compile_kernel
 from anyattn._device import CARDS
 from anyattn._problem import Feature, Problem
 
@@ -41,4 +41,4 @@ def test_backward(dim, value_dim, variant):
 
 @pytest.mark.parametrize(("name", "dim"), [("prepare", 512), ("finish", 128)])
 def test_small_kernels(name, dim):
-    assert_clean(Build(name, config.backward(problem(dim, dim, "float16")).common))
+    assert_clean(getattr(config.backward(problem(dim, dim, "float16")), name))

@@ -33,15 +33,17 @@ def configure(problem: Problem, stage: Stage) -> Config:
 
 
 def forward(call: Call, config: Config) -> Result:
-    out, stats = forward_pass.run(operands.prepared(call), config)
-    return Result(operands.trimmed(out, call.v), stats)
+    taken = operands.prepared(call)
+    result = forward_pass.run(taken, config)
+    return result if taken is call else Result(operands.trimmed(result.out, call.v), result.stats)
 
 
 def backward(call: Call, result: Result, upstream: Upstream, config: Config) -> Gradients:
     run = fused_pass.run if config.kernel.name == "backward" else slab_pass.run
-    result = Result(operands.readable(result.out), result.stats)
-    upstream = upstream._replace(d_out=operands.readable(upstream.d_out))
-    dq, dk, dv, _, delta = run(operands.prepared(call), result, upstream, config)
+    taken, out, d_out = operands.prepared(call), operands.readable(result.out), operands.readable(upstream.d_out)
+    if taken is call and out is result.out and d_out is upstream.d_out:
+        return run(call, result, upstream, config)
+    dq, dk, dv, _, delta = run(taken, Result(out, result.stats), upstream._replace(d_out=d_out), config)
     factor = operands.q_factor(call.scale)
     if factor != 1:
         dq *= factor

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import hashlib
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -46,6 +47,16 @@ def machine_code(build: Build) -> bytes:
         draft.write_bytes(hashlib.sha256(code).digest() + code)
         draft.replace(entry)
     return code
+
+
+@cache
+def compile_together(builds: tuple[Build, ...]) -> None:
+    """Fills the disk cache from several threads. A failure shows later, when its kernel is needed."""
+    if private_folder("hopper") is not None:
+        _toolchain()
+        with ThreadPoolExecutor(len(builds)) as threads:
+            for build in builds:
+                threads.submit(machine_code, build)
 
 
 def compile_kernel(build: Build) -> tuple[bytes, str]:

@@ -14,20 +14,26 @@ class Config(NamedTuple):
     kernel: Build
     block_q: int
     block_kv: int
-    common: tuple[tuple[str, int], ...]  # the macros that the small kernels around it take
+    prepare: Build  # the small kernels around a backward one
+    finish: Build
+    step: tuple[Build, ...] = ()  # with a forward kernel: all that a training step needs
 
     def __str__(self) -> str:
         return f"{self.kernel.name}.cu, {self.block_q} queries x {self.block_kv} keys"
 
 
 def forward(problem: Problem) -> Config:
+    own, later = _forward(problem), backward(problem)
+    last = (later.finish,) if later.kernel.name == "backward" else ()
+    return own._replace(step=(later.kernel, own.kernel, later.prepare, *last))
+
+
+def _forward(problem: Problem) -> Config:
     dim, value_dim = _panels(problem.dim), _panels(problem.value_dim)
     if max(dim, value_dim) > 256:
         return _config(problem, "forward_wide", 128, 128)
     warpgroups = 3 if max(dim, value_dim) <= 64 else 2
-    block_kv = 128 if dim + value_dim <= 320 and value_dim <= 192 else 96 if dim + value_dim <= 384 else 80
-    if value_dim > 192:
-        block_kv = 80
+    block_kv = 80 if value_dim > 192 or dim + value_dim > 384 else 96 if dim + value_dim > 320 else 128
     return _config(
         problem,
         "forward",
@@ -45,8 +51,8 @@ def backward(problem: Problem) -> Config:
     widest = max(problem.dim, problem.value_dim)
     if widest > 128:
         return _config(problem, "backward_slab", 128, 128)
-    block_q = 96 if widest <= 64 else 64
-    return _config(problem, "backward", block_q, 128, BLOCK_Q=block_q, STAGES=3 if widest <= 64 else 2)
+    block_q, stages = (96, 3) if widest <= 64 else (64, 2)
+    return _config(problem, "backward", block_q, 128, BLOCK_Q=block_q, STAGES=stages)
 
 
 def _panels(dim: int) -> int:
@@ -61,4 +67,5 @@ def _config(problem: Problem, name: str, block_q: int, block_kv: int, **macros: 
         ("VALUE_DIM", problem.value_dim + -problem.value_dim % 8),
     )
     softcap = ("SOFTCAP", Feature.SOFTCAP in problem.features)
-    return Config(Build(name, (*common, softcap, *macros.items())), block_q, block_kv, (*common, ("SOFTCAP", False)))
+    prepare, finish = (Build(small, (*common, ("SOFTCAP", False))) for small in ("prepare", "finish"))
+    return Config(Build(name, (*common, softcap, *macros.items())), block_q, block_kv, prepare, finish)

@@ -9,6 +9,7 @@ import torch
 from ..._device import describe
 from ..._problem import Call, Result
 from . import driver, structs
+from .compiler import compile_together
 from .config import Config
 
 _OUTPUTS = Struct("4Q")
@@ -18,6 +19,8 @@ def run(call: Call, config: Config) -> Result:
     q, k, v = call[:3]
     (batch, rows, heads, dim), (_, _, kv_heads, value_dim), device = q.shape, v.shape, q.device
     stream = driver.current_stream(device.index)
+    if q.requires_grad:
+        compile_together(config.step)
     kernel = driver.kernel(config.kernel, device.index)
     out = q.new_empty((batch, rows, heads, value_dim))
     stats = q.new_empty((2, batch, heads, rows), dtype=torch.float32)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import lru_cache
 from struct import Struct
 
 import torch
@@ -9,7 +10,6 @@ import torch
 from ..._device import describe
 from ..._problem import Call, Gradients, Result, Upstream
 from . import driver, prepare, structs
-from .compiler import Build
 from .config import Config
 
 _SUMS, _OUTPUTS, _FINISH = Struct("2Q2i"), Struct("4Q2i"), Struct("Qf")
@@ -22,7 +22,7 @@ def run(call: Call, result: Result, upstream: Upstream, config: Config) -> Gradi
     (batch, rows, heads, dim), (_, columns, kv_heads, value_dim), device = q.shape, v.shape, q.device
     stream, processors = driver.current_stream(device.index), describe(device).processors
     kernel = driver.kernel(config.kernel, device.index)
-    finish = driver.kernel(Build("finish", config.common), device.index)
+    finish = driver.kernel(config.finish, device.index)
 
     slots = rows // _SLOT + call.sequences if call.q_side.packed else batch * -(-rows // _SLOT)
     sum_bytes = 4 * heads * slots * _SLOT * (dim + -dim % 64)
@@ -58,6 +58,7 @@ def run(call: Call, result: Result, upstream: Upstream, config: Config) -> Gradi
     return gradients
 
 
+@lru_cache(maxsize=1024)
 def _parts(group: int, tiles: int, processors: int) -> int:
     """Into how many tiles the query heads of one block of keys are split, so that there are enough tiles."""
     enough = (parts for parts in range(1, group) if tiles * parts >= _TILES_A_PROCESSOR * processors)

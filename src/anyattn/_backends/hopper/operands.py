@@ -11,10 +11,14 @@ _LEAST_SCALE = 1e-30
 
 def readable(tensor: Tensor) -> Tensor:
     """The tensor, or a copy with zeros after each row if the copy engine needs one: it moves aligned 16 bytes."""
-    (batch, tokens, heads, dim), (batch_step, token_step, head_step, step) = tensor.shape, tensor.stride()
-    steps = (batch > 1) * batch_step | (tokens > 1) * token_step | (heads > 1) * head_step
-    if step == 1 and (token_step or tokens == 1) and not (steps | dim) % 8 and not tensor.data_ptr() % 16:
-        return tensor
+    batch, tokens, heads, dim = tensor.shape
+    if not (dim % 8 or tensor.data_ptr() % 16):
+        if tensor.is_contiguous():
+            return tensor
+        batch_step, token_step, head_step, step = tensor.stride()
+        steps = (batch > 1) * batch_step | (tokens > 1) * token_step | (heads > 1) * head_step
+        if step == 1 and (token_step or tokens == 1) and not steps % 8:
+            return tensor
     copy = tensor.new_empty((batch, tokens, heads, dim + -dim % 8))
     copy[..., :dim] = tensor
     if dim % 8:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import partial
 from struct import Struct
 from typing import NamedTuple
 
@@ -11,11 +12,11 @@ from torch import Tensor
 from ..._device import describe
 from ..._problem import Call, Gradients, Result, Upstream
 from . import driver, structs
-from .compiler import Build
 from .config import Config
 
 _SHARED, _FIELDS = Struct("5Q"), Struct("3Q3qQ3q4Qq")
 _ROWS_A_BLOCK, _BLOCKS_A_PROCESSOR = 32, 8
+_empty_like = partial(torch.empty_like, memory_format=torch.contiguous_format)
 
 
 class Prepared(NamedTuple):
@@ -35,7 +36,7 @@ def run(
     centred = call.softcap is None and call.sinks is None and upstream.d_lse is None and not upstream.partial
     centre_bytes = 2 * call.sequences * kv_heads * (dim + -dim % 64) if centred else 0
     scratch = torch.empty(blank + zeros + centre_bytes + 4 * rows, dtype=torch.uint8, device=device)
-    dq, dk, dv = (torch.empty_like(tensor, memory_format=torch.contiguous_format) for tensor in (q, k, v))
+    dq, dk, dv = _empty_like(q), _empty_like(k), _empty_like(v)
     delta = stats.new_empty(batch, heads, length)
     shift, zeroed = stats.data_ptr(), scratch.data_ptr() + blank
     centres = zeroed + zeros
@@ -49,5 +50,5 @@ def run(
     most = max(rows, batch * columns * kv_heads)
     blocks = min(-(-most // _ROWS_A_BLOCK), _BLOCKS_A_PROCESSOR * describe(device).processors)
     layout = structs.layout(call)
-    driver.kernel(Build("prepare", config.common), device.index).launch(blocks, stream, layout, terms, fields, shared=0)
+    driver.kernel(config.prepare, device.index).launch(blocks, stream, layout, terms, fields, shared=0)
     return Prepared(Gradients(dq, dk, dv, None, delta), layout, terms, scratch)

@@ -37,13 +37,14 @@ def _source(start: int, dim: int, strides: tuple[int, ...], box_rows: int) -> by
 
 
 def layout(call: Call) -> bytes:
-    (_, rows, heads, _), (_, columns, kv_heads, _) = call.q.shape, call.k.shape
-    q_side, kv_side = call.q_side, call.kv_side
+    (batch, rows, heads, _), (_, columns, kv_heads, _) = call.q.shape, call.k.shape
+    (_, packed, q_starts, q_used), (_, _, kv_starts, kv_used) = call.q_side, call.kv_side
+    if q_starts is q_used is kv_starts is kv_used is None:
+        return _LAYOUT.pack(0, 0, rows, heads, 0, 0, columns, kv_heads, *call.band, batch, 0, heads // kv_heads, 1)
     return _LAYOUT.pack(
-        *(address(q_side.starts), address(q_side.used), rows, heads),
-        *(address(kv_side.starts), address(kv_side.used), columns, kv_heads),
-        *call.band,
-        *(call.sequences, q_side.packed, heads // kv_heads, q_side.plain and kv_side.plain),
+        *(address(q_starts), address(q_used), rows, heads),
+        *(address(kv_starts), address(kv_used), columns, kv_heads),
+        *(*call.band, call.sequences, packed, heads // kv_heads, 0),
     )
 
 

@@ -22,8 +22,7 @@ struct Backward {
   Statistics statistics;
   Centres centres;
   Slabs slabs;
-  Target<DIM> dq, dk;
-  Target<VALUE_DIM> dv;
+  Element *dq, *dk, *dv;
 };
 
 union Stage {
@@ -162,10 +161,16 @@ DEVICE void score(const Backward& call, Shared& shared, unsigned number, unsigne
   const auto query = [&](int i) { return 64 * group + thread_row() + 8 * half_of(i); };
   call.scores.cap(x);
   hide(x, task.sequence.band, task.tile * CELL + 64 * group, task.start * CELL);
-  const float offsets[2] = {terms.offset[query(0)], terms.offset[query(2)]};
-  // The soft cap has no registers to spare for two forms.
-  if (SOFTCAP || terms.any_huge()) rebuild(p, x, [&](int i) { return terms.exact_exponent(x[i], query(i), call.scores); });
-  else rebuild(p, x, [&](int i) { return fmaf(x[i], call.scores.scale_log2, -offsets[half_of(i)]); });
+  if (SOFTCAP) {  // it has no registers to spare for two forms
+    rebuild(p, x, [&](int i) { return terms.exact_exponent(x[i], query(i), call.scores); });
+  } else {
+    float scale = call.scores.scale_log2, offsets[2] = {terms.offset[query(0)], terms.offset[query(2)]};
+    if (terms.any_huge()) {
+      UNROLL for (int i = 0; i < 2 * PAIRS; i++) x[i] = terms.exact_log(x[i], query(i), call.scores);
+      scale = LOG2E, offsets[0] = offsets[1] = -P_SCALE_LOG2;
+    }
+    rebuild(p, x, [&](int i) { return fmaf(x[i], scale, -offsets[half_of(i)]); });
+  }
 
   const auto store = [&](auto matrix, int i, Pair pair) {
     Pair* to = (cells[i / 32]->*matrix)[group][i / 16 % 2].own() + BlockTile<64, 64>::place(i % 16);
@@ -209,9 +214,9 @@ DEVICE void take_out_centre(const Backward& call, const Task& task, int group, f
   }
 }
 
-template <bool OF_KEYS, int WIDTH>
-DEVICE void product(const Backward& call, Shared& shared, const Task& task, unsigned& use, int group,
-                    const Target<WIDTH>& target, float factor) {
+// One body serves all gradients of this width: three would double the time to compile.
+template <int WIDTH>
+DEVICE void product(const Backward& call, Shared& shared, const Task& task, Kind kind, unsigned& use, int group) {
   float d[Parts<WIDTH>::COLUMNS / 2];
   constexpr int RUNS = sizeof(d) / sizeof(float4);
   const int thread = 128 * group + threadIdx.x % 128;
@@ -220,21 +225,26 @@ DEVICE void product(const Backward& call, Shared& shared, const Task& task, unsi
     const float4 x = from ? __ldcg(from + 256 * i + thread) : float4{};
     d[4 * i] = x.x, d[4 * i + 1] = x.y, d[4 * i + 2] = x.z, d[4 * i + 3] = x.w;
   }
-  if (!OF_KEYS && call.centres.data) take_out_centre(call, task, group, d);
+  if (WIDTH == DIM && kind == Kind::DQ && call.centres.data) take_out_centre(call, task, group, d);
   pin(d);
   const auto multiply = [&](Stage& stage, bool) {
-    const auto& [left, right] = stage.product;
-    if constexpr (OF_KEYS) start_product<4>(d, left[group].by_rows(), right.by_rows(), true);
-    else start_product<4>(d, left[group].by_columns(), right.by_rows(), true);
+    start_product<4>(d, stage.product.left[group].by_columns(), stage.product.right.by_rows(), true);
   };
-  stream<1>(shared, use, d, uniform((task.stop - task.start) * (OF_KEYS ? call.layout.group : 1)), multiply, [](int) {});
+  const auto multiply_transposed = [&](Stage& stage, bool) {
+    start_product<4>(d, stage.product.left[group].by_rows(), stage.product.right.by_rows(), true);
+  };
+  const int halves = uniform(task.stop - task.start);
+  if (WIDTH == DIM && kind == Kind::DQ) stream<1>(shared, use, d, halves, multiply, [](int) {});
+  else stream<1>(shared, use, d, halves * call.layout.group, multiply_transposed, [](int) {});
 
   if (float4* to = task.carried_out) {
     UNROLL for (int i = 0; i < RUNS; i++) to[256 * i + thread] = {d[4 * i], d[4 * i + 1], d[4 * i + 2], d[4 * i + 3]};
   } else {
-    const Tokens rows = OF_KEYS ? task.sequence.keys(task.head) : task.sequence.queries(task.head);
-    target.store(d, {factor, factor}, OF_KEYS ? call.layout.kv : call.layout.q, rows, task.tile * CELL + 64 * group,
-                 task.part * Parts<WIDTH>::STEP);
+    const Target<WIDTH> target = {kind == Kind::DQ ? call.dq : kind == Kind::DK ? call.dk : call.dv};
+    const float factor = kind == Kind::DV ? 1 / P_SCALE : call.scores.slope();
+    const Tokens rows = kind == Kind::DQ ? task.sequence.queries(task.head) : task.sequence.keys(task.head);
+    target.store(d, {factor, factor}, kind == Kind::DQ ? call.layout.q : call.layout.kv, rows,
+                 task.tile * CELL + 64 * group, task.part * Parts<WIDTH>::STEP);
   }
 }
 
@@ -243,9 +253,8 @@ DEVICE void compute(const Backward& call, Shared& shared, int group) {
     const Task& task = shared.queue.get(number);
     const Kind kind = Kind(uniform(int(task.kind)));
     if (kind == Kind::END) return;
-    if (kind == Kind::DQ) product<false>(call, shared, task, use, group, call.dq, call.scores.slope());
-    else if (kind == Kind::DK) product<true>(call, shared, task, use, group, call.dk, call.scores.slope());
-    else if (kind == Kind::DV) product<true>(call, shared, task, use, group, call.dv, 1 / P_SCALE);
+    if (VALUE_DIM != DIM && kind == Kind::DV) product<VALUE_DIM>(call, shared, task, kind, use, group);
+    else if (kind != Kind::SCORE) product<DIM>(call, shared, task, kind, use, group);
     else if (uniform(task.stop - task.start) == 2) score<2>(call, shared, number, use, group);
     else score<1>(call, shared, number, use, group);
     shared.done[number % Queue<Task>::SLOTS].arrive_as_warp();

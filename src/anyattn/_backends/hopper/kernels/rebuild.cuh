@@ -39,10 +39,16 @@ struct alignas(16) QueryTerms {
     return __any_sync(WARP, fmaxf(fmaxf(fabsf(x.x), fabsf(x.y)), fmaxf(fabsf(x.z), fabsf(x.w))) > HUGE_SCORE);
   }
 
-  // log2 of a scaled probability at any size, since the largest score rounds as it did when it became the shift.
+  // The log of a probability at any size, since the largest score rounds as it did when it became the shift.
+  DEVICE float exact_log(float x, int query, const Scores& scores) const {
+    float log = __fmul_rn(x, scores.scale) - shift[query] - log_sum[query];
+    asm("min.NaN.f32 %0, %0, 0f00000000;" : "+f"(log));
+    return log;
+  }
+
+  // The same as log2 of the scaled probability.
   DEVICE float exact_exponent(float x, int query, const Scores& scores) const {
-    const float exponent = __fmul_rn(x, scores.scale) - shift[query] - log_sum[query];
-    return fmaf(x == -INFINITY ? x : exponent > 0 ? 0 : exponent, LOG2E, P_SCALE_LOG2);
+    return fmaf(exact_log(x, query, scores), LOG2E, P_SCALE_LOG2);
   }
 };
 
