@@ -152,13 +152,13 @@ DEVICE void compute(const Backward& call, Shared& shared, int group) {
     float dk[round_up(DIM, 16) / 2], dv[round_up(VALUE_DIM, 16) / 2];
     float dp[BLOCK_Q / 2], offsets[BLOCK_Q / 4], dq[SHARE / 2];
     Pair p[BLOCK_Q / 4], ds[BLOCK_Q / 4];
-    bool huge;
+    bool exact;
     const auto query = [](int i) { return thread_column() + column_of(i); };
-    // dP' starts from -delta. The soft cap leaves no registers for the offsets, and reads them late.
+    // dP' starts from -delta.
     const auto read_terms = [&](unsigned use) {
       const QueryTerms<BLOCK_Q>& terms = shared.terms[use];
       shared.d_out_gate.await_full(use);
-      huge = terms.any_huge();
+      exact = SOFTCAP || terms.any_huge();  // the soft cap has no registers to spare for two forms
       UNROLL for (int i = 0; i < BLOCK_Q / 4; i++) offsets[i] = terms.offset[query(i / 2 * 4 + i % 2)];
       UNROLL for (int i = 0; i < BLOCK_Q / 2; i++) dp[i] = -terms.delta[query(i)];
       pin(dp);
@@ -175,9 +175,8 @@ DEVICE void compute(const Backward& call, Shared& shared, int group) {
       call.scores.cap(s);
       hide<true>(s, band, row, column);
       const QueryTerms<BLOCK_Q>& terms = shared.terms[use];
-      const auto offset = [&](int i) { return SOFTCAP ? terms.offset[query(i)] : offsets[i / 4 * 2 + i % 2]; };
-      if (huge) rebuild(p, s, [&](int i) { return terms.exact_exponent(s[i], query(i), call.scores); });
-      else rebuild(p, s, [&](int i) { return fmaf(s[i], call.scores.scale_log2, -offset(i)); });
+      if (exact) rebuild(p, s, [&](int i) { return terms.exact_exponent(s[i], query(i), call.scores); });
+      else rebuild(p, s, [&](int i) { return fmaf(s[i], call.scores.scale_log2, -offsets[i / 4 * 2 + i % 2]); });
 
       start_product(dv, p, shared.d_out[use].by_rows(), true);
       await_products<1>(dp);
