@@ -87,6 +87,17 @@ def test_compiled_call_checks_its_lengths(compiled):
         fast(torch.tensor([0, 4, 11]))
 
 
+@pytest.mark.plain_memory
+def test_a_compiled_model_works_on_every_torch(compiled):
+    def layer(q, offsets):
+        mask = masks.chunks(4) & masks.band(2, 0)
+        return 2 * anyattn.attention(2 * q, q, q, seqs=Sequences.from_offsets(offsets), mask=mask, dropout=1e-9)
+
+    q, offsets = torch.randn(10, 2, 8, requires_grad=True), torch.tensor([0, 4, 10])
+    fast = compiled(layer, fullgraph=False, dynamic=False)
+    torch.testing.assert_close(gradients(fast(q, offsets), q), gradients(layer(q, offsets), q))
+
+
 @needs_operators
 @pytest.mark.plain_memory
 def test_predicate_runs_outside_the_graph(compiled):

@@ -10,6 +10,7 @@ from torch import Tensor
 from . import _ops
 from ._device import CARDS, describe
 from ._features.sequences import Sequences
+from ._features.tracing import untraced_on_old_torch
 from ._features.visibility import Mask
 from ._normalise import flag, normalise
 from ._plan import select
@@ -25,7 +26,8 @@ def attention(
 def attention(q: Tensor, k: Tensor, v: Tensor, *, return_lse: Literal[False] = False, **options: Any) -> Tensor: ...
 @overload
 def attention(q: Tensor, k: Tensor, v: Tensor, *, return_lse: bool, **options: Any) -> Any: ...
-def attention(  # type: ignore[misc]
+@untraced_on_old_torch  # type: ignore[misc]
+def attention(
     q: Tensor,
     k: Tensor,
     v: Tensor,

@@ -11,7 +11,7 @@ from ._backends import triton
 from ._backends.base import Unavailable
 from ._device import describe
 from ._features.cache import Append, append_plainly
-from ._features.sequences import is_compiling
+from ._features.tracing import is_compiling
 from ._normalise import normalise
 from ._problem import Stage, problem_of
 

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from ._features.arguments import integer, integer_tensor
+from ._features.tracing import untraced_on_old_torch
 from ._features.visibility import Interval, Mask, Rows
 from ._problem import UNLIMITED, Band, Keep, Predicate
 
@@ -17,6 +18,7 @@ __all__ = ["Mask", "band", "blocks", "chunks", "intervals", "predicate", "prefix
 _FARTHEST = 1 << 60  # of a chunk's offset: sums of such numbers fit int64
 
 
+@untraced_on_old_torch
 def band(left: int | None = None, right: int | None = None, *, align: str = "bottom_right") -> Mask:
     """Keep keys `p - left <= j <= p + right`; with `align="top_left"`, `i - left <= j <= i + right`.
 
@@ -31,12 +33,14 @@ def band(left: int | None = None, right: int | None = None, *, align: str = "bot
     raise ValueError(f"align is {align!r}; it must be 'bottom_right' or 'top_left'")
 
 
+@untraced_on_old_torch
 def prefix(length: int | Tensor) -> Mask:
     """A prefix language model: keep `j <= p`, and also `j < length`, which is one number or one a sequence."""
     length = integer_tensor("length", length, 1) if isinstance(length, Tensor) else _extent("length", length, 0)
     return Mask(intervals=(Interval(_prefix, length),))
 
 
+@untraced_on_old_torch
 def chunks(size: int, *, offset: int | Tensor = 0) -> Mask:
     """Keep the keys of the query's own chunk: `(j + offset) // size == (p + offset) // size`. It is not causal.
 
@@ -50,6 +54,7 @@ def chunks(size: int, *, offset: int | Tensor = 0) -> Mask:
     return Mask(intervals=(Interval(_chunks, size, offset),))
 
 
+@untraced_on_old_torch
 def spans(ids: Tensor, *, left: int | None = None) -> Mask:
     """Causal, looking back `left` keys at most, except that the tokens of one span all see each other.
 
@@ -60,12 +65,14 @@ def spans(ids: Tensor, *, left: int | None = None) -> Mask:
     return Mask(intervals=(Interval(_spans, ids, reach),))
 
 
+@untraced_on_old_torch
 def intervals(start: Tensor, stop: Tensor) -> Mask:
     """Keep `start <= j < stop`, given for each stored query: `[batch or 1, q_len]` or `[q_len]`."""
     start, stop = integer_tensor("start", start, 1, 2), integer_tensor("stop", stop, 1, 2)
     return Mask(intervals=(Interval(_intervals, start, stop),))
 
 
+@untraced_on_old_torch
 def blocks(layout: Tensor, size: int | tuple[int, int]) -> Mask:
     """Block-sparse: bool `layout` broadcasts to `[batch, heads, query blocks, key blocks]` over the stored tokens."""
     if not isinstance(layout, Tensor) or layout.dtype != torch.bool:
@@ -74,6 +81,7 @@ def blocks(layout: Tensor, size: int | tuple[int, int]) -> Mask:
     return Mask(keeps=(Keep(layout, _extent("size", block_q, 1), _extent("size", block_kv, 1)),))
 
 
+@untraced_on_old_torch
 def predicate(function: Predicate) -> Mask:
     """Keep the scores where `function(batch, head, row, column)` is true.
 

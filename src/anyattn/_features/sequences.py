@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Sequence
-from typing import Callable, Union
+from typing import Union
 
 import torch
 from torch import Tensor
@@ -12,6 +12,7 @@ from torch import Tensor
 from .. import _settings
 from .._problem import MAX_TOKENS, Call, Side
 from .arguments import integer, integer_tensor
+from .tracing import is_compiling, untraced_on_old_torch
 
 Integers = Union[Tensor, Sequence[int]]
 
@@ -49,12 +50,14 @@ class Sequences:
         self._placed: dict[tuple[object, ...], tuple[Side, Side, Tensor | None]] = {}
 
     @classmethod
+    @untraced_on_old_torch
     def from_lengths(cls, q_lengths: Integers, kv_lengths: Integers | None = None) -> Sequences:
         """Sequences packed back to back in `[tokens, heads, dim]`. Keys have the queries' lengths by default."""
         q = _side_from_lengths("q_lengths", q_lengths)
         return cls(q, q if kv_lengths is None else _side_from_lengths("kv_lengths", kv_lengths), None)
 
     @classmethod
+    @untraced_on_old_torch
     def from_offsets(
         cls,
         q_offsets: Integers,
@@ -86,6 +89,7 @@ class Sequences:
         return cls(q, _side("kv", "kv_offsets", kv_offsets, kv_used, max_kv_len, packed=True), None)
 
     @classmethod
+    @untraced_on_old_torch
     def from_padding(
         cls,
         *,
@@ -127,13 +131,6 @@ class Sequences:
         if key is not None:
             self._placed[key] = placed
         return placed
-
-
-def _never() -> bool:
-    return False
-
-
-is_compiling: Callable[[], bool] = getattr(getattr(torch, "compiler", None), "is_compiling", _never)
 
 
 def extents(side: Side, count: int, size: int, device: torch.device) -> tuple[Tensor, Tensor]:

@@ -9,7 +9,8 @@ from torch import Tensor
 from torch.cuda import current_stream, is_current_stream_capturing
 
 from .._problem import UNLIMITED, Band, Keep, Predicate, Side
-from .sequences import extents, is_compiling, owners
+from .sequences import extents, owners
+from .tracing import is_compiling, untraced_on_old_torch
 
 
 class Rows(NamedTuple):
@@ -54,6 +55,7 @@ class Mask:
         self._band = Band() if band is None else band
         self._intervals, self._keeps, self._predicates = intervals, keeps, predicates
 
+    @untraced_on_old_torch
     def __and__(self, other: Mask | Tensor) -> Mask:
         other = as_mask(other)
         return Mask(

@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from .. import _dispatch
-from .._features.sequences import is_compiling
+from .._features.tracing import is_compiling
 from .._problem import Call
 from . import eager, traced
 

@@ -12,11 +12,11 @@ from torch import Tensor
 
 from .. import _dispatch
 from .._features.sequences import check_placed
+from .._features.tracing import HAS_OPERATORS
 from .._problem import Call, Upstream, stats_dtype
 from .eager import NO_SECOND_DERIVATIVE
 from .flat import FIXED, call_of, numbers_of, tensors_of
 
-_AVAILABLE = hasattr(torch.library, "custom_op")
 _CALL = (
     "Tensor q, Tensor k, Tensor v, Tensor? bias, Tensor? sinks, Tensor? alibi, Tensor? seed, Tensor? pages, "
     "Tensor? intervals, Tensor? q_starts, Tensor? q_used, Tensor? kv_starts, Tensor? kv_used, Tensor[] masks, "
@@ -26,7 +26,7 @@ _CALL = (
 
 def takes(call: Call) -> bool:
     """A predicate is a Python function, which an operator cannot be given."""
-    return _AVAILABLE and not call.predicates
+    return HAS_OPERATORS and not call.predicates
 
 
 def arguments_of(call: Call, forced: str | None) -> tuple[Any, ...]:
@@ -100,5 +100,5 @@ def _register() -> None:
     backward.register_autograd(_refuse)
 
 
-if _AVAILABLE:
+if HAS_OPERATORS:
     _register()

@@ -10,7 +10,8 @@ import torch.distributed as dist
 from torch import Tensor
 
 from .._features.dropout import draw_seed, salted
-from .._features.sequences import Sequences, is_compiling
+from .._features.sequences import Sequences
+from .._features.tracing import is_compiling, untraced_on_old_torch
 from .._features.visibility import Mask
 from . import _all_to_all, _blockwise
 from ._link import Link
@@ -19,6 +20,7 @@ from ._routes import AllGather, Ring
 from ._tokens import Pick
 
 
+@untraced_on_old_torch
 def attention(
     q: Tensor,
     k: Tensor,

@@ -14,7 +14,8 @@ import torch
 from torch import Tensor
 
 from .._features.dropout import draw_seed, salted
-from .._features.sequences import Sequences, is_compiling
+from .._features.sequences import Sequences
+from .._features.tracing import is_compiling
 from .._normalise import normalise
 from ._all_to_all import _Trade
 from ._api import run_blockwise
