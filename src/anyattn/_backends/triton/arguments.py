@@ -96,7 +96,7 @@ def operand(x: Tensor, pages: Tensor | None = None) -> Operand:
     """A tensor whose rows cannot be read in 16-byte vectors is copied."""
     batch, row, head, feature = x.stride()
     count, size, heads, dim = x.shape
-    if feature != 1 or (batch | row | head | dim) & 7 or x.data_ptr() & 15:
+    if feature != 1 or not row or (batch | row | head | dim) & 7 or x.data_ptr() & 15:
         padded = x.new_zeros((count, size, heads, -(-dim // 8) * 8))
         padded[..., :dim] = x
         x, (batch, row, head, _) = padded, padded.stride()
@@ -111,7 +111,7 @@ def output(x: Tensor) -> Output:
 
 def per_token(side: Side, planes: int, heads: int, device: torch.device) -> PerToken:
     size = -(-side.slots(QUAD) // 2) * 2 * QUAD
-    return PerToken(torch.empty((planes, heads, size), dtype=torch.float32, device=device), heads, size)
+    return PerToken(torch.empty((1 + planes * heads, size), dtype=torch.float32, device=device), heads, size)
 
 
 def planes(x: Tensor) -> Planes:

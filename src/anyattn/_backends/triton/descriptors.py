@@ -1,7 +1,8 @@
 """Descriptors for the tensor memory accelerator, which fetches a tile and fills what lies out of bounds with zeros.
 
-To make a sequence's end a bound, tokens get two axes over the same memory: an offset, and a window as long as any
-sequence, which ends at that offset. A kernel sets the offset to its sequence's end and reads the window's last part.
+To make a sequence's end a bound, an operand is described as a window of `WINDOW` tokens and two axes that spell any
+64-bit offset. A kernel picks the offset at which its sequence ends where the window does. Every descriptor starts at
+its tensor's own address: the accelerator can fault on one that starts at unmapped memory, whatever the coordinates.
 """
 
 from __future__ import annotations
@@ -12,7 +13,7 @@ from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from .arguments import Job
-from .records import QUAD, Dims, Operand, PerToken, Tiles, VectorGrid
+from .records import QUAD, WINDOW, Dims, Operand, PerToken, Tiles, VectorGrid
 
 
 class _Descriptor(TensorDescriptor):
@@ -20,28 +21,16 @@ class _Descriptor(TensorDescriptor):
         """Operands are aligned by construction, and Triton's checks take longer than the launch."""
 
 
-class _Before:
-    """An address some elements before a tensor. No coordinates that kernels use lead outside the tensor."""
-
-    def __init__(self, tensor: Tensor, elements: int) -> None:
-        self.tensor, self.dtype = tensor, tensor.dtype
-        self._address = tensor.data_ptr() - elements * tensor.element_size()
-
-    def data_ptr(self) -> int:
-        return self._address
-
-
 def of_matrix(matrix: Tensor, tiles: Tiles, rows: int, columns: int) -> Any:
     return _Descriptor(matrix, matrix.shape, matrix.stride(), [rows, columns]) if tiles.tma else None
 
 
 def of_rows(x: Operand, tiles: Tiles, rows: int, dims: Dims) -> Any:
-    """[batch, head, offset, window, feature]."""
+    """[high offset, low offset, window, feature]. The offset counts vectors of 8 elements."""
     if not tiles.tma or x.pages is not None:
         return None
-    shape = (x.data.shape[0], x.heads, x.size + 1, x.size, x.data.shape[3])
-    strides = (x.batch, x.head, x.row, x.row, 1)
-    return _Descriptor(_Before(x.data, x.size * x.row), shape, strides, [1, 1, 1, rows, dims.main])
+    shape = (WINDOW, WINDOW, WINDOW, x.data.shape[3])
+    return _Descriptor(x.data, shape, (8 * WINDOW, 8, x.row, 1), [1, 1, rows, dims.main])
 
 
 def of_bias(job: Job, tiles: Tiles) -> Any:
@@ -56,8 +45,8 @@ def of_bias(job: Job, tiles: Tiles) -> Any:
 
 
 def of_values(x: PerToken, tiles: Tiles, count: int) -> Any:
-    """[plane and head, offset in quads, window]."""
+    """[plane and head, offset in quads, window]. A window is a row long, and ends at the offset in the next row."""
     if not tiles.tma:
         return None
-    shape = (x.data.numel() // x.size, x.size // QUAD + 1, x.size)
-    return _Descriptor(_Before(x.data, x.size), shape, (x.size, QUAD, 1), [1, 1, count])
+    shape = (x.data.shape[0] - 1, x.size // QUAD + 1, x.size)
+    return _Descriptor(x.data, shape, (x.size, QUAD, 1), [1, 1, count])

@@ -16,6 +16,7 @@ Aligned = Any  # a tensor at a multiple of 16 bytes, or None
 
 QUAD = 4  # float32 values in 16 bytes
 LARGEST_TILE = 128  # tokens
+WINDOW = 1 << 30  # tokens: see `descriptors.py`
 
 
 class Side(NamedTuple):
@@ -41,7 +42,10 @@ class Pages(NamedTuple):
 
 
 class PerToken(NamedTuple):
-    """Float32 [planes, heads, size]. Each sequence starts at a whole quad, and harmless values fill its last one."""
+    """Float32 [1 + planes * heads, size]. The first row is unused: see `descriptors.py`.
+
+    Each sequence starts at a whole quad, and harmless values fill its last one.
+    """
 
     data: Aligned
     heads: int

@@ -5,9 +5,11 @@ from __future__ import annotations
 import triton
 import triton.language as tl
 
-from ..records import Operand, Output, Pages, PerToken
+from ..records import WINDOW, Operand, Output, Pages, PerToken
 from .products import Sum, Tile, add_inner, narrow, split, unlift
 from .sequence import Extent, clamp
+
+_WINDOW = tl.constexpr(WINDOW)
 
 
 @triton.jit
@@ -52,7 +54,7 @@ def read(
 
 @triton.jit
 def value_pointers(x: PerToken, plane: tl.constexpr, at: Extent, head: tl.tensor, index: tl.tensor) -> tl.tensor:
-    return x.data + ((plane * x.heads + head).to(tl.int64) * x.size + at.quad * 4) + index
+    return x.data + ((1 + plane * x.heads + head).to(tl.int64) * x.size + at.quad * 4) + index
 
 
 @triton.jit
@@ -75,6 +77,15 @@ def load_values(
 
 
 @triton.jit
+def _corner(x: Operand, at: Extent, head: tl.tensor, first: tl.tensor) -> tl.tuple:
+    """A tile's coordinates in a descriptor. One wholly past the end could fault, so it starts at the last token."""
+    offset = at.batch.to(tl.int64) * (x.batch >> 3) + (at.start + at.length - _WINDOW).to(tl.int64) * (x.row >> 3)
+    offset += head.to(tl.int64) * (x.head >> 3)
+    high, low = (offset >> 30).to(tl.int32), offset.to(tl.int32)
+    return high & (_WINDOW - 1), low & (_WINDOW - 1), _WINDOW - tl.maximum(at.length - first, 1)
+
+
+@triton.jit
 def _piece(
     tma: tl.tensor,
     pointers: tl.tensor,
@@ -87,7 +98,7 @@ def _piece(
     dims: tl.constexpr,
 ) -> tl.tensor:
     if tma is not None and count == dims.main:
-        values = tma.load([corner[0], corner[1], corner[2], corner[3], part + feature]).reshape(real.shape[0], count)
+        values = tma.load([corner[0], corner[1], corner[2], part + feature]).reshape(real.shape[0], count)
     else:
         values = read(pointers + part, real, feature, count, limit)
     return values
@@ -109,7 +120,7 @@ def load_rows(
     width: tl.constexpr = dims.readable if x.scales is None else dims.part
     limit: tl.constexpr = 0 if width % (dims.main + dims.tail) == 0 else width
     pointers = row_pointers(x, at, head, first, rows, spec)
-    corner = (at.batch, head, at.start + at.length, x.size - at.length + first)
+    corner = _corner(x, at, head, first)
     high = _piece(tma, pointers, real, corner, 0, feature, dims.main, limit, dims)
     tail = high
     if dims.tail > 0:
@@ -141,7 +152,7 @@ def load(
     dims: tl.constexpr,
     spec: tl.constexpr,
 ) -> Tile:
-    """`count` tokens from `first`. Those past the sequence's end read as zeros."""
+    """`count` tokens from `first`. Those past the sequence's end read as zeros, but see `_corner`."""
     rows = tl.arange(0, count)
     real = (first + rows >= 0) & (first + rows < at.length)
     return load_rows(x, tma, at, head, first, rows, real, feature, dims, spec)

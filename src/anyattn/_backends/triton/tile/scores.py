@@ -5,7 +5,7 @@ from __future__ import annotations
 import triton
 import triton.language as tl
 
-from ..records import Scene
+from ..records import Grid, Scene
 from .mask import Place, read_grid, visible
 from .sequence import Sequence
 
@@ -32,12 +32,12 @@ def _hidden(spec: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _bias(tma: tl.tensor, scene: Scene, seq: Sequence, at: Place, spec: tl.constexpr) -> tl.tensor:
+def _bias(bias: Grid, tma: tl.tensor, scene: Scene, seq: Sequence, at: Place, spec: tl.constexpr) -> tl.tensor:
     if tma is None:
-        values = read_grid(scene.bias, spec.bias_layout, scene, seq, at.head, at.i, at.j, 1, 1)
+        values = read_grid(bias, spec.bias_layout, scene, seq, at.head, at.i, at.j, 1, 1)
     else:
-        batch = tl.where(scene.bias.batch == 0, 0, seq.q.batch)
-        head = tl.where(scene.bias.head == 0, 0, at.head)
+        batch = tl.where(bias.batch == 0, 0, seq.q.batch)
+        head = tl.where(bias.head == 0, 0, at.head)
         values = tma.load([batch, head, seq.q.start + at.top, at.left]).reshape(spec.block_q, spec.block_kv)
         if at.i.shape[0] == 1:
             values = values.T
@@ -57,7 +57,7 @@ def scores(
     if not spec.raw:
         x *= scene.scale if scene.softcap is None else scene.softcap
     if scene.bias is not None:
-        x += _bias(bias_tma, scene, seq, at, spec)
+        x += _bias(scene.bias, bias_tma, scene, seq, at, spec)
     if scene.alibi is not None:
         slope = tl.load(scene.alibi.slopes + seq.number.to(tl.int64) * scene.alibi.stride + at.head)
         # Converting once a row and once a column is cheaper than once a score, and exact up to 2^24 tokens.
