@@ -57,6 +57,7 @@ def page() -> str:
     options = [row(feature.value, USUAL._replace(features=frozenset({feature}))) for feature in Feature]
     options += [
         row("a value dim of its own", USUAL._replace(dim=192)),
+        row("head dim 576 with value dim 512", USUAL._replace(dim=576, value_dim=512)),
         row("deterministic", USUAL._replace(deterministic=True)),
         row("decoding", USUAL._replace(few_queries=True)),
     ]

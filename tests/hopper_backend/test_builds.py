@@ -27,7 +27,7 @@ def assert_clean(build):
 
 @pytest.mark.parametrize("variant", ["bfloat16", "float16 softcap"])
 @pytest.mark.parametrize(
-    ("dim", "value_dim"), [(8, 8), (64, 64), (96, 96), (128, 128), (192, 128), (192, 192), (256, 256), (512, 512)]
+    ("dim", "value_dim"), [(8, 8), (64, 64), (96, 96), (128, 128), (192, 128), (256, 256), (512, 512), (576, 512)]
 )
 def test_forward(dim, value_dim, variant):
     assert_clean(config.forward(problem(dim, value_dim, variant)).kernel)

@@ -24,9 +24,9 @@ large = pytest.mark.parametrize("case", LARGE, ids=lambda case: case.name)
 
 
 @large
-@pytest.mark.parametrize("dim", [64, 128, 256, 512])
+@pytest.mark.parametrize("dim", [64, 128, 256, 512, 576])
 def test_many_tiles(case, dim):
-    check(case.at(dim=dim), "hopper", "cuda")
+    check(case.at(dim=dim, value_dim=min(dim, 512)), "hopper", "cuda")
 
 
 @large

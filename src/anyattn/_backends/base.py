@@ -44,14 +44,16 @@ class Support(NamedTuple):
     dtypes: tuple[torch.dtype, ...]
     dims: range  # of the larger of the two head dims
     features: frozenset[Feature]
+    wider_keys: int = 0  # a head dim that q and k may reach while v stays within `dims`
 
     def refusals(self, problem: Problem) -> list[Refusal]:
         found = []
         if problem.dtype not in self.dtypes:
             found.append(f"takes {', '.join(map(dtype_name, self.dtypes))}, not {dtype_name(problem.dtype)}")
         dim = max(problem.dim, problem.value_dim)
-        if dim not in self.dims:
-            found.append(f"takes head dims {self.dims[0]} to {self.dims[-1]}, not {dim}")
+        if dim not in self.dims and not (problem.dim <= self.wider_keys and problem.value_dim in self.dims):
+            wider = f" ({self.wider_keys} in q and k)" if self.wider_keys else ""
+            found.append(f"takes head dims {self.dims[0]} to {self.dims[-1]}{wider}, not {dim}")
         if missing := problem.features - self.features:
             found.append("does not fuse: " + ", ".join(sorted(feature.value for feature in missing)))
         return [Refusal(reason) for reason in found]

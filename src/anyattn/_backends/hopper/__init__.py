@@ -16,6 +16,7 @@ SUPPORT = Support(
     (torch.float16, torch.bfloat16),
     range(1, 513),
     frozenset({Feature.BAND, Feature.PACKED, Feature.PADDED, Feature.SOFTCAP, Feature.SINKS}),
+    wider_keys=576,
 )
 
 

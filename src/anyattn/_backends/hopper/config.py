@@ -31,7 +31,8 @@ def forward(problem: Problem) -> Config:
 def _forward(problem: Problem) -> Config:
     dim, value_dim = _panels(problem.dim), _panels(problem.value_dim)
     if max(dim, value_dim) > 256:
-        return _config(problem, "forward_wide", 128, 128)
+        block_kv = 128 if dim <= 512 else 64
+        return _config(problem, "forward_wide", 128, block_kv, BLOCK_KV=block_kv)
     warpgroups = 3 if max(dim, value_dim) <= 64 else 2
     block_kv = 80 if value_dim > 192 or dim + value_dim > 384 else 96 if dim + value_dim > 320 else 128
     return _config(

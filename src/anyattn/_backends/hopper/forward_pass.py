@@ -26,7 +26,7 @@ def run(call: Call, config: Config) -> Result:
     stats = q.new_empty((2, batch, heads, rows), dtype=torch.float32)
     counter, blocks = structs.ticket_counter(device.index, stream), describe(device).processors
     if config.kernel.name == "forward_wide":
-        blocks, q_box, k_box, v_box = blocks - blocks % 2, 64, 64, 32
+        blocks, q_box, k_box, v_box = blocks - blocks % 2, 64, config.block_kv // 2, 32
     else:
         q_box, k_box, v_box = config.block_q, config.block_kv, config.block_kv
     shift = stats.data_ptr()

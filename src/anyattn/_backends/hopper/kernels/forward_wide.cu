@@ -1,20 +1,38 @@
-// The forward pass at head dims up to 512.
+// The forward pass at value dims up to 512, and head dims up to 576.
 //
 // 64 rows of such an output take the registers of two warpgroups, so the work is split by role: one warpgroup computes
-// S = Q K' and its exponentials for 128 keys at a time and leaves P in shared memory; two add P V to their halves of O.
-// A cluster of two blocks owns 128 queries, and each block loads half of K and V for both.
+// S = Q K' and its exponentials for BLOCK_KV keys at a time and leaves P in shared memory; two add P V to their halves
+// of O. A cluster of two blocks owns 128 queries, and each block loads half of K and V for both.
 //
-// K and V pass through the same eight slots, in the order K0 K1 V0 K2 V1 ..., on from one tile to the next. That
-// order puts the product with V of one block under the exponentials of the next.
+// With 128 keys, K and V pass through the same eight slots, in the order K0 K1 V0 K2 V1 ..., on from one tile to the
+// next. That order puts the product with V of one block under the exponentials of the next. A ninth panel of Q leaves
+// room for 64 keys only, and then K and V have slots of their own.
 #include "forward.cuh"
 
-constexpr int BLOCK_KV = 128, SLOTS = 8, K_PANELS = ceil_div(DIM, 64), HALF = round_up(VALUE_DIM, 128) / 2;
+constexpr int K_SLOTS = ceil_div(DIM, 64), V_SLOTS = BLOCK_KV / 16, HALF = round_up(VALUE_DIM, 128) / 2;
+constexpr bool SHARE_SLOTS = BLOCK_KV == 128;
 // ptxas holds each instruction to the 128 registers that a block of 512 threads starts with.
 constexpr int PARTS = HALF == 256 ? 2 : 1;
 
-union Slot {
-  Tile<BLOCK_KV, 64> k;  // slot i: all keys, panel i
-  Tile<32, HALF> v;      // slot i: quarter i / 2 of the keys, half i % 2 of the columns
+using KeySlot = Tile<BLOCK_KV, 64>;  // slot i: all keys, panel i
+using ValueSlot = Tile<32, HALF>;  // slot i: run i / 2 of 32 keys, half i % 2 of the columns
+
+template <bool SHARED>
+struct Slots {
+  union {
+    KeySlot k;
+    ValueSlot v;
+  } slots[V_SLOTS];
+  DEVICE KeySlot& k(int i) { return slots[i].k; }
+  DEVICE ValueSlot& v(int i) { return slots[i].v; }
+};
+
+template <>
+struct Slots<false> {
+  KeySlot keys[K_SLOTS];
+  ValueSlot values[V_SLOTS];
+  DEVICE KeySlot& k(int i) { return keys[i]; }
+  DEVICE ValueSlot& v(int i) { return values[i]; }
 };
 
 // What the scoring warpgroup hands over with a block of P.
@@ -24,11 +42,11 @@ struct Factors {
 };
 
 struct Shared {
-  Tile<64, 64> q[K_PANELS];
-  Slot slots[SLOTS];
+  Tile<64, 64> q[K_SLOTS];
+  Slots<SHARE_SLOTS> slots;
   Ring<uint4[BLOCK_KV / 16][128], 2> p;  // as it lies in registers
   Ring<Factors, 2> factors;
-  Gate<1> k_gates[SLOTS], v_gates[SLOTS];
+  Gate<1> k_gates[K_SLOTS], v_gates[V_SLOTS];
   Gate<2> p_gate;
   Queue<Work, 2> queue;
 };
@@ -47,15 +65,15 @@ DEVICE void load_keys(const Forward& call, Shared& shared) {
     const Work work = shared.queue.get(number);
     if (work.blocks == 0) return;
     const Rows q = call.q[work.sequence.queries(work.head)], k = call.k[work.sequence.keys(work.head / call.layout.group)];
-    const int own = 64 * block_rank();
+    const int own = BLOCK_KV / 2 * block_rank();
     NO_UNROLL for (int left = work.blocks - 1; left >= 0; left--, use++) {
       if (left == 0 && block_rank() == 0) shared.queue.ask();
       const bool with_q = left == work.blocks - 1;
-      NO_UNROLL for (int i = 0; i < K_PANELS; i++) {
-        Barrier& full = shared.k_gates[i].await_empty(use).expect(sizeof(Slot::k) + with_q * sizeof(shared.q[0]));
-        if (with_q) shared.q[i].load(q, full, work.row + own, 64 * i);
-        if (use > 0) shared.v_gates[i].await_empty(use - 1);
-        k.copy<true>(shared.slots[i].k.panels[0][own], full, work.column + left * BLOCK_KV + own, 64 * i);
+      NO_UNROLL for (int i = 0; i < K_SLOTS; i++) {
+        Barrier& full = shared.k_gates[i].await_empty(use).expect(sizeof(KeySlot) + with_q * sizeof(shared.q[0]));
+        if (with_q) shared.q[i].load(q, full, work.row + 64 * block_rank(), 64 * i);
+        if (SHARE_SLOTS && use > 0) shared.v_gates[i].await_empty(use - 1);
+        k.copy<true>(shared.slots.k(i).panels[0][own], full, work.column + left * BLOCK_KV + own, 64 * i);
       }
     }
   }
@@ -68,15 +86,15 @@ DEVICE void load_values(const Forward& call, Shared& shared) {
     const Work work = shared.queue.get(number);
     if (work.blocks == 0) return;
     const Rows v = call.v[work.sequence.keys(work.head / call.layout.group)];
-    if (use == 0) shared.k_gates[K_PANELS - 1].await_empty(1);  // a wait cannot skip a phase
+    if (SHARE_SLOTS && use == 0) shared.k_gates[K_SLOTS - 1].await_empty(1);  // a wait cannot skip a phase
     NO_UNROLL for (int left = work.blocks - 1; left >= 0; left--, use++) {
-      const bool is_last = left == 0 && shared.queue.get(number + 1).blocks == 0;
-      NO_UNROLL for (int i = 0; i < SLOTS; i++) {
-        Barrier& full = shared.v_gates[i].await_empty(use).expect(sizeof(Slot::v));
-        if (i < K_PANELS && !is_last) shared.k_gates[i].await_empty(use + 2);
+      const bool follows_k = SHARE_SLOTS && (left > 0 || shared.queue.get(number + 1).blocks > 0);
+      NO_UNROLL for (int i = 0; i < V_SLOTS; i++) {
+        Barrier& full = shared.v_gates[i].await_empty(use).expect(sizeof(ValueSlot));
+        if (i < K_SLOTS && follows_k) shared.k_gates[i].await_empty(use + 2);
         UNROLL for (int pair = 0; pair < HALF / 64; pair += 2) {
           const int panel = pair + block_rank(), row = work.column + left * BLOCK_KV + i / 2 * 32;
-          if (panel < HALF / 64) v.copy<true>(shared.slots[i].v.panels[panel], full, row, i % 2 * HALF + 64 * panel);
+          if (panel < HALF / 64) v.copy<true>(shared.slots.v(i).panels[panel], full, row, i % 2 * HALF + 64 * panel);
         }
       }
     }
@@ -93,13 +111,13 @@ DEVICE void score(const Forward& call, Shared& shared) {
     OnlineSoftmax softmax;
     NO_UNROLL for (int left = blocks - 1; left >= 0; left--, use++) {
       float s[BLOCK_KV / 2];
-      UNROLL for (int i = 0; i < K_PANELS; i++) {
+      UNROLL for (int i = 0; i < K_SLOTS; i++) {
         shared.k_gates[i].await_full(use);
-        start_product<4>(s, shared.q[i].by_columns(), shared.slots[i].k.by_columns(), i > 0);
+        start_product<4>(s, shared.q[i].by_columns(), shared.slots.k(i).by_columns(), i > 0);
         if (i > 0) await_products<1>(), release_slot(shared.k_gates[i - 1]);
       }
       await_products<0>(s);
-      release_slot(shared.k_gates[K_PANELS - 1]);
+      release_slot(shared.k_gates[K_SLOTS - 1]);
 
       call.scores.cap(s);
       hide(s, band, row, first_column + left * BLOCK_KV);
@@ -139,14 +157,14 @@ DEVICE void accumulate(const Forward& call, Shared& shared, int half) {
       if (__any_sync(WARP, factor[0] != 1 || factor[1] != 1))
         for (auto& part : out) scale_rows(part, factor);
       for (auto& part : out) pin(part);
-      UNROLL for (int quarter = 0; quarter < 4; quarter++) {
-        const int i = 2 * quarter + half;
-        const uint4 a = shared.p[use][2 * quarter][threadIdx.x % 128];
-        const uint4 b = shared.p[use][2 * quarter + 1][threadIdx.x % 128];
+      UNROLL for (int run = 0; run < V_SLOTS / 2; run++) {
+        const int i = 2 * run + half;
+        const uint4 a = shared.p[use][2 * run][threadIdx.x % 128];
+        const uint4 b = shared.p[use][2 * run + 1][threadIdx.x % 128];
         Pair p[8] = {a.x, a.y, a.z, a.w, b.x, b.y, b.z, b.w};
         shared.v_gates[i].await_full(use);
         UNROLL for (int part = 0; part < PARTS; part++)
-          start_product(out[part], p, shared.slots[i].v.by_rows(2 * part), true);
+          start_product(out[part], p, shared.slots.v(i).by_rows(2 * part), true);
         await_products<0>();
         release_slot(shared.v_gates[i]);
       }
@@ -165,7 +183,8 @@ extern "C" __global__ void __cluster_dims__(2, 1, 1) __launch_bounds__(512, 1)
     forward_wide(const __grid_constant__ Forward call) {
   Shared& shared = shared_memory<Shared>();
   if (threadIdx.x == 0) {
-    for (int i = 0; i < SLOTS; i++) shared.k_gates[i].init(2), shared.v_gates[i].init(2);
+    for (auto& gate : shared.k_gates) gate.init(2);
+    for (auto& gate : shared.v_gates) gate.init(2);
     shared.p_gate.init(8, 4);
     shared.queue.init(12);
   }
