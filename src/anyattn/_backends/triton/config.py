@@ -46,6 +46,7 @@ class _Card(NamedTuple):
     products: tuple[int, int, int, int]  # its products: slice, step, warps, stages
     split_scores: tuple[int, int, int, int]
     split_products: tuple[int, int, int, int]
+    held_scores: dict[int, Shape]  # the backward's score pass where it holds Q and dO whole, by the bytes of a key
     tma: bool = False
     decode_tma: bool = False
 
@@ -60,6 +61,7 @@ _HOPPER = _Card(
     products=(256, 64, 8, 4),
     split_scores=(128, 64, 8, 3),
     split_products=(128, 64, 8, 3),
+    held_scores={512: (128, 64, 8, 3)},
     tma=True,
 )
 _LARGE = _Card(
@@ -72,6 +74,7 @@ _LARGE = _Card(
     products=(128, 32, 4, 4),
     split_scores=(64, 32, 4, 3),
     split_products=(128, 32, 4, 3),
+    held_scores={},
 )
 _SMALL = _LARGE._replace(
     forward={64: (128, 64, 4, 3), 128: (64, 64, 4, 2), 256: (64, 32, 4, 2)},
@@ -90,6 +93,7 @@ _INTERPRETER = _Card(
     products=(256, 32, 4, 1),
     split_scores=(64, 64, 4, 1),
     split_products=(256, 32, 4, 1),
+    held_scores={512: (64, 32, 4, 1)},
     tma=True,
 )
 
@@ -103,7 +107,7 @@ def configure(problem: Problem, stage: Stage) -> Config:
 
     def fused(table: dict[int, Shape], size: int, tma: bool = card.tma) -> Tiles | None:
         shape = next((shape for limit, shape in table.items() if size <= limit and widest <= 2 * limit), None)
-        return None if shape is None else Tiles(*shape[:2], key, value, *shape[2:], tma)
+        return None if shape is None else Tiles(*shape[:2], key, value, *shape[2:4], tma, held=len(shape) > 4)
 
     block, piece, warps, stages = card.split_scores if parts else card.scores
     key_piece, value_piece = (_sliced(dim, piece, parts) for dim in (problem.dim, problem.value_dim))
@@ -120,7 +124,8 @@ def configure(problem: Problem, stage: Stage) -> Config:
     bias = (scores._replace(block_kv=min(block, 64)),) if Feature.BIAS_GRAD in problem.features else ()
     if not parts and (for_q := fused(card.backward_q, width)) and (for_kv := fused(card.backward_kv, width)):
         return Config(Method.FUSED, parts, (for_q, for_kv, *bias))
-    return Config(Method.SLAB, parts, (scores, products, *bias))
+    held = fused(card.held_scores, width * (4 if parts else 2))
+    return Config(Method.SLAB, parts, (held or scores, products, *bias))
 
 
 def whole(dim: int) -> Dims:

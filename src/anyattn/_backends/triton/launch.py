@@ -24,6 +24,7 @@ from .records import Dims
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 
 _loaded: dict[Hashable, Any] = {}
+_binaries: list[Any] = []  # Triton may unload one that nothing refers to
 _compiling = threading.Lock()  # Triton's settings are global
 
 
@@ -66,15 +67,18 @@ def load(kernel: Any, device: torch.device, facts: tuple[Any, ...], arguments: t
             triton.knobs.cache.dir = str(private_folder("triton") or _temporary_folder().name)
             driver = triton.runtime.driver.active
             compiled = build(kernel, facts, arguments, driver.get_current_target(), describe(device).shared_memory)
-            compiled[1, 1, 1]  # builds the launcher and loads the binary
+            start = compiled.run  # builds the launcher and loads the binary
     except Exception as error:
         raise Unavailable(
             f"Triton {triton.__version__} could not build {kernel.__name__}: {_cause(error)}",
             "install a C compiler, Python's headers and the Triton version that your torch requires, "
             "and point ANYATTN_CACHE_DIR at an empty folder on a disk with room for the cache",
         ) from error
+    _binaries.append(compiled)
+    # As torch's compiler does it: `compiled[grid]` would first spend microseconds on the hooks of Triton's profiler.
     stream, index = driver.get_current_stream, device.index
-    return lambda programs, values: compiled[programs, 1, 1](*values, None, stream=stream(index))
+    fixed = (compiled.function, compiled.packed_metadata, None, None, None)
+    return lambda programs, values: start(programs, 1, 1, stream(index), *fixed, *values, None)
 
 
 @cache

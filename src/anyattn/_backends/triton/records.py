@@ -172,6 +172,7 @@ class Slab(NamedTuple):
     column_first: int
     columns: int
     max_len: int  # the bound on key lengths that the slabs were cut for
+    sharers: int  # programs of the score pass for each query tile, at most `columns`
 
 
 class Store(NamedTuple):
@@ -180,7 +181,7 @@ class Store(NamedTuple):
     memory: Aligned
     tiles: int
     bound: Pointer  # on dS, where float16 needs it scaled into range; P is then scaled by 2^14
-    sums: Pointer  # float32 [tiles, block]: of each tile's rows of dS
+    sums: Pointer  # float32 [heads, slots, sharers, block]: of the rows of dS
 
 
 class Dims(NamedTuple):
@@ -216,6 +217,7 @@ class Tiles(NamedTuple):
     stages: int
     tma: bool = False
     step: int = 0  # tokens that a slab's product takes at a time
+    held: bool = False
     listed: bool = False  # the kernel visits the tiles of `Lists`
 
     def visiting(self, lists: Lists | None) -> Tiles:

@@ -12,9 +12,13 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ..._device import describe
 from .. import scratch
 from .arguments import Job
 from .records import Slab
+
+_WAVES = 16  # programs of the score pass for each processor: each has to find its sequence, and many find nothing to do
+_KEY_WAVES = 2
 
 
 class Cut(NamedTuple):
@@ -29,8 +33,9 @@ class Cut(NamedTuple):
         return torch.empty(shape if needed else (1,) * len(shape), dtype=torch.float32, device=self.memory.device)
 
 
-def cut(job: Job, block: int, planes: int, dtype: torch.dtype) -> Cut:
-    scene, call = job.scene, job.call
+def cut(job: Job, block: int, planes: int, dtype: torch.dtype, key_slices: int = 0) -> Cut:
+    """`key_slices` programs sum over the queries of each key tile."""
+    scene, call, processors = job.scene, job.call, describe(job.device).processors or 4
     all_slots, max_len = scene.q.slots(block), call.kv_side.max_len
     width = max(1, min(-(-max_len // block), -(-(call.band.width() + block - 1) // block) + 1))
     tile_bytes = planes * block * block * (torch.finfo(dtype).bits // 8)
@@ -43,10 +48,15 @@ def cut(job: Job, block: int, planes: int, dtype: torch.dtype) -> Cut:
         # A square slab gives both kinds of product long sums, and so the least traffic in carried ones.
         columns = _even(width, max(math.isqrt(room), room // (scene.group * all_slots)))
         heads = min(scene.group, room // columns)
+        if key_slices and heads == scene.group:
+            # Too few key tiles would leave the card waiting for the longest of their sums, so take several KV heads.
+            wanted = round(_KEY_WAVES * processors / (key_slices * max(columns, room // (heads * columns))))
+            heads *= _even(scene.heads // heads, max(1, min(wanted, room // (heads * columns))))
         slots = _even(all_slots, room // (heads * columns))
+    sharers = min(columns, -(-_WAVES * processors // (heads * slots)))
     run = max(heads, scene.group)
     slabs = [
-        Slab(head, min(heads, first + run - head, scene.heads - head), slot, count, column, columns, max_len)
+        Slab(head, min(heads, first + run - head, scene.heads - head), slot, count, column, columns, max_len, sharers)
         for first in range(0, scene.heads, run)
         for head in range(first, first + run, heads)
         for slot in range(0, all_slots, slots)

@@ -26,6 +26,9 @@ def stripes(call: Call) -> Iterator[tuple[slice, Call]]:
         shape = _evaluate(call, 0, 1, min(columns, 2)).shape[:2]
         row_bytes += shape.numel() * columns
     step = max(1, room // max(1, row_bytes))
+    if step >= rows and not call.predicates:
+        yield slice(0, rows), call
+        return
     step = step if step < 256 else step // 128 * 128
     for first in range(0, rows, step):
         end = min(first + step, rows)

@@ -14,7 +14,7 @@ from ..launch import launch
 from ..records import Inputs, Lists, Output, PerToken, Scene, Tiles
 from ..tile.mask import transposed_place
 from ..tile.memory import load, store
-from ..tile.products import add_weighted, inner, scaled, zeros
+from ..tile.products import add_weighted, in_registers, inner, scaled, zeros
 from ..tile.ranges import query_walk, tile_at
 from ..tile.scores import scores
 from ..tile.sequence import find_tile, locate
@@ -45,6 +45,9 @@ def attention_backward_kv(
     j = tile * spec.block_kv + tl.arange(0, spec.block_kv)
     keys = load(x.k, None, seq.kv, kv_head, tile * spec.block_kv, spec.block_kv, 0, spec.k_dims, spec)
     values = load(x.v, None, seq.kv, kv_head, tile * spec.block_kv, spec.block_kv, 0, spec.v_dims, spec)
+    if spec.held:
+        keys = in_registers(keys, spec.k_dims, spec)
+        values = in_registers(values, spec.v_dims, spec)
     key_total = zeros(spec.block_kv, spec.k_dims)
     value_total = zeros(spec.block_kv, spec.v_dims)
     # Heads share one pipelined loop, unless they visit different tiles or would have it fetch their slopes.

@@ -11,7 +11,7 @@ from ..launch import launch
 from ..records import Lists, Operand, Output, Planes, Scene, Tiles
 from ..tile.mask import place
 from ..tile.memory import load, store
-from ..tile.products import inner, scaled
+from ..tile.products import in_registers, inner, scaled
 from ..tile.ranges import key_walk, tile_at
 from ..tile.scores import scores
 from ..tile.sequence import query_program, row_address
@@ -40,6 +40,8 @@ def attention_forward(
     kv_head = head // scene.group
     i = tile * spec.block_q + tl.arange(0, spec.block_q)
     queries = load(q, None, seq.q, head, tile * spec.block_q, spec.block_q, 0, spec.k_dims, spec)
+    if spec.held:
+        queries = in_registers(queries, spec.k_dims, spec)
     walk = key_walk(scene, lists, seq, head, tile, spec)
     state = begin(spec.block_q, spec.v_dims)
     for n in range(walk.tiles):

@@ -18,10 +18,10 @@ from ..launch import launch
 from ..records import Inputs, Lists, Operand, Output, PerToken, Scene, Slab, Store, Tiles
 from ..slabs import cut
 from ..tile.memory import carried, load, load_values, store
-from ..tile.products import add_weighted, power_below, scaled, zeros
-from ..tile.ranges import Walk, tile_at
-from ..tile.sequence import Extent, Sequence, find_tile, first_slot, locate
-from ..tile.slab import key_piece, piece_walk, poison, query_piece, read_stored, stored_at
+from ..tile.products import add_weighted, anchor, power_below, scaled, zeros
+from ..tile.ranges import tile_at
+from ..tile.sequence import Extent, find_tile, first_slot, locate
+from ..tile.slab import key_piece, piece_walk, poison, query_piece, read_stored, stored_at, sums_of
 from ..tile.softmax import recentred
 from . import slab_scores
 from .bound import d_scores_bound
@@ -51,24 +51,13 @@ class Keys(NamedTuple):
 
 
 @triton.jit
-def _row_sums(
-    stored: Store,
-    slab: Slab,
-    seq: Sequence,
-    walk: Walk,
-    lists: Lists,
-    head: tl.tensor,
-    slot: tl.tensor,
-    tile: tl.tensor,
-    block: tl.constexpr,
-) -> tl.tensor:
+def _row_sums(stored: Store, slab: Slab, head: tl.tensor, slot: tl.tensor, block: tl.constexpr) -> tl.tensor:
     """Of a query tile's dS in this slab."""
     sums = tl.zeros((8, block), tl.float32)
-    for first in range(0, walk.tiles, 8):
-        n = first + tl.arange(0, 8)
-        kv_tile = tile_at(walk, lists, tl.minimum(n, walk.tiles - 1))[0]
-        at = stored.sums + stored_at(slab, seq, head, slot, tile, kv_tile, block).to(tl.int64) * block
-        sums += tl.load(at[:, None] + tl.arange(0, block)[None, :], mask=(n < walk.tiles)[:, None], other=0.0)
+    for first in range(0, slab.sharers, 8):
+        n = (first + tl.arange(0, 8))[:, None]
+        pointers = sums_of(stored, slab, head, slot, n, block) + tl.arange(0, block)[None, :]
+        sums += tl.load(pointers, mask=n < slab.sharers, other=0.0)
     return tl.sum(sums, 0)
 
 
@@ -105,15 +94,16 @@ def _query_product(
         total = zeros(block, spec.k_dims)
         if not piece.opens:
             total = carried(target.carry, own, 0, rows, feature, spec.k_dims)
+        zero = anchor(block, spec.step, spec)
         for n in range(walk.tiles * steps):
             kv_tile = tile_at(walk, lists, n // steps)[0]
             first = kv_tile * block + n % steps * spec.step
             row = stored_at(slab, seq, head, slot, tile, kv_tile, block) * block
             weights = read_stored(stored.memory, store_tma, row, n % steps * spec.step, block, spec.step, block)
             keys = load(k, k_tma, seq.kv, head // scene.group, first, spec.step, feature, spec.k_dims, spec)
-            total = add_weighted(total, weights, keys, spec.k_dims, spec)
+            total = add_weighted(total, weights + zero if spec.parts else weights, keys, spec.k_dims, spec)
         if centres is not None:
-            excess = _row_sums(stored, slab, seq, walk, lists, head, slot, tile, block)
+            excess = _row_sums(stored, slab, head, slot, block)
             if piece.closes:
                 excess -= load_values(terms, None, 3, seq.q, head, tile * block, block)
             if stored.bound is not None:
@@ -157,7 +147,8 @@ def _key_product(
         base = first_slot(scene.q, number, block)
         total = zeros(block, dims)
         if not piece.opens:
-            total = carried(target.carry, seq.kv, 0, j, feature, dims)
+            total = carried(target.carry, seq.kv, program % keys.heads, j, feature, dims)
+        zero = anchor(block, spec.step, spec)
         heads = tl.minimum(slab.heads, scene.group)
         # Heads that visit the same tiles share one pipelined loop.
         together = 1 if spec.by_head else heads
@@ -173,13 +164,13 @@ def _key_product(
                 rows = load(
                     x, x_tma, seq.q, head, q_tile * block + n % steps * spec.step, spec.step, feature, dims, spec
                 )
-                total = add_weighted(total, weights.T, rows, dims, spec)
+                total = add_weighted(total, weights.T + zero if spec.parts else weights.T, rows, dims, spec)
                 head = tl.where(n + 1 == walk.tiles * steps, head + 1, head)
                 n = tl.where(n + 1 == walk.tiles * steps, 0, n + 1)
         if piece.closes:
             store(target.out, seq.kv, kv_head, j, feature, scaled(total, factor * poison(slab, seq)), dims, spec)
         else:
-            store(target.carry, seq.kv, 0, j, feature, total, dims, spec)
+            store(target.carry, seq.kv, program % keys.heads, j, feature, total, dims, spec)
 
 
 @triton.jit
@@ -248,14 +239,15 @@ def run(job: Job, score_tiles: Tiles, tiles: Tiles, x: Inputs, rows: Rows, outs:
     if scene.keeps is not None or scene.intervals is not None:
         by_query, by_key = key_lists(job, tiles), query_lists(job, tiles)
     bound = d_scores_bound(job, x, rows.delta, tiles.v_dims.dim) if dtype == torch.float16 else None
-    pieces = cut(job, block, 2, dtype)
+    pieces = cut(job, block, 2, dtype, tiles.k_dims.slices + tiles.v_dims.slices)
     sums = None if rows.centres is None else pieces.carry(True, pieces.tiles, block)
     stored = Store(pieces.memory, pieces.tiles, bound, sums)
     slots, tokens = pieces.slabs[0].heads * pieces.slabs[0].slots, outs[1].data.shape[:2]
+    kv_heads = -(-pieces.slabs[0].heads // scene.group)
     carries = (
         pieces.carry(pieces.rows_span_slabs, slots, block, 1, tiles.k_dims.dim),
-        pieces.carry(pieces.keys_span_slabs, *tokens, 1, tiles.k_dims.dim),
-        pieces.carry(pieces.keys_span_slabs, *tokens, 1, tiles.v_dims.dim),
+        pieces.carry(pieces.keys_span_slabs, *tokens, kv_heads, tiles.k_dims.dim),
+        pieces.carry(pieces.keys_span_slabs, *tokens, kv_heads, tiles.v_dims.dim),
     )
     fixed = (
         x,

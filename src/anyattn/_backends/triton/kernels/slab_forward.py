@@ -12,11 +12,12 @@ from ..records import Inputs, Lists, Operand, Output, Planes, Scene, Slab, Store
 from ..slabs import cut
 from ..tile.mask import Place
 from ..tile.memory import carried, load, store
-from ..tile.products import scaled
+from ..tile.products import anchor, scaled, zeros
 from ..tile.ranges import tile_at
+from ..tile.scores import INF
 from ..tile.sequence import Extent, find_tile, locate, row_address
 from ..tile.slab import key_piece, piece_walk, poison, read_stored, stored_at
-from ..tile.softmax import Running, absorb, begin, conclude, store_pair
+from ..tile.softmax import Running, absorb, conclude, store_pair
 from . import slab_scores
 from .tile_lists import key_lists
 
@@ -52,9 +53,12 @@ def slab_softmax(
     i = tile * block + rows
     own = Extent(rest, 0, block, 0)
     sums = carry_sums + tl.program_id(0).to(tl.int64) * 2 * block + rows
-    state = begin(block, spec.v_dims)
+    total = zeros(block, spec.v_dims)
     if not piece.opens:
-        state = Running(carried(carry, own, 0, rows, feature, spec.v_dims), tl.load(sums), tl.load(sums + block))
+        total = carried(carry, own, 0, rows, feature, spec.v_dims)
+    # Were these loaded in that branch, Triton would keep two copies of them and take every exponential twice.
+    state = Running(total, tl.load(sums, ~piece.opens, -INF), tl.load(sums + block, ~piece.opens, 0.0))
+    zero = anchor(block, spec.step, spec)
     for n in range(walk.tiles * steps):
         kv_tile = tile_at(walk, lists, n // steps)[0]
         left = kv_tile * block + n % steps * spec.step
@@ -62,7 +66,7 @@ def slab_softmax(
         x = read_stored(scores.memory, store_tma, row, n % steps * spec.step, block, spec.step, block)
         values = load(v, v_tma, seq.kv, head // scene.group, left, spec.step, feature, spec.v_dims, spec)
         at = Place(head, i[:, None], (left + tl.arange(0, spec.step))[None, :], tile * block, left, n < 0)
-        state = absorb(state, x, values, scene, seq, at, spec)
+        state = absorb(state, x + zero, values, scene, seq, at, spec)
     if piece.closes:
         factor, shift, log_sum = conclude(state.row_max, state.row_sum, scene, head)
         total = scaled(state.total, (factor * poison(slab, seq))[:, None])

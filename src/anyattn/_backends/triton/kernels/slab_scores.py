@@ -1,6 +1,7 @@
 """A slab's score pass. It streams over the head dim, so it serves any width, and stores only visible tiles.
 
 Forward, it stores masked scores in float32. Backward, it stores dS in the first plane and P in the second.
+Where `block_kv` is less than the slab's tiles, a backward instead holds Q and dO whole, and streams over the keys.
 """
 
 from __future__ import annotations
@@ -10,21 +11,18 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from ...._device import describe
 from .. import descriptors
 from ..arguments import Job
 from ..launch import launch
 from ..records import Inputs, Lists, PerToken, Scene, Slab, Store, Tiles
 from ..tile.mask import place
-from ..tile.memory import streamed, streamed_pair
-from ..tile.products import narrow, power_below
+from ..tile.memory import load, streamed, streamed_pair
+from ..tile.products import in_registers, inner, narrow, power_below
 from ..tile.ranges import is_whole, tile_at
 from ..tile.scores import scores
 from ..tile.sequence import find_tile, locate
-from ..tile.slab import key_piece, piece_walk, stored_at, write_stored
+from ..tile.slab import key_piece, piece_walk, stored_at, sums_of, write_stored
 from ..tile.softmax import gradient, rebuild, row_terms, surviving
-
-WAVES = 16  # programs for each processor: each has to find its sequence, and many find nothing to do
 
 
 class _Pass(NamedTuple):
@@ -45,10 +43,10 @@ def slab_scores(
     scene: Scene,
     lists: Lists,
     slab: Slab,
-    sharers: tl.tensor,
     spec: tl.constexpr,
 ) -> None:
     block: tl.constexpr = spec.block_q
+    sharers = slab.sharers
     rest = tl.program_id(0) // sharers
     head = slab.head_first + rest // slab.slots
     slot = slab.slot_first + slab.slots - 1 - rest % slab.slots
@@ -60,32 +58,51 @@ def slab_scores(
     walk = piece_walk(piece, lists, slot, head)
     kv_head = head // scene.group
     top = tile * block
-    for n in range(tl.program_id(0) % sharers, walk.tiles, sharers):
-        kv_tile, edge = tile_at(walk, lists, n)
-        left = kv_tile * block
-        at = place(head, top, left, edge | ~is_whole(seq, top, left, block, block), spec)
-        queries = (x.q, q_tma, seq.q, head, top)
-        keys = (x.k, k_tma, seq.kv, kv_head, left)
-        index = stored_at(slab, seq, head, slot, tile, kv_tile, block)
-        if terms is None:
-            masked = scores(streamed(queries, keys, spec.k_dims, spec), None, scene, seq, at, spec)[0]
-            write_stored(store.memory, store_tma, index, masked, block)
-        else:
+    queries = (x.q, q_tma, seq.q, head, top)
+    d_out = (x.d_out, d_out_tma, seq.q, head, top)
+    steps: tl.constexpr = block // spec.block_kv
+    each = tl.cdiv(walk.tiles, sharers)
+    first = tl.program_id(0) % sharers * each
+    sums = tl.zeros((block,), tl.float32)
+    if first < walk.tiles:
+        if terms is not None:
             shift, log2_sum, delta = row_terms(terms, seq, head, top, spec)
-            d_out = (x.d_out, d_out_tma, seq.q, head, top)
-            products, d_weights = streamed_pair(queries, keys, d_out, (x.v, v_tma, seq.kv, kv_head, left), spec)
-            masked, derivative = scores(products, None, scene, seq, at, spec)
-            weights = rebuild(masked, shift, log2_sum, scene, spec)
-            d_scores = gradient(weights * derivative, d_weights, delta, scene, seq, at)
-            weights = surviving(weights, scene, seq, at)
-            if store.sums is not None:
-                tl.store(store.sums + index.to(tl.int64) * block + tl.arange(0, block), tl.sum(d_scores, 1))
-            if store.bound is not None:
-                weights *= 2.0**14
-                d_scores *= power_below(tl.load(store.bound))[1]
-            dtype: tl.constexpr = store.memory.dtype.element_ty
-            write_stored(store.memory, store_tma, index, narrow(d_scores, dtype, spec), block)
-            write_stored(store.memory, store_tma, store.tiles + index, narrow(weights, dtype, spec), block)
+        if steps > 1:
+            held_q = in_registers(load(x.q, q_tma, seq.q, head, top, block, 0, spec.k_dims, spec), spec.k_dims, spec)
+            held_d_out = load(x.d_out, d_out_tma, seq.q, head, top, block, 0, spec.v_dims, spec)
+            held_d_out = in_registers(held_d_out, spec.v_dims, spec)
+        for n in range(first * steps, tl.minimum(first + each, walk.tiles) * steps):
+            kv_tile, edge = tile_at(walk, lists, n // steps)
+            column = n % steps * spec.block_kv
+            left = kv_tile * block + column
+            at = place(head, top, left, edge | ~is_whole(seq, top, left, block, spec.block_kv), spec)
+            keys = (x.k, k_tma, seq.kv, kv_head, left)
+            index = stored_at(slab, seq, head, slot, tile, kv_tile, block)
+            if terms is None:
+                masked = scores(streamed(queries, keys, spec.k_dims, spec), None, scene, seq, at, spec)[0]
+                write_stored(store.memory, store_tma, index, column, masked)
+            else:
+                if steps > 1:
+                    k = load(x.k, k_tma, seq.kv, kv_head, left, spec.block_kv, 0, spec.k_dims, spec)
+                    v = load(x.v, v_tma, seq.kv, kv_head, left, spec.block_kv, 0, spec.v_dims, spec)
+                    products = inner(held_q, k, spec.k_dims, spec)
+                    d_weights = inner(held_d_out, v, spec.v_dims, spec)
+                else:
+                    products, d_weights = streamed_pair(queries, keys, d_out, (x.v, v_tma, seq.kv, kv_head, left), spec)
+                masked, derivative = scores(products, None, scene, seq, at, spec)
+                weights = rebuild(masked, shift, log2_sum, scene, spec)
+                d_scores = gradient(weights * derivative, d_weights, delta, scene, seq, at)
+                weights = surviving(weights, scene, seq, at)
+                if store.sums is not None:
+                    sums += tl.sum(d_scores, 1)
+                if store.bound is not None:
+                    weights *= 2.0**14
+                    d_scores *= power_below(tl.load(store.bound))[1]
+                dtype: tl.constexpr = store.memory.dtype.element_ty
+                write_stored(store.memory, store_tma, index, column, narrow(d_scores, dtype, spec))
+                write_stored(store.memory, store_tma, store.tiles + index, column, narrow(weights, dtype, spec))
+    if store.sums is not None:
+        tl.store(sums_of(store, slab, head, slot, tl.program_id(0) % sharers, block) + tl.arange(0, block), sums)
 
 
 def run(
@@ -94,18 +111,16 @@ def run(
     block, backward = tiles.block_q, terms is not None
     fetchers = (
         descriptors.of_rows(x.q, tiles, block, tiles.k_dims),
-        descriptors.of_rows(x.k, tiles, block, tiles.k_dims),
-        descriptors.of_rows(x.v, tiles, block, tiles.v_dims) if backward else None,
+        descriptors.of_rows(x.k, tiles, tiles.block_kv, tiles.k_dims),
+        descriptors.of_rows(x.v, tiles, tiles.block_kv, tiles.v_dims) if backward else None,
         descriptors.of_rows(x.d_out, tiles, block, tiles.v_dims) if backward else None,
-        descriptors.of_matrix(store.memory, tiles, block, block),
+        descriptors.of_matrix(store.memory, tiles, block, tiles.block_kv),
     )
-    rows = slab.heads * slab.slots
-    sharers = min(slab.columns, -(-WAVES * (describe(job.device).processors or 1) // rows))
-    arguments = (x, *fetchers, store, terms, job.scene, lists, slab, sharers)
+    arguments = (x, *fetchers, store, terms, job.scene, lists, slab)
     launch(
         slab_scores,
         job.device,
-        rows * sharers,
+        slab.heads * slab.slots * slab.sharers,
         (tiles.visiting(lists), job.traits, _Pass(backward, store.sums is not None)),
         *arguments,
     )

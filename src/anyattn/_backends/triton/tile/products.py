@@ -106,6 +106,25 @@ def zeros(rows: tl.constexpr, dims: tl.constexpr) -> Sum:
 
 
 @triton.jit
+def anchor(rows: tl.constexpr, columns: tl.constexpr, spec: tl.constexpr) -> tl.tensor:
+    """Zeros, one a row, in the register layout of a product's result. A tile that they are added to takes that layout.
+
+    A loaded tile would otherwise find its row maxima across warps, and reach the next product through shared memory.
+    """
+    nothing = tl.zeros((rows, columns), tl.float32)
+    return tl.max(_dot(tl.zeros((rows, 16), tl.float16), tl.zeros((16, columns), tl.float16), nothing, spec), 1)[
+        :, None
+    ]
+
+
+@triton.jit
+def in_registers(a: Tile, dims: tl.constexpr, spec: tl.constexpr) -> Tile:
+    """The same tile, for the left of many products. It leaves shared memory to the pipeline's stages."""
+    zero = anchor(a.high.shape[0], dims.main, spec).to(a.high.dtype)
+    return Tile(a.high + zero, a.low + zero, a.tail_high + zero, a.tail_low + zero, a.scale)
+
+
+@triton.jit
 def scaled(total: Sum, factor: tl.tensor) -> Sum:
     return Sum(total.main * factor, total.tail * factor)
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from ..records import Lists, Scene, Slab
+from ..records import Lists, Scene, Slab, Store
 from .ranges import Walk, band_keys, band_queries, covering, list_of
 from .sequence import Sequence, first_slot
 
@@ -121,9 +121,18 @@ def read_stored(
 
 
 @triton.jit
-def write_stored(memory: tl.tensor, tma: tl.tensor, index: tl.tensor, values: tl.tensor, block: tl.constexpr) -> None:
+def write_stored(memory: tl.tensor, tma: tl.tensor, index: tl.tensor, column: tl.tensor, values: tl.tensor) -> None:
+    block: tl.constexpr = values.shape[0]
     if tma is None:
-        within = tl.arange(0, block)[:, None] * block + tl.arange(0, block)[None, :]
-        tl.store(memory + index.to(tl.int64) * block * block + within, values)
+        within = tl.arange(0, block)[:, None] * block + tl.arange(0, values.shape[1])[None, :]
+        tl.store(memory + (index.to(tl.int64) * block * block + column) + within, values)
     else:
-        tma.store([index * block, 0], values)
+        tma.store([index * block, column], values)
+
+
+@triton.jit
+def sums_of(
+    store: Store, slab: Slab, head: tl.tensor, slot: tl.tensor, sharer: tl.tensor, block: tl.constexpr
+) -> tl.tensor:
+    row = (head - slab.head_first) * slab.slots + slot - slab.slot_first
+    return store.sums + (row * slab.sharers + sharer).to(tl.int64) * block
