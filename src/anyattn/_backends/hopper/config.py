@@ -44,7 +44,6 @@ def _forward(problem: Problem) -> Config:
         BLOCK_KV=block_kv,
         STAGES=2,
         Q_STAGES=2 if dim + value_dim <= 256 else 1,
-        TAKE_TURNS=max(dim, value_dim) <= 128,
     )
 
 

@@ -36,7 +36,7 @@ DEVICE void load(const Forward& call, Shared& shared) {
 }
 
 DEVICE void compute(const Forward& call, Shared& shared, int group) {
-  const Turns<WARPGROUPS, TAKE_TURNS> turns(group);
+  const Turns<WARPGROUPS, (WARPGROUPS > 2)> turns(group);  // two fall out of step by themselves
   for (unsigned number = 0, use = 0;; number++, use++) {
     const Work& work = shared.queue.get(number);
     const int blocks = uniform(work.blocks);
