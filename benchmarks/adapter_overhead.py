@@ -15,6 +15,7 @@ from types import SimpleNamespace
 from typing import Callable
 
 import torch
+from torch.nn.attention import sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
 import anyattn
@@ -120,7 +121,8 @@ def main() -> int:
     print(f"{torch.cuda.get_device_name() if device.type == 'cuda' else 'CPU'}, torch {torch.__version__}")
     print(f"{'median microseconds':<28}{'direct':>8}{'added':>8}")
     worst = 0.0
-    with anyattn.patch("sdpa"):
+    # With torch's kernels on, the patch would leave calls this small to them.
+    with anyattn.patch("sdpa"), sdpa_kernel([]):
         for name, adapted, direct in pairs(device):
             adapted(), direct()
             times = [(microseconds(direct, device), microseconds(adapted, device)) for _ in range(rounds)]

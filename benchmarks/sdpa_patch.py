@@ -8,12 +8,14 @@ from __future__ import annotations
 import argparse
 import statistics
 from typing import Callable, NamedTuple
+from unittest import mock
 
 import torch
 from torch.nn.functional import scaled_dot_product_attention
 
 import anyattn
 from anyattn._testing.timing import wall_time
+from anyattn.compat import sdpa
 
 
 class Shape(NamedTuple):
@@ -25,6 +27,7 @@ class Shape(NamedTuple):
     masking: str = "none"  # or causal, padding (bool, causal too) or bias (additive, a head each)
     train: bool = False
     kv_heads: int | None = None
+    float32: bool = False
 
 
 SHAPES = {
@@ -35,11 +38,14 @@ SHAPES = {
     "vision": Shape(64, 12, 197, 197, 64),
     "diffusion": Shape(2, 10, 4096, 4096, 64),
     "diffusion, text": Shape(2, 10, 4096, 77, 64),
+    "video": Shape(1, 24, 16384, 16384, 128),
     "autoencoder": Shape(1, 1, 4096, 4096, 512),
     "train, small": Shape(8, 12, 128, 128, 64, "causal", True),
     "train, vision": Shape(256, 12, 197, 197, 64, "none", True),
     "train, 1K": Shape(16, 12, 1024, 1024, 64, "causal", True),
     "train, 4K": Shape(2, 32, 4096, 4096, 128, "causal", True, 8),
+    "train, 16K": Shape(1, 16, 16384, 16384, 256, "causal", True),
+    "train, float32": Shape(2, 32, 2048, 2048, 128, "causal", True, float32=True),
     "train, padded": Shape(4, 32, 2048, 2048, 128, "padding", True),
     "train, bias": Shape(16, 12, 1024, 1024, 64, "bias", True),
 }
@@ -54,8 +60,8 @@ def for_a_cpu(shape: Shape) -> Shape:
 
 
 def call_of(shape: Shape, device: torch.device) -> Callable[[], object]:
-    batch, heads, q_len, kv_len, dim, masking, train, kv_heads = shape
-    like = dict(device=device, dtype=torch.bfloat16 if device.type == "cuda" else torch.float32)
+    batch, heads, q_len, kv_len, dim, masking, train, kv_heads, float32 = shape
+    like = dict(device=device, dtype=torch.bfloat16 if device.type == "cuda" and not float32 else torch.float32)
     sizes = (q_len, heads), *[(kv_len, kv_heads or heads)] * 2
     operands = [torch.randn(batch, *size, dim, **like).transpose(1, 2).requires_grad_(train) for size in sizes]
     options = dict(is_causal=masking == "causal", enable_gqa=kv_heads is not None)
@@ -95,14 +101,18 @@ def main(arguments: list[str] | None = None) -> None:
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     card = f"{torch.cuda.get_device_name()}, bfloat16" if device.type == "cuda" else "CPU, float32"
     print(f"{card}, torch {torch.__version__}")
-    print(f"{'microseconds':<18}{'batch, heads, queries, keys, dim':<34}{'torch':>10}{'patched':>10}{'speed':>7}")
+    titles = f"{'torch':>10}{'patched':>10}{'speed':>7}  run by"
+    print(f"{'microseconds':<18}{'batch, heads, queries, keys, dim':<34}{titles}")
     for name in names:
         shape = SHAPES[name] if device.type == "cuda" else for_a_cpu(SHAPES[name])
         call = call_of(shape, device)
         plain = microseconds(call, device, options.seconds)
         with anyattn.patch("sdpa"):
             patched = microseconds(call, device, options.seconds)
-        print(f"{name:<18}{str(shape[:5])[1:-1]:<34}{plain:>10.0f}{patched:>10.0f}{plain / patched:>7.2f}", flush=True)
+            with mock.patch.object(sdpa, "attention", wraps=anyattn.attention) as ours:
+                call()
+        times = f"{plain:>10.0f}{patched:>10.0f}{plain / patched:>7.2f}"
+        print(f"{name:<18}{str(shape[:5])[1:-1]:<34}{times}  {'anyattn' if ours.called else 'torch'}", flush=True)
 
 
 if __name__ == "__main__":

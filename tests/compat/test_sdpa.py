@@ -1,5 +1,6 @@
 """The SDPA drop-in against torch's own, and the reach of its patch."""
 
+import contextlib
 import importlib
 import math
 import warnings
@@ -11,7 +12,8 @@ from torch.nn.functional import scaled_dot_product_attention as imported_earlier
 from torch.utils.checkpoint import checkpoint
 
 import anyattn
-from anyattn.compat import sdpa
+from anyattn._device import CARDS
+from anyattn.compat import _torch_first, sdpa
 
 NEW = torch.__version__ >= "2.5"
 needs_new_torch = pytest.mark.skipif(not NEW, reason="compares with torch 2.5 or later")
@@ -43,10 +45,17 @@ def only(**backends):
         return torch.backends.cuda.sdp_kernel(**{**off, **backends})
 
 
+@contextlib.contextmanager
+def patched_alone():
+    """With torch's own kernels off, the patch leaves no call to them."""
+    with anyattn.patch("sdpa"), only(**{"enable_cudnn": False} if NEW else {}):
+        yield
+
+
 def check(q, k, v, attn_mask=None, **options):
     """The patched operator against torch's math in float64, gradients included."""
     results = []
-    for dtype, scope in ((q.dtype, lambda: anyattn.patch("sdpa")), (torch.float64, lambda: only(enable_math=True))):
+    for dtype, scope in ((q.dtype, patched_alone), (torch.float64, lambda: only(enable_math=True))):
         tensors = [
             x.detach().to(dtype).requires_grad_() if x is not None and x.is_floating_point() else x
             for x in (q, k, v, attn_mask)
@@ -177,7 +186,7 @@ def test_the_patch_reaches_every_caller_and_is_undone(device, calls):
 
 def test_autocast(device):
     x = torch.randn(1, 2, 5, 8, device=device)
-    with anyattn.patch("sdpa"), torch.autocast(device, torch.bfloat16):
+    with patched_alone(), torch.autocast(device, torch.bfloat16):
         assert F.scaled_dot_product_attention(x, x.bfloat16(), x).dtype == torch.bfloat16
 
 
@@ -212,6 +221,91 @@ def test_a_traced_program_follows_its_input(causal_bias):
     with anyattn.patch("sdpa"):
         found = torch.jit.trace(program, example)(x)
     torch.testing.assert_close(found, program(x))
+
+
+@needs_new_torch
+@pytest.mark.parametrize(
+    ("keys", "options", "stays"),
+    [
+        (64, {}, True),
+        (63, {}, False),
+        (64, {"is_causal": True}, False),
+        (64, {"attn_mask": torch.zeros(2, 64)}, False),
+        (64, {"scale": -1.0}, False),
+        (64, {"dropout_p": 0.5}, False),
+    ],
+)
+def test_plain_inference_on_a_cpu_stays_with_torch_and_shows_nan(keys, options, stays, calls):
+    q, k = torch.randn(1, 2, 2, 8), torch.randn(1, 2, keys, 8)
+    q[0, 0, 1, 0] = math.nan
+    with anyattn.patch("sdpa"):
+        out = F.scaled_dot_product_attention(q, k, k, **options)
+    assert out.isnan().any(-1).tolist() == [[[False, True], [False, False]]]
+    assert len(calls) == (0 if stays else 1)
+
+
+@pytest.mark.parametrize("layout", ["misaligned", "rows far apart", "no queries"])
+def test_layouts_that_break_torchs_kernels_are_not_left_to_them(layout):
+    x = torch.empty(1, 2, 64, 8, device="meta")
+    odd = {
+        "misaligned": x.new_empty(x.numel() + 1)[1:].view(x.shape),
+        "rows far apart": x.new_empty(64, 1 << 26)[None, None, :, :8],
+        "no queries": x[:, :, :0],
+    }[layout]
+    assert _torch_first._ordinary(x) and not _torch_first._ordinary(odd)
+
+
+HALF, SMALL, LARGE = torch.bfloat16, (2, 4, 128, 128), (1, 32, 4096, 128)
+
+
+@pytest.mark.hopper
+@pytest.mark.plain_memory
+@pytest.mark.parametrize(
+    ("shape", "dtype", "options", "card", "stays"),
+    [
+        (SMALL, HALF, {}, "h100", True),
+        (SMALL, HALF, {"is_causal": True, "dropout_p": 0.1, "enable_gqa": True}, "h100", True),
+        (SMALL, torch.float32, {}, "h100", True),
+        (SMALL[1:], HALF, {}, "h100", True),
+        (SMALL, HALF, {"attn_mask": True}, "h100", False),
+        (SMALL, HALF, {"scale": 0.0}, "h100", False),
+        (SMALL, HALF, {}, "t4", False),
+        ((65537, 1, 2, 16), HALF, {}, "h100", False),
+        ((2, 0, 2, 16), HALF, {}, "h100", False),
+        (LARGE, HALF, {}, "h100", False),
+        (LARGE, HALF, {}, "a100", True),
+        (LARGE, HALF, {"dropout_p": 0.1}, "h100", True),
+        (LARGE, torch.float32, {}, "a100", False),
+        (LARGE, torch.float32, {}, "v100", True),
+        (LARGE[1:], torch.float16, {}, "v100", False),
+    ],
+)
+def test_on_a_gpu_torch_keeps_the_calls_that_it_runs_as_fast(shape, dtype, options, card, stays, monkeypatch):
+    monkeypatch.setattr(_torch_first, "describe", lambda device: CARDS[card])
+    x = torch.empty(shape, dtype=dtype, device="cuda")
+    assert _torch_first.torch_is_better(x, x, x, **options) is stays
+
+
+@pytest.mark.hopper
+@pytest.mark.plain_memory
+@pytest.mark.parametrize("way", ["plain", "flash only", "compiled"])
+@pytest.mark.parametrize("shape", [SMALL, LARGE])
+def test_either_side_of_the_size_limit_trains_as_torch_does(shape, way, calls):
+    inputs = [torch.randn(shape, dtype=HALF, device="cuda", requires_grad=True) for _ in "qkv"]
+
+    def step(attend):
+        with only(enable_flash=True, enable_cudnn=False) if way == "flash only" else contextlib.nullcontext():
+            out = attend(*inputs)
+        return out, *torch.autograd.grad(out, inputs, inputs[0])
+
+    def attend(q, k, v):
+        return F.scaled_dot_product_attention(q, k, v, is_causal=True)
+
+    with anyattn.patch("sdpa"):
+        found = step(torch.compile(attend, fullgraph=True, backend="aot_eager") if way == "compiled" else attend)
+    assert bool(calls) == (shape == LARGE)
+    for ours, torchs in zip(found, step(attend)):
+        assert (ours - torchs).float().norm() <= 1e-2 * torchs.float().norm()
 
 
 def test_varlen_attn(device, calls):

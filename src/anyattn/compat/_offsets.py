@@ -8,7 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._features.sequences import Sequences, is_compiling
+from .._features.sequences import Sequences
+from .._features.tracing import is_compiling
 
 
 def packed(q_offsets: Tensor, kv_offsets: Tensor, max_q_len: Any, max_kv_len: Any) -> Sequences:

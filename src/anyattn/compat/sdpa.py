@@ -16,11 +16,14 @@ from .._api import attention
 from .._features.sequences import Sequences
 from ._offsets import packed
 from ._patching import Patcher
+from ._torch_first import torch_is_better
 
 __all__ = ["scaled_dot_product_attention", "varlen_attn"]
 
 _TOP_LEFT = masks.band(None, 0, align="top_left")
 _BOTTOM_RIGHT = masks.band(None, 0)
+_OPERATOR = torch.ops.aten.scaled_dot_product_attention.default
+_TORCHS_KERNEL = torch._C.DispatchKey.CompositeImplicitAutograd
 
 
 def scaled_dot_product_attention(
@@ -199,8 +202,9 @@ def _kernel(*args: Any, **kwargs: Any) -> Tensor:
         or torch._C._are_functorch_transforms_active()
         or forward_ad._current_level >= 0
         or (not torch._C._get_flash_sdp_enabled() and _asks_for_second_derivatives(args[:3]))
+        or torch_is_better(*args, **kwargs)
     ):
-        return torch.ops.aten.scaled_dot_product_attention.default.decompose(*args, **kwargs)
+        return _OPERATOR._op_dk(_TORCHS_KERNEL, *args, **kwargs)  # `decompose`, less its host time
     return scaled_dot_product_attention(*args, **kwargs)
 
 

@@ -12,7 +12,8 @@ from ..._api import explain
 from ..._append import append
 from ..._features import cache
 from ..._features.arguments import integer, integer_tensor
-from ..._features.sequences import Sequences, is_compiling
+from ..._features.sequences import Sequences
+from ..._features.tracing import is_compiling
 from .._offsets import cached
 from ._conventions import attend, cap, window
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ... import Sequences, masks
-from ..._features.sequences import is_compiling
+from ..._features.tracing import is_compiling
 from .. import _offsets
 
 _latest: tuple[object, object, Sequences] | None = None

@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 
 from ... import masks
-from ..._features.sequences import Sequences, is_compiling
+from ..._features.sequences import Sequences
+from ..._features.tracing import is_compiling
 from .._offsets import in_row
 from ._pattern import MaskFunction, Pattern
 

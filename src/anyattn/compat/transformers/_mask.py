@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map
 
-from ..._features.sequences import is_compiling
+from ..._features.tracing import is_compiling
 from .._offsets import packed
 from ._layout import Documents, Frame, Layout, documents_from_starts, lay_out, real_keys
 from ._pattern import Queries, read
