@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from ._backends import scratch
 from ._backends.base import Unavailable
 from ._device import describe
 from ._features.arguments import plain
@@ -96,3 +98,9 @@ def _run(stage: Stage, call: Call, forced: str | None, bias_needs_grad: bool, *a
             return run(call, *arguments, choice.config)
         except Unavailable as failure:
             select.record_failure(choice.backend, problem, stage, failure.refusal)
+            continue
+        except torch.cuda.OutOfMemoryError:
+            if call.deterministic:  # other blocks would give other bits
+                raise
+        # Outside the handler, whose traceback holds what the failed pass had allocated.
+        return scratch.with_less(device, partial(run, call, *arguments, choice.config))

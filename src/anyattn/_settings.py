@@ -6,6 +6,7 @@ import os
 from pathlib import Path
 
 MIB = 1 << 20
+LEAST_SCRATCH = 4 * MIB
 
 
 def scratch_cap(device_memory: int) -> int:
@@ -13,7 +14,7 @@ def scratch_cap(device_memory: int) -> int:
     text = os.environ.get("ANYATTN_SCRATCH_MB")
     if text is None:
         return min(1024 * MIB, device_memory // 16)
-    if not text.strip().isdecimal() or int(text) < 4:
+    if not text.strip().isdecimal() or int(text) * MIB < LEAST_SCRATCH:
         raise ValueError(f"ANYATTN_SCRATCH_MB is {text!r}; it must be a whole number of MiB, 4 or more")
     return int(text) * MIB
 

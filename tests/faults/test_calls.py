@@ -1,5 +1,6 @@
 """Faults inside one process: a backend that fails or is interrupted, threads, and a nearly full card."""
 
+import contextlib
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
@@ -8,7 +9,7 @@ import pytest
 import torch
 
 import anyattn
-from anyattn._backends import blocked
+from anyattn._backends import blocked, scratch
 from anyattn._backends.base import Unavailable
 from anyattn._plan import select
 from anyattn._testing.cases import CASES
@@ -68,11 +69,29 @@ def test_a_forced_backend_that_cannot_compile_raises_and_the_next_call_works(fas
 @pytest.mark.parametrize("stage", ["forward", "backward"])
 @pytest.mark.parametrize("fault", [KeyboardInterrupt, torch.cuda.OutOfMemoryError])
 def test_a_passing_fault_is_raised_and_not_held_against_the_backend(fastest, stage, fault):
-    fastest.faults[stage].append(fault())
+    fastest.faults[stage] += [fault() for _ in range(9)]
     with pytest.raises(fault):
         check(CASE)
+    fastest.faults[stage].clear()
     check(CASE)
     assert fastest.served[-2:] == ["forward", "backward"]
+
+
+@pytest.mark.parametrize("stage", ["forward", "backward"])
+def test_a_pass_that_runs_out_of_memory_tries_with_less_scratch(fastest, stage, monkeypatch):
+    caps, run, cpu = [], getattr(fastest, stage), torch.device("cpu")
+
+    def needy(*arguments):
+        caps.append(scratch.cap(cpu) >> 20)
+        if caps[-1] > 20:
+            raise torch.cuda.OutOfMemoryError
+        return run(*arguments)
+
+    monkeypatch.setattr(fastest, stage, needy)
+    check(CASE)
+    assert caps == [1024, 128, 16] and scratch.cap(cpu) >> 20 == 1024
+    with pytest.raises(torch.cuda.OutOfMemoryError):
+        check(CASE.at(deterministic=True))
 
 
 @pytest.mark.parametrize("device", DEVICES)
@@ -96,16 +115,23 @@ def test_threads_that_share_sequences_get_their_own_results(device, dim):
 def leave_free():
     """Limits this process's allocator, which is kinder to others on the card than filling it."""
 
+    total, fillers = torch.cuda.get_device_properties(torch.cuda.current_device()).total_memory, []
+
     def limit(size):
         torch.cuda.empty_cache()
-        total = torch.cuda.get_device_properties(torch.cuda.current_device()).total_memory
-        torch.cuda.set_per_process_memory_fraction((torch.cuda.memory_reserved() + size) / total)
+        reserved = torch.cuda.memory_reserved()
+        torch.cuda.set_per_process_memory_fraction(reserved / total)
+        with contextlib.suppress(torch.cuda.OutOfMemoryError):
+            while True:  # the gaps that earlier tests left in its segments
+                fillers.append(torch.empty(16 << 20, dtype=torch.uint8, device="cuda"))
+        torch.cuda.set_per_process_memory_fraction((reserved + size) / total)
 
     yield limit
     torch.cuda.set_per_process_memory_fraction(1.0)
 
 
 @pytest.mark.gpu
+@pytest.mark.plain_memory
 @pytest.mark.parametrize("backend", ["triton", "blocked", pytest.param("hopper", marks=pytest.mark.hopper)])
 def test_a_nearly_full_card(backend, leave_free):
     """With room for the results and little scratch the step is right. With none it raises, and the next one works."""

@@ -2,15 +2,37 @@
 
 from __future__ import annotations
 
+from contextvars import ContextVar
+from typing import Callable, TypeVar
+
 import torch
 from torch import Tensor
 
 from .. import _settings
 from .._device import describe
 
+_Found = TypeVar("_Found")
+
+_lowered: ContextVar[int | None] = ContextVar("lowered", default=None)
+
 
 def cap(device: torch.device) -> int:
-    return _settings.scratch_cap(describe(device).memory)
+    return _lowered.get() or _settings.scratch_cap(describe(device).memory)
+
+
+def with_less(device: torch.device, run: Callable[[], _Found]) -> _Found:
+    """For a pass that ran out of memory: try it under ever lower caps."""
+    size = cap(device)
+    while True:
+        size = max(_settings.LEAST_SCRATCH, size // 8)
+        token = _lowered.set(size)
+        try:
+            return run()
+        except torch.cuda.OutOfMemoryError:
+            if size == _settings.LEAST_SCRATCH:
+                raise
+        finally:
+            _lowered.reset(token)
 
 
 def allocate(device: torch.device, wanted: int, least: int) -> Tensor:
