@@ -43,6 +43,10 @@ class Attention(torch.autograd.Function):
         raise RuntimeError("anyattn.attention has no forward-mode derivative")
 
 
+# `Function.apply` spends microseconds in Python on torch.func transforms, which have been refused by now.
+attend = super(torch.autograd.Function, Attention).apply  # type: ignore[misc]
+
+
 class Final(torch.autograd.Function):
     """Ties the first `count` tensors to the rest, on which they depend, so that differentiating them raises."""
 

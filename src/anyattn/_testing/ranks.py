@@ -61,7 +61,7 @@ class _Replay:
 
 
 def measure(work: Workload, ranks: int, device: torch.device, backend: str | None, budget: float) -> Measured:
-    """`work` is one causal sequence. Medians over as many rounds as fill `budget` seconds, at least one."""
+    """`work` is one causal sequence. Medians over as many rounds as fill `budget` seconds, at least three."""
     tokens, generator = _tokens(work.columns, ranks), torch.Generator(device).manual_seed(0)
     sizes = (work.heads, work.dim), (work.kv_heads, work.dim), (work.kv_heads, work.out_dim), (work.heads, work.out_dim)
     whole = [torch.randn(1, work.columns, *s, generator=generator, device=device).to(work.torch_dtype) for s in sizes]
@@ -82,7 +82,7 @@ def measure(work: Workload, ranks: int, device: torch.device, backend: str | Non
     alone([tensor[0] for tensor in shards])  # these two compile, and fill the allocator's pool
     in_ring(0)
     rounds: list[list[Pass]] = []
-    while sum(seconds.step for row in rounds for seconds in row) < budget:
+    while len(rounds) < 3 or sum(seconds.step for row in rounds for seconds in row) < budget:
         single, right = alone(whole)
         times, parts, links = zip(*map(in_ring, range(ranks)))
         rounds.append([single, *times])
