@@ -15,7 +15,7 @@ constexpr bool SHARE_SLOTS = BLOCK_KV == 128;
 constexpr int PARTS = HALF == 256 ? 2 : 1;
 
 using KeySlot = Tile<BLOCK_KV, 64>;  // slot i: all keys, panel i
-using ValueSlot = Tile<32, HALF>;  // slot i: run i / 2 of 32 keys, half i % 2 of the columns
+using ValueSlot = Tile<32, HALF>;    // slot i: run i / 2 of 32 keys, half i % 2 of the columns
 
 template <bool SHARED>
 struct Slots {
