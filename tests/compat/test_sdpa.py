@@ -177,6 +177,7 @@ def test_the_patch_reaches_every_caller_and_is_undone(device, calls):
 
     with warnings.catch_warnings():
         warnings.simplefilter("error")
+        warnings.filterwarnings("ignore", ".*amp.autocast", FutureWarning)  # from torch 2.4's own checkpoint
         with anyattn.patch("sdpa"), only(enable_flash=True):
             found = program()
     assert len(calls) == 4

@@ -204,7 +204,7 @@ def _attend(
     packed: Any,
 ) -> Tensor:
     """What our classes and the patched local class share. `options` holds the scale and the masks."""
-    config, layout = vars(module.config), "sbhd"
+    config, layout = module.config.__dict__, "sbhd"
     context = _context(module, packed) if packed is not None or config["context_parallel_size"] > 1 else None
     if context is not None and (bias is not None or _visibility.is_dense(options)):
         name = "attention_mask" if bias is None else "attention_bias"

@@ -41,7 +41,7 @@ def scaled_dot_product_attention(
     `attn_mask` is bool (True keeps), additive, or a `CausalBias`. A mask and `is_causal` are intersected.
     """
     band = _TOP_LEFT if is_causal else None
-    if attn_mask is not None and hasattr(attn_mask, "seq_len_kv"):
+    if attn_mask is not None and type(attn_mask) is not Tensor and hasattr(attn_mask, "seq_len_kv"):
         band, attn_mask = _causal_bias(attn_mask, is_causal, query, key), None
     q_shape, k_shape, v_shape = query.shape, key.shape, value.shape
     rank = len(q_shape)

@@ -152,7 +152,7 @@ class DotProductAttention(nn.Module):
         q, k, v = query_layer, key_layer, value_layer
         if qkv_layer is not None or kv_layer is not None or q is None or k is None or v is None:
             q, k, v = _unpack(q, k, v, qkv_layer, kv_layer, qkv_interleave_dim)
-        settings = vars(self)  # older releases lack some
+        settings = self.__dict__  # older releases lack some
         layout = qkv_format or self.qkv_format
         attn_mask_type = attn_mask_type or self.attn_mask_type
         padding, causal, bottom_right = _MASK_TYPES.get(attn_mask_type) or _mask_type(attn_mask_type)

@@ -39,7 +39,8 @@ def translate(query: Tensor, key: Tensor, value: Tensor, bias: Any) -> tuple[Ten
         return q, k, v, {"bias": _tensor_bias(bias, rank)}
     options: dict[str, Any] = {}
     blocks = issubclass(kind, attn_bias._Blocks)
-    if (band := kind._band(bias)) is not None:
+    # The original's objects lack the method, and torch.compile in 2.4 cannot call one through its class.
+    if (band := bias._band() if type(bias) is kind else kind._band(bias)) is not None:
         square = bias.q_seqinfo is bias.k_seqinfo if blocks else q_shape[1] == k_shape[1]
         left, right, align = band
         if not (square or align == "bottom_right"):
