@@ -45,6 +45,7 @@ class Case:
     causal: bool = False
     window: tuple[int | None, int | None] | None = None
     masks: tuple[str, ...] = ()
+    block_size: tuple[int, int] = (5, 8)  # of the mask "blocks"
     bool_mask: str | None = None
     bias: str | None = None
     bias_grad: bool = True
@@ -170,7 +171,7 @@ class _Drawing:
             stop = start + torch.randint(-2, longest + 1, (batch, rows), generator=self.generator)
             return masks.intervals(start.to(self.device), stop.to(self.device))
         if name == "blocks":
-            size = (16, 24) if self.case.seed % 2 else (64, 64) if longest > 128 else (5, 8)
+            size = self.case.block_size
             layout = self.normal(1, heads, -(-rows // size[0]), -(-columns // size[1])) > 0
             return masks.blocks(layout.to(self.device), size)
         assert name == "predicate", name
