@@ -86,6 +86,32 @@ def test_sums_that_span_slabs(name, launched, monkeypatch):
     assert launched.count("slab_softmax") > 1 and launched.count("slab_products") > 1
 
 
+@runs_kernels
+def test_slabs_that_hold_some_rows_of_several_kv_heads(monkeypatch):
+    """With five heads, the last slabs hold fewer. The score pass keeps Q and dO whole at this width."""
+    from anyattn._backends.triton import slabs
+    from anyattn._backends.triton.kernels import slab_backward
+
+    cuts = []
+    monkeypatch.setattr(slab_backward, "cut", lambda *given: cuts.append(slabs.cut(*given)) or cuts[-1])
+    monkeypatch.setattr(slabs, "_KEY_WAVES", 100)
+    monkeypatch.setattr(scratch, "cap", lambda device: 3 * BLOCK * BLOCK * 4)
+    check(Case("", tiles(3.3), tiles(0.6), heads=5, kv_heads=5, dim=160))
+    assert {slab.heads for slab in cuts[0].slabs} == {3, 2} and cuts[0].keys_span_slabs
+
+
+@runs_kernels
+@pytest.mark.parametrize("dim", [160, 576])
+def test_descriptors_start_inside_their_tensors(dim, monkeypatch):
+    """At these widths some boxes lie wholly out of bounds, and an H100 faults if the start is not mapped."""
+    from anyattn._backends.triton import descriptors
+
+    bases = []
+    monkeypatch.setattr(descriptors._Descriptor, "__post_init__", lambda self: bases.append(self.base))
+    check(Case("", (BLOCK // 4, 0, 2), storage="packed", heads=1, kv_heads=1, dim=dim))
+    assert all(isinstance(base, torch.Tensor) for base in bases)
+
+
 @pytest.mark.gpu
 def test_a_slab_call_with_an_understated_length_gives_nan_for_that_sequence():
     q = normal(BLOCK + 30, 1, 264)

@@ -111,7 +111,7 @@ def output(x: Tensor) -> Output:
 
 def per_token(side: Side, planes: int, heads: int, device: torch.device) -> PerToken:
     size = -(-side.slots(QUAD) // 2) * 2 * QUAD
-    return PerToken(torch.empty((1 + planes * heads, size), dtype=torch.float32, device=device), heads, size)
+    return PerToken(torch.empty(1 + planes * heads, size, dtype=torch.float32, device=device), heads, size)
 
 
 def planes(x: Tensor) -> Planes:

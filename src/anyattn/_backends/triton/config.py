@@ -33,7 +33,8 @@ class Config(NamedTuple):
 
 
 # Shapes are (block_q, block_kv, warps, stages), by the width of the head dim. A launch drops stages that do not fit.
-Shape = tuple[int, int, int, int]
+# A fifth entry, True, keeps the program's own tile in registers.
+Shape = tuple[int, ...]
 
 
 class _Card(NamedTuple):
@@ -55,13 +56,13 @@ _HOPPER = _Card(
     forward={64: (128, 64, 4, 3), 128: (128, 128, 8, 3), 256: (128, 64, 8, 2)},
     backward_q={64: (64, 64, 4, 3), 128: (128, 64, 8, 3)},
     backward_kv={64: (64, 64, 4, 3), 128: (32, 64, 4, 3)},
-    split_forward={64: (128, 64, 8, 3), 128: (128, 64, 8, 2)},
-    decode={256: (16, 64, 4, 3), 512: (16, 64, 4, 3), 1024: (16, 32, 4, 3), 2048: (16, 16, 4, 3)},
+    split_forward={64: (128, 64, 8, 3), 128: (64, 32, 4, 3, True)},
+    decode={256: (16, 64, 4, 3), 512: (16, 64, 4, 3), 1024: (32, 32, 8, 3), 2048: (16, 16, 4, 3)},
     scores=(128, 64, 8, 3),
     products=(256, 64, 8, 4),
     split_scores=(128, 64, 8, 3),
     split_products=(128, 64, 8, 3),
-    held_scores={512: (128, 64, 8, 3)},
+    held_scores={512: (64, 32, 4, 3)},
     tma=True,
 )
 _LARGE = _Card(
@@ -93,7 +94,7 @@ _INTERPRETER = _Card(
     products=(256, 32, 4, 1),
     split_scores=(64, 64, 4, 1),
     split_products=(256, 32, 4, 1),
-    held_scores={512: (64, 32, 4, 1)},
+    held_scores={512: (32, 32, 4, 1)},
     tma=True,
 )
 
@@ -107,7 +108,11 @@ def configure(problem: Problem, stage: Stage) -> Config:
 
     def fused(table: dict[int, Shape], size: int, tma: bool = card.tma) -> Tiles | None:
         shape = next((shape for limit, shape in table.items() if size <= limit and widest <= 2 * limit), None)
-        return None if shape is None else Tiles(*shape[:2], key, value, *shape[2:4], tma, held=len(shape) > 4)
+        return (
+            None
+            if shape is None
+            else Tiles(shape[0], shape[1], key, value, shape[2], shape[3], tma, held=len(shape) > 4)
+        )
 
     block, piece, warps, stages = card.split_scores if parts else card.scores
     key_piece, value_piece = (_sliced(dim, piece, parts) for dim in (problem.dim, problem.value_dim))
@@ -118,7 +123,9 @@ def configure(problem: Problem, stage: Stage) -> Config:
     if stage is Stage.FORWARD:
         if problem.few_queries and (tiles := fused(card.decode, width * (4 if parts else 2), card.decode_tma)):
             return Config(Method.DECODE, parts, (tiles,))
-        if value.main + value.tail <= 256 and (tiles := fused(card.split_forward if parts else card.forward, width)):
+        table = card.split_forward if parts else card.forward
+        size = 64 if parts == 1 and widest <= 128 else width  # one part takes half the room of two
+        if value.main + value.tail <= 256 and (tiles := fused(table, size)):
             return Config(Method.FUSED, parts, (tiles,))
         return Config(Method.SLAB, parts, (scores, products._replace(stages=min(stages, 3))))
     bias = (scores._replace(block_kv=min(block, 64)),) if Feature.BIAS_GRAD in problem.features else ()

@@ -90,11 +90,11 @@ def _forward(job: Job, config: Config) -> Result:
         decode.run(job, config.tiles[0], q, k, v, out, stats)
     else:
         if config.parts:
-            k, v = split.run(job, k, call.k.shape[3], True), split.run(job, v, call.v.shape[3], True)
+            k, v = split.run(job, k, v, True)
         if method is Method.FUSED:
             forward.run(job, config.tiles[0], q, k, v, out, stats)
         else:
-            q = split.run(job, q, call.q.shape[3], False) if config.parts else q
+            q = split.run(job, q, None, False)[0] if config.parts else q
             slab_forward.run(job, config.tiles[0], config.tiles[1], Inputs(q, k, v, q), out, stats)
     padding.run(job, result.out, False, result.stats)
     return result
@@ -109,7 +109,8 @@ def _backward(job: Job, result: Result, upstream: Upstream, config: Config) -> G
     whole_rows = call.softcap is None and not upstream.partial
     common = centres.run(job, x.k, call.k.shape[3]) if whole_rows else None
     if config.parts:
-        x = Inputs(*(split.run(job, x[n], tensors[n].shape[3], n in (1, 2)) for n in range(4)))
+        q, d_out = split.run(job, x.q, x.d_out, False)
+        x = Inputs(q, *split.run(job, x.k, x.v, True), d_out)
     dq, dk, dv = (tensor.new_empty(tensor.shape) for tensor in tensors[:3])
     d_scores = None
     if config.method is Method.FUSED:

@@ -28,9 +28,8 @@ class Cut(NamedTuple):
     rows_span_slabs: bool
     keys_span_slabs: bool
 
-    def carry(self, needed: bool, *shape: int) -> Tensor:
-        """Float32 room for sums that go on in another slab."""
-        return torch.empty(shape if needed else (1,) * len(shape), dtype=torch.float32, device=self.memory.device)
+    def floats(self, *shape: int) -> Tensor:
+        return torch.empty(*shape, dtype=torch.float32, device=self.memory.device)
 
 
 def cut(job: Job, block: int, planes: int, dtype: torch.dtype, key_slices: int = 0) -> Cut:
@@ -38,7 +37,7 @@ def cut(job: Job, block: int, planes: int, dtype: torch.dtype, key_slices: int =
     scene, call, processors = job.scene, job.call, describe(job.device).processors or 4
     all_slots, max_len = scene.q.slots(block), call.kv_side.max_len
     width = max(1, min(-(-max_len // block), -(-(call.band.width() + block - 1) // block) + 1))
-    tile_bytes = planes * block * block * (torch.finfo(dtype).bits // 8)
+    tile_bytes = planes * block * block * dtype.itemsize
     memory = scratch.allocate(job.device, scene.heads * all_slots * width * tile_bytes, tile_bytes)
     room = memory.numel() // tile_bytes
     if scene.group * all_slots * width <= room:
@@ -64,8 +63,15 @@ def cut(job: Job, block: int, planes: int, dtype: torch.dtype, key_slices: int =
         for column in reversed(range(0, _reach(job, block, slot, count, width), columns))
     ]
     tiles = heads * slots * columns
-    memory = memory[: tiles * tile_bytes].view(dtype).view(-1, block)
-    return Cut(slabs, memory, tiles, columns < width, (heads, slots, columns) != (run, all_slots, width))
+    if tiles * tile_bytes < memory.numel():
+        memory = memory[: tiles * tile_bytes]
+    return Cut(
+        slabs,
+        memory.view(dtype).view(-1, block),
+        tiles,
+        columns < width,
+        (heads, slots, columns) != (run, all_slots, width),
+    )
 
 
 def _even(total: int, most: int) -> int:

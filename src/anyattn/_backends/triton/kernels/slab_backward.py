@@ -124,7 +124,7 @@ def _key_product(
     x_tma: tl.tensor,
     stored: Store,
     store_tma: tl.tensor,
-    plane: tl.constexpr,
+    plane: tl.tensor,
     factor: tl.tensor,
     target: Target,
     scene: Scene,
@@ -221,6 +221,17 @@ def slab_products(
             slab,
             spec,
         )
+    elif spec.k_dims.dim == spec.v_dims.dim:  # one copy of the code serves both, and compiles sooner
+        plane = part // spec.k_dims.slices
+        rows, tma, factor, target = x.q, q_tma, scale, dk
+        if plane == 1:
+            rows, factor, target = x.d_out, gain, dv
+            if tma is not None:
+                tma = d_out_tma
+        at = part % spec.k_dims.slices * spec.k_dims.main
+        _key_product(
+            owner, at, rows, tma, stored, rows_tma, plane, factor, target, scene, by_key, slab, keys, spec.k_dims, spec
+        )
     elif part < spec.k_dims.slices:
         at = part * spec.k_dims.main
         _key_product(
@@ -240,15 +251,16 @@ def run(job: Job, score_tiles: Tiles, tiles: Tiles, x: Inputs, rows: Rows, outs:
         by_query, by_key = key_lists(job, tiles), query_lists(job, tiles)
     bound = d_scores_bound(job, x, rows.delta, tiles.v_dims.dim) if dtype == torch.float16 else None
     pieces = cut(job, block, 2, dtype, tiles.k_dims.slices + tiles.v_dims.slices)
-    sums = None if rows.centres is None else pieces.carry(True, pieces.tiles, block)
+    first = pieces.slabs[0]
+    slots = first.heads * first.slots
+    sums = None if rows.centres is None else pieces.floats(slots, first.sharers, block)
     stored = Store(pieces.memory, pieces.tiles, bound, sums)
-    slots, tokens = pieces.slabs[0].heads * pieces.slabs[0].slots, outs[1].data.shape[:2]
-    kv_heads = -(-pieces.slabs[0].heads // scene.group)
-    carries = (
-        pieces.carry(pieces.rows_span_slabs, slots, block, 1, tiles.k_dims.dim),
-        pieces.carry(pieces.keys_span_slabs, *tokens, kv_heads, tiles.k_dims.dim),
-        pieces.carry(pieces.keys_span_slabs, *tokens, kv_heads, tiles.v_dims.dim),
-    )
+    carries = [Output(rows.terms.data, 0, 0)] * 3  # never touched, unless sums go on in another slab
+    if pieces.rows_span_slabs:
+        carries[0] = output(pieces.floats(slots, block, 1, tiles.k_dims.dim))
+    if pieces.keys_span_slabs:
+        keys_shape = (*outs[1].data.shape[:2], -(-first.heads // scene.group))
+        carries[1:] = (output(pieces.floats(*keys_shape, dims.dim)) for dims in (tiles.k_dims, tiles.v_dims))
     fixed = (
         x,
         descriptors.of_rows(x.q, tiles, tiles.step, tiles.k_dims),
@@ -259,14 +271,14 @@ def run(job: Job, score_tiles: Tiles, tiles: Tiles, x: Inputs, rows: Rows, outs:
         stored,
         rows.terms,
         rows.centres,
-        *(Target(out, output(carry)) for out, carry in zip(outs, carries)),
+        *map(Target, outs, carries),
         scene,
         by_query,
         by_key,
     )
     facts = (tiles.visiting(by_key).indirect(by_key is not None), job.traits, Recentring(sums is not None))
     for slab in pieces.slabs:
-        slab_scores.run(job, score_tiles, x, stored, rows.terms, by_query, slab)
+        slab_scores.run(job, score_tiles, block, x, stored, rows.terms, by_query, slab)
         keys = _keys(scene, slab, block)
         key_programs = keys.slots * keys.heads * (tiles.k_dims.slices + tiles.v_dims.slices)
         programs = key_programs + slab.heads * slab.slots * tiles.k_dims.slices

@@ -86,12 +86,13 @@ def run(job: Job, score_tiles: Tiles, tiles: Tiles, x: Inputs, out: Output, stat
     pieces = cut(job, block, 1, stats.data.dtype)
     scores = Store(pieces.memory, pieces.tiles, None, None)
     rows = pieces.slabs[0].heads * pieces.slabs[0].slots
-    carry = output(pieces.carry(pieces.rows_span_slabs, rows, block, 1, tiles.v_dims.dim))
-    sums = pieces.carry(pieces.rows_span_slabs, rows * slices * 2 * block)
+    carry, sums = Output(stats.data, 0, 0), stats.data  # never touched, unless sums go on in another slab
+    if pieces.rows_span_slabs:
+        carry, sums = output(pieces.floats(rows, block, 1, tiles.v_dims.dim)), pieces.floats(rows * slices * 2 * block)
     v_tma = descriptors.of_rows(x.v, tiles, tiles.step, tiles.v_dims)
     store_tma = descriptors.of_matrix(pieces.memory, tiles, block, tiles.step)
     for slab in pieces.slabs:
-        slab_scores.run(job, score_tiles, x, scores, None, lists, slab)
+        slab_scores.run(job, score_tiles, block, x, scores, None, lists, slab)
         arguments = (x.v, v_tma, store_tma, scores, out, stats, carry, sums, scene, lists, slab)
         launch(
             slab_softmax,

@@ -1,7 +1,7 @@
 """A slab's score pass. It streams over the head dim, so it serves any width, and stores only visible tiles.
 
 Forward, it stores masked scores in float32. Backward, it stores dS in the first plane and P in the second.
-Where `block_kv` is less than the slab's tiles, a backward instead holds Q and dO whole, and streams over the keys.
+With tiles smaller than the slab's, a backward instead holds its rows of Q and dO whole, and streams over the keys.
 """
 
 from __future__ import annotations
@@ -26,6 +26,7 @@ from ..tile.softmax import gradient, rebuild, row_terms, surviving
 
 
 class _Pass(NamedTuple):
+    block: int  # of the slab's tiles
     backward: bool
     sums: bool
 
@@ -45,9 +46,11 @@ def slab_scores(
     slab: Slab,
     spec: tl.constexpr,
 ) -> None:
-    block: tl.constexpr = spec.block_q
-    sharers = slab.sharers
-    rest = tl.program_id(0) // sharers
+    block: tl.constexpr = spec.block
+    row = tl.program_id(0) % (block // spec.block_q) * spec.block_q
+    program = tl.program_id(0) // (block // spec.block_q)
+    sharer = program % slab.sharers
+    rest = program // slab.sharers
     head = slab.head_first + rest // slab.slots
     slot = slab.slot_first + slab.slots - 1 - rest % slab.slots
     number, tile = find_tile(scene.q, slot, block)
@@ -57,30 +60,32 @@ def slab_scores(
         return
     walk = piece_walk(piece, lists, slot, head)
     kv_head = head // scene.group
-    top = tile * block
+    top = tile * block + row
     queries = (x.q, q_tma, seq.q, head, top)
     d_out = (x.d_out, d_out_tma, seq.q, head, top)
     steps: tl.constexpr = block // spec.block_kv
-    each = tl.cdiv(walk.tiles, sharers)
-    first = tl.program_id(0) % sharers * each
-    sums = tl.zeros((block,), tl.float32)
+    each = tl.cdiv(walk.tiles, slab.sharers)
+    first = sharer * each
+    sums = tl.zeros((spec.block_q,), tl.float32)
     if first < walk.tiles:
         if terms is not None:
             shift, log2_sum, delta = row_terms(terms, seq, head, top, spec)
         if steps > 1:
-            held_q = in_registers(load(x.q, q_tma, seq.q, head, top, block, 0, spec.k_dims, spec), spec.k_dims, spec)
-            held_d_out = load(x.d_out, d_out_tma, seq.q, head, top, block, 0, spec.v_dims, spec)
+            held_q = in_registers(
+                load(x.q, q_tma, seq.q, head, top, spec.block_q, 0, spec.k_dims, spec), spec.k_dims, spec
+            )
+            held_d_out = load(x.d_out, d_out_tma, seq.q, head, top, spec.block_q, 0, spec.v_dims, spec)
             held_d_out = in_registers(held_d_out, spec.v_dims, spec)
         for n in range(first * steps, tl.minimum(first + each, walk.tiles) * steps):
             kv_tile, edge = tile_at(walk, lists, n // steps)
             column = n % steps * spec.block_kv
             left = kv_tile * block + column
-            at = place(head, top, left, edge | ~is_whole(seq, top, left, block, spec.block_kv), spec)
+            at = place(head, top, left, edge | ~is_whole(seq, top, left, spec.block_q, spec.block_kv), spec)
             keys = (x.k, k_tma, seq.kv, kv_head, left)
-            index = stored_at(slab, seq, head, slot, tile, kv_tile, block)
+            stored_row = stored_at(slab, seq, head, slot, tile, kv_tile, block) * block + row
             if terms is None:
                 masked = scores(streamed(queries, keys, spec.k_dims, spec), None, scene, seq, at, spec)[0]
-                write_stored(store.memory, store_tma, index, column, masked)
+                write_stored(store.memory, store_tma, stored_row, column, masked, block)
             else:
                 if steps > 1:
                     k = load(x.k, k_tma, seq.kv, kv_head, left, spec.block_kv, 0, spec.k_dims, spec)
@@ -99,28 +104,29 @@ def slab_scores(
                     weights *= 2.0**14
                     d_scores *= power_below(tl.load(store.bound))[1]
                 dtype: tl.constexpr = store.memory.dtype.element_ty
-                write_stored(store.memory, store_tma, index, column, narrow(d_scores, dtype, spec))
-                write_stored(store.memory, store_tma, store.tiles + index, column, narrow(weights, dtype, spec))
+                write_stored(store.memory, store_tma, stored_row, column, narrow(d_scores, dtype, spec), block)
+                stored_row += store.tiles * block
+                write_stored(store.memory, store_tma, stored_row, column, narrow(weights, dtype, spec), block)
     if store.sums is not None:
-        tl.store(sums_of(store, slab, head, slot, tl.program_id(0) % sharers, block) + tl.arange(0, block), sums)
+        tl.store(sums_of(store, slab, head, slot, sharer, block) + row + tl.arange(0, spec.block_q), sums)
 
 
 def run(
-    job: Job, tiles: Tiles, x: Inputs, store: Store, terms: PerToken | None, lists: Lists | None, slab: Slab
+    job: Job, tiles: Tiles, block: int, x: Inputs, store: Store, terms: PerToken | None, lists: Lists | None, slab: Slab
 ) -> None:
-    block, backward = tiles.block_q, terms is not None
+    backward = terms is not None
     fetchers = (
-        descriptors.of_rows(x.q, tiles, block, tiles.k_dims),
+        descriptors.of_rows(x.q, tiles, tiles.block_q, tiles.k_dims),
         descriptors.of_rows(x.k, tiles, tiles.block_kv, tiles.k_dims),
         descriptors.of_rows(x.v, tiles, tiles.block_kv, tiles.v_dims) if backward else None,
-        descriptors.of_rows(x.d_out, tiles, block, tiles.v_dims) if backward else None,
-        descriptors.of_matrix(store.memory, tiles, block, tiles.block_kv),
+        descriptors.of_rows(x.d_out, tiles, tiles.block_q, tiles.v_dims) if backward else None,
+        descriptors.of_matrix(store.memory, tiles, tiles.block_q, tiles.block_kv),
     )
     arguments = (x, *fetchers, store, terms, job.scene, lists, slab)
     launch(
         slab_scores,
         job.device,
-        slab.heads * slab.slots * slab.sharers,
-        (tiles.visiting(lists), job.traits, _Pass(backward, store.sums is not None)),
+        slab.heads * slab.slots * slab.sharers * (block // tiles.block_q),
+        (tiles.visiting(lists), job.traits, _Pass(block, backward, store.sums is not None)),
         *arguments,
     )

@@ -1,4 +1,4 @@
-"""A program's piece of a slab. Slabs have square tiles, of `spec.block_q` tokens."""
+"""A program's piece of a slab. Slabs have square tiles, of `block` tokens."""
 
 from __future__ import annotations
 
@@ -121,13 +121,14 @@ def read_stored(
 
 
 @triton.jit
-def write_stored(memory: tl.tensor, tma: tl.tensor, index: tl.tensor, column: tl.tensor, values: tl.tensor) -> None:
-    block: tl.constexpr = values.shape[0]
+def write_stored(
+    memory: tl.tensor, tma: tl.tensor, row: tl.tensor, column: tl.tensor, values: tl.tensor, block: tl.constexpr
+) -> None:
     if tma is None:
-        within = tl.arange(0, block)[:, None] * block + tl.arange(0, values.shape[1])[None, :]
-        tl.store(memory + (index.to(tl.int64) * block * block + column) + within, values)
+        within = tl.arange(0, values.shape[0])[:, None] * block + tl.arange(0, values.shape[1])[None, :]
+        tl.store(memory + (row.to(tl.int64) * block + column) + within, values)
     else:
-        tma.store([index * block, column], values)
+        tma.store([row, column], values)
 
 
 @triton.jit
