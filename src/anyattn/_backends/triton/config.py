@@ -33,7 +33,7 @@ class Config(NamedTuple):
 
 
 # Shapes are (block_q, block_kv, warps, stages), by the width of the head dim. A launch drops stages that do not fit.
-# A fifth entry, True, keeps the program's own tile in registers.
+# A fifth entry, True, keeps the forward's query tile in registers.
 Shape = tuple[int, ...]
 
 

@@ -217,7 +217,7 @@ class Tiles(NamedTuple):
     stages: int
     tma: bool = False
     step: int = 0  # tokens that a slab's product takes at a time
-    held: bool = False  # the program's own tile stays in registers
+    held: bool = False  # the forward's query tile stays in registers
     listed: bool = False  # the kernel visits the tiles of `Lists`
 
     def visiting(self, lists: Lists | None) -> Tiles:

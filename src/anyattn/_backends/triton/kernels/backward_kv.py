@@ -5,6 +5,8 @@ Scores are transposed, keys by queries, so that P and dS feed `P.T @ dO` and `dS
 
 from __future__ import annotations
 
+import math
+
 import triton
 import triton.language as tl
 
@@ -14,12 +16,15 @@ from ..launch import launch
 from ..records import Inputs, Lists, Output, PerToken, Scene, Tiles
 from ..tile.mask import transposed_place
 from ..tile.memory import load, store
-from ..tile.products import add_weighted, in_registers, inner, scaled, zeros
+from ..tile.products import add_weighted, inner, scaled, zeros
 from ..tile.ranges import query_walk, tile_at
 from ..tile.scores import scores
 from ..tile.sequence import find_tile, locate
 from ..tile.softmax import gradient, rebuild, row_term, surviving
 from .tile_lists import query_lists
+
+# KV heads that run side by side. One at a time, the last head's longest tile would start late and finish alone.
+_ABREAST = 2
 
 
 @triton.jit
@@ -35,19 +40,18 @@ def attention_backward_kv(
     scene: Scene,
     lists: Lists,
     slots: tl.tensor,
+    abreast: tl.tensor,
     spec: tl.constexpr,
 ) -> None:
-    kv_head = tl.program_id(0) // slots
-    number, tile = find_tile(scene.kv, tl.program_id(0) % slots, spec.block_kv)
+    rest = tl.program_id(0) // abreast
+    kv_head = rest // slots * abreast + tl.program_id(0) % abreast
+    number, tile = find_tile(scene.kv, rest % slots, spec.block_kv)
     seq = locate(scene, number)
     if tile * spec.block_kv >= seq.kv.length:
         return
     j = tile * spec.block_kv + tl.arange(0, spec.block_kv)
     keys = load(x.k, None, seq.kv, kv_head, tile * spec.block_kv, spec.block_kv, 0, spec.k_dims, spec)
     values = load(x.v, None, seq.kv, kv_head, tile * spec.block_kv, spec.block_kv, 0, spec.v_dims, spec)
-    if spec.held:
-        keys = in_registers(keys, spec.k_dims, spec)
-        values = in_registers(values, spec.v_dims, spec)
     key_total = zeros(spec.block_kv, spec.k_dims)
     value_total = zeros(spec.block_kv, spec.v_dims)
     # Heads share one pipelined loop, unless they visit different tiles or would have it fetch their slopes.
@@ -99,5 +103,6 @@ def run(job: Job, tiles: Tiles, x: Inputs, terms: PerToken, dk: Output, dv: Outp
         scene,
         lists,
         slots,
+        math.gcd(dk.heads, _ABREAST),
     )
     launch(attention_backward_kv, job.device, slots * dk.heads, (tiles.visiting(lists), job.traits), *arguments)

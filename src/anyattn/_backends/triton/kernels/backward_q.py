@@ -14,7 +14,7 @@ from ..launch import launch
 from ..records import Grid, Inputs, Lists, Output, PerToken, Scene, Tiles
 from ..tile.mask import place, write_grid
 from ..tile.memory import load, store
-from ..tile.products import add_weighted, in_registers, inner, narrow, scaled, zeros
+from ..tile.products import add_weighted, inner, narrow, scaled, zeros
 from ..tile.ranges import key_walk, tile_at
 from ..tile.scores import scores
 from ..tile.sequence import query_program
@@ -49,9 +49,6 @@ def attention_backward_q(
     i = tile * spec.block_q + tl.arange(0, spec.block_q)
     queries = load(x.q, None, seq.q, head, tile * spec.block_q, spec.block_q, 0, spec.k_dims, spec)
     d_out = load(x.d_out, None, seq.q, head, tile * spec.block_q, spec.block_q, 0, spec.v_dims, spec)
-    if spec.held:
-        queries = in_registers(queries, spec.k_dims, spec)
-        d_out = in_registers(d_out, spec.v_dims, spec)
     shift, log2_sum, delta = row_terms(terms, seq, head, tile * spec.block_q, spec)
     walk = key_walk(scene, lists, seq, head, tile, spec)
     total = zeros(spec.block_q, spec.k_dims)
