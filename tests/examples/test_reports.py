@@ -114,6 +114,16 @@ def test_infllm_with_the_plan_of_a_v100(monkeypatch):
     check("infllm_stages", monkeypatch)
 
 
+def test_the_triton_of_mistral_finetune_is_refused_with_a_remedy(tmp_path):
+    (tmp_path / "triton.py").write_text("raise SystemExit('it was imported')")
+    (tmp_path / "triton-2.2.0.dist-info").mkdir()
+    (tmp_path / "triton-2.2.0.dist-info/METADATA").write_text("Name: triton\nVersion: 2.2.0\n")
+    command = [sys.executable, *"-m anyattn explain --device a100 --dtype float16".split()]
+    environment = {**os.environ, "PYTHONPATH": os.pathsep.join(map(str, (tmp_path, Path(anyattn.__file__).parents[1])))}
+    done = subprocess.run(command, env=environment, capture_output=True, text=True)
+    assert "forward:  blocked" in done.stdout and "not 2.2.0. Remedy: use torch" in done.stdout, done.stderr
+
+
 def test_the_command_in_the_docs():
     command = [sys.executable, "-m", "anyattn", "run", FOLDER / "mistral_finetune.py", "100"]
     environment = {**os.environ, "PYTHONPATH": str(Path(anyattn.__file__).parents[1]), "CUDA_VISIBLE_DEVICES": ""}
