@@ -1,5 +1,6 @@
 """The paths that the named cases do not reach, on a GPU and in Triton's interpreter."""
 
+import contextlib
 import os
 import subprocess
 import sys
@@ -45,7 +46,7 @@ def attention(*operands, **options):
 
 
 def check(case):
-    with hostile_memory(DEVICE):
+    with hostile_memory(DEVICE) if INTERPRETING else contextlib.nullcontext():  # conftest.py guards a GPU's
         compare.check(case, "triton", DEVICE)
 
 
@@ -75,6 +76,11 @@ SLABS = {
     "lists": (4, Case("", tiles(2.2), heads=2, kv_heads=1, masks=("spans",), bool_mask="1hqk", dropout=0.2)),
     "float32": (1, Case("", tiles(1.4), heads=1, kv_heads=1, dtype=F32, bias="qk", softcap=4.0, lse_grad=True)),
 }
+
+
+@runs_kernels
+def test_mask_blocks_between_the_score_tiles_and_the_slab_s():
+    check(CASES["blocks"].at(dtype=F32, dim=128, block_size=(BLOCK // 2, BLOCK // 2)))
 
 
 @runs_kernels

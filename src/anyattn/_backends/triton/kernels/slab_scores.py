@@ -123,10 +123,12 @@ def run(
         descriptors.of_matrix(store.memory, tiles, tiles.block_q, tiles.block_kv),
     )
     arguments = (x, *fetchers, store, terms, job.scene, lists, slab)
+    # The lists judge whole tiles of the slab, so they cannot stand in for a mask in a part of one.
+    traits = job.traits._replace(on_grid=False) if job.traits.keep_blocks and tiles.block_kv < block else job.traits
     launch(
         slab_scores,
         job.device,
         slab.heads * slab.slots * slab.sharers * (block // tiles.block_q),
-        (tiles.visiting(lists), job.traits, _Pass(block, backward, store.sums is not None)),
+        (tiles.visiting(lists), traits, _Pass(block, backward, store.sums is not None)),
         *arguments,
     )
