@@ -28,6 +28,13 @@ _binaries: list[Any] = []  # Triton may unload one that nothing refers to
 _compiling = threading.Lock()  # Triton's settings are global
 
 
+class _Thread(threading.local):
+    has_context = False
+
+
+_thread = _Thread()
+
+
 class Spec:
     """A kernel's compile-time argument: the fields and properties of some records, as attributes."""
 
@@ -56,7 +63,15 @@ def launch(kernel: Any, device: torch.device, programs: int, facts: tuple[Any, .
     run = _loaded.get(key)
     if run is None:
         run = _loaded[key] = load(kernel, device, facts, arguments)
+    if not _thread.has_context:
+        _bind_context(device)
     run(programs, arguments)
+
+
+def _bind_context(device: torch.device) -> None:
+    """Triton encodes descriptors before it looks for a context, and torch gives a thread one at its first launch."""
+    torch.ones(1, device=device)
+    _thread.has_context = True
 
 
 def load(kernel: Any, device: torch.device, facts: tuple[Any, ...], arguments: tuple[Any, ...]) -> Callable[..., None]:
