@@ -16,6 +16,7 @@ from anyattn._testing.cases import CASES
 from anyattn._testing.compare import run
 
 TOOLS = ("memcheck", "initcheck", "racecheck", "synccheck")
+_NO_API_ERRORS = "--report-api-errors=no"  # cuda-bindings asks the driver for functions that it may lack
 RAGGED = CASES["gaps"].at(q_lens=(9, 0, 290), kv_lens=(140, 3, 270), heads=2, kv_heads=1)
 WORK = {
     "hopper": [RAGGED.at(dim=dim) for dim in (128, 512, 64, 256)],
@@ -56,7 +57,14 @@ def main():
     child = [sys.executable, __file__, "--bare", *(f"--backend={name}" for name in backends)]
     variables, failed = {**os.environ, "PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}, []
     for tool in options.tool or TOOLS:
-        command = ["compute-sanitizer", f"--tool={tool}", "--error-exitcode=1", "--print-limit=5", *child]
+        command = [
+            "compute-sanitizer",
+            f"--tool={tool}",
+            "--error-exitcode=1",
+            "--print-limit=5",
+            _NO_API_ERRORS,
+            *child,
+        ]
         if subprocess.run(command, env=variables).returncode:
             failed.append(tool)
     print(f"failed: {', '.join(failed)}" if failed else "clean")

@@ -43,6 +43,8 @@ def hostile_memory(device_type: str) -> Iterator[None]:
 
         return wrapper
 
+    with torch.device("cpu"):  # its first use lists the functions that it serves, which must be torch's own
+        empty(0)
     with contextlib.ExitStack() as stack:
         for owner, name in ((torch, "empty"), (torch, "empty_like"), (torch, "empty_strided"), (Tensor, "new_empty")):
             stack.enter_context(mock.patch.object(owner, name, guarded(getattr(owner, name))))
