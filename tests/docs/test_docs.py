@@ -33,7 +33,8 @@ def test_examples_run(page, tmp_path, monkeypatch):
 
 @pages(PAGES)
 def test_commands_parse(page):
-    for line in re.findall(r"^(?:\$ )?anyattn ((?:bench|demo|doctor|explain|run) .*)", text(page), re.MULTILINE):
+    joined = text(page).replace("\\\n", " ")
+    for line in re.findall(r"^(?:\$ )?anyattn ((?:bench|demo|doctor|explain|run) .*)", joined, re.MULTILINE):
         assert _cli.parse(shlex.split(line, comments=True)).command == line.split()[0]
 
 
