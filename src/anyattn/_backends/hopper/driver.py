@@ -35,11 +35,8 @@ class Kernel:
     def launch(self, blocks: int, stream: int, *fields: bytes, shared: int = ALL_SHARED_MEMORY) -> None:
         """Blocks have the size of the kernel's launch bound."""
         pointer = ctypes.c_char_p(b"".join(fields) + _STRUCT_PADDING)
-        done = self._launch(
-            self._function, blocks, 1, 1, self._threads, 1, 1, shared, stream, ctypes.addressof(pointer), 0
-        )
-        if done[0]:
-            _checked(done)
+        address = ctypes.addressof(pointer)
+        _checked(self._launch(self._function, blocks, 1, 1, self._threads, 1, 1, shared, stream, address, 0))
 
 
 @cache

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from functools import partial
 from struct import Struct
 from typing import NamedTuple
 
@@ -16,7 +15,6 @@ from .config import Config
 
 _SHARED, _FIELDS = Struct("5Q"), Struct("3Q3qQ3q4Qq")
 _ROWS_A_BLOCK, _BLOCKS_A_PROCESSOR = 32, 8
-_empty_like = partial(torch.empty_like, memory_format=torch.contiguous_format)
 
 
 class Prepared(NamedTuple):
@@ -36,7 +34,7 @@ def run(
     centred = call.softcap is None and call.sinks is None and upstream.d_lse is None and not upstream.partial
     centre_bytes = 2 * call.sequences * kv_heads * (dim + -dim % 64) if centred else 0
     scratch = torch.empty(blank + zeros + centre_bytes + 4 * rows, dtype=torch.uint8, device=device)
-    dq, dk, dv = _empty_like(q), _empty_like(k), _empty_like(v)
+    dq, dk, dv = [torch.empty_like(tensor, memory_format=torch.contiguous_format) for tensor in (q, k, v)]
     delta = stats.new_empty(batch, heads, length)
     shift, zeroed = stats.data_ptr(), scratch.data_ptr() + blank
     centres = zeroed + zeros
