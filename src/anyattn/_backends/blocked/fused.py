@@ -60,7 +60,10 @@ def forward(group: Group, dtype: torch.dtype) -> tuple[Tensor, Tensor] | None:
 
 def backward(group: Group, given: Given, dtype: torch.dtype) -> tuple[Tensor, Tensor, Tensor] | None:
     lse, unused = given.stats.sum(0), given.stats[1] == -torch.inf
-    if given.d_lse is not None or not _fits(group, dtype) or not _moderate(lse.masked_fill(unused, 0)):
+    # With one key dS is exactly zero. The kernel leaves a rounding in each row, and dk would sum them all.
+    if given.d_lse is not None or group.k.shape[2] == 1:
+        return None
+    if not _fits(group, dtype) or not _moderate(lse.masked_fill(unused, 0)):
         return None
     q, k, v, out, d_out = (tensor.to(dtype) for tensor in (group.q, group.k, group.v, given.out, given.d_out))
     call, scale = group.call, group.call.scale
