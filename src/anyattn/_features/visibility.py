@@ -67,6 +67,10 @@ class Mask:
 
     __rand__ = __and__
 
+    def __bool__(self) -> bool:
+        """`first and second` would silently drop the first."""
+        raise TypeError("a mask has no truth value; intersect masks with &, and test for one with `is None`")
+
 
 def as_mask(mask: Mask | Tensor) -> Mask:
     if isinstance(mask, Mask):

@@ -101,7 +101,7 @@ class Strip(NamedTuple):
             edges, j = self._intervals(call.intervals), self._range(columns)
             parts.append((j < edges[..., :1]) | (j >= edges[..., 1:]))
         parts += [~self._kept(keep) for keep in call.keeps]
-        parts += [~_checked(predicate(*self.address())) for predicate in call.predicates]
+        parts += [~predicate(*self.address()) for predicate in call.predicates]
         if parts:
             hidden = parts[0]
             for part in parts[1:]:
@@ -182,10 +182,3 @@ def strips(group: Group, chunk: Chunk, rows: int) -> Iterator[Strip]:
 
 def _moved(span: slice | Tensor, by: int) -> slice | Tensor:
     return span + by if isinstance(span, Tensor) else slice(span.start + by, span.stop + by)
-
-
-def _checked(answer: object) -> Tensor:
-    if not isinstance(answer, Tensor) or answer.dtype != torch.bool:
-        found = getattr(answer, "dtype", type(answer).__name__)
-        raise TypeError(f"the predicate of mask returned {found}; it must return a bool tensor")
-    return answer

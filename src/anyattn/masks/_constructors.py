@@ -1,19 +1,17 @@
-"""Masks as values. They compose with `&`, with each other and with bool tensors, and none is ever made dense.
-
-Below, query `i` and key `j` are counted inside their sequence, and a query's position `p` is `i + kv_len - q_len`.
-"""
+"""The constructors, with the checks of their arguments. `i`, `j` and `p` are as in the package's docstring."""
 
 from __future__ import annotations
+
+import functools
 
 import torch
 from torch import Tensor
 
-from ._features.arguments import integer, integer_tensor
-from ._features.tracing import untraced_on_old_torch
-from ._features.visibility import Interval, Mask, Rows
-from ._problem import UNLIMITED, Band, Keep, Predicate
-
-__all__ = ["Mask", "band", "blocks", "chunks", "intervals", "predicate", "prefix", "spans"]
+from .._features.arguments import integer, integer_tensor
+from .._features.tracing import untraced_on_old_torch
+from .._features.visibility import Interval, Mask
+from .._problem import UNLIMITED, Band, Keep, Predicate
+from . import _edges
 
 _FARTHEST = 1 << 60  # of a chunk's offset: sums of such numbers fit int64
 
@@ -37,7 +35,7 @@ def band(left: int | None = None, right: int | None = None, *, align: str = "bot
 def prefix(length: int | Tensor) -> Mask:
     """A prefix language model: keep `j <= p`, and also `j < length`, which is one number or one a sequence."""
     length = integer_tensor("length", length, 1) if isinstance(length, Tensor) else _extent("length", length, 0)
-    return Mask(intervals=(Interval(_prefix, length),))
+    return Mask(intervals=(Interval(_edges.prefix, length),))
 
 
 @untraced_on_old_torch
@@ -51,7 +49,7 @@ def chunks(size: int, *, offset: int | Tensor = 0) -> Mask:
         offset = integer_tensor("offset", offset, 1)
     elif not -_FARTHEST <= (offset := integer("offset", offset)) <= _FARTHEST:
         raise ValueError(f"offset is {offset}; it must be at most {_FARTHEST} in size")
-    return Mask(intervals=(Interval(_chunks, size, offset),))
+    return Mask(intervals=(Interval(_edges.chunks, size, offset),))
 
 
 @untraced_on_old_torch
@@ -62,14 +60,14 @@ def spans(ids: Tensor, *, left: int | None = None) -> Mask:
     """
     ids = integer_tensor("ids", ids, 1, 2)
     reach = UNLIMITED if left is None else _extent("left", left, 0)
-    return Mask(intervals=(Interval(_spans, ids, reach),))
+    return Mask(intervals=(Interval(_edges.spans, ids, reach),))
 
 
 @untraced_on_old_torch
 def intervals(start: Tensor, stop: Tensor) -> Mask:
     """Keep `start <= j < stop`, given for each stored query: `[batch or 1, q_len]` or `[q_len]`."""
     start, stop = integer_tensor("start", start, 1, 2), integer_tensor("stop", stop, 1, 2)
-    return Mask(intervals=(Interval(_intervals, start, stop),))
+    return Mask(intervals=(Interval(_edges.intervals, start, stop),))
 
 
 @untraced_on_old_torch
@@ -89,7 +87,7 @@ def predicate(function: Predicate) -> Mask:
     """
     if not callable(function):
         raise TypeError(f"function is a {type(function).__name__}; it must be callable")
-    return Mask(predicates=(function,))
+    return Mask(predicates=(functools.partial(_answer, function),))
 
 
 def _extent(name: str, value: object, least: int | None = None) -> int:
@@ -97,40 +95,13 @@ def _extent(name: str, value: object, least: int | None = None) -> int:
     return max(-UNLIMITED, min(integer(name, value, least), UNLIMITED))
 
 
-def _prefix(rows: Rows, length: int | Tensor) -> tuple[Tensor, Tensor]:
-    return torch.zeros_like(rows.local), torch.maximum(rows.position + 1, _each("prefix length", length, rows))
-
-
-def _chunks(rows: Rows, size: int, offset: int | Tensor) -> tuple[Tensor, Tensor]:
-    start = rows.position - (rows.position + _each("chunk offset", offset, rows)) % size
-    return start, start + size
-
-
-def _spans(rows: Rows, ids: Tensor, reach: int) -> tuple[Tensor, Tensor]:
-    labels = ids.to(rows.local.device)
-    labels = labels[None] if labels.dim() == 1 else labels
-    if labels.shape[1] != rows.columns or labels.shape[0] not in (1, rows.local.shape[0], rows.sequences):
-        raise ValueError(f"spans: ids has shape {tuple(ids.shape)}; it needs one entry a key, {rows.columns} a row")
-    edge = (labels != labels.roll(1, 1)) | (labels < 0)
-    runs = edge.cumsum(1)
-    first, end = torch.searchsorted(runs, runs), torch.searchsorted(runs, runs, right=True)
-    at = (rows.sequence % labels.shape[0], (rows.kv_start + rows.position).clamp(0, rows.columns - 1))
-    stop = torch.where(rows.position < 0, 0, end[at] - rows.kv_start)
-    return torch.minimum(rows.position - reach, first[at] - rows.kv_start), stop
-
-
-def _intervals(rows: Rows, start: Tensor, stop: Tensor) -> tuple[Tensor, Tensor]:
-    batch, size = rows.local.shape
-    for name, edge in (("start", start), ("stop", stop)):
-        if edge.shape[-1] != size or (edge.dim() == 2 and edge.shape[0] not in (1, batch)):
-            raise ValueError(f"intervals: {name} has shape {tuple(edge.shape)}; it must fit {(batch, size)}")
-    return start.to(rows.local.device), stop.to(rows.local.device)
-
-
-def _each(name: str, value: int | Tensor, rows: Rows) -> Tensor:
-    """A number, or one a sequence, for each query."""
-    if not isinstance(value, Tensor):
-        return torch.full_like(rows.local, value)
-    if value.shape[0] != rows.sequences:
-        raise ValueError(f"the {name} has {value.shape[0]} entries; it needs one a sequence, {rows.sequences}")
-    return value.to(rows.local.device)[rows.sequence]
+def _answer(function: Predicate, *indices: Tensor) -> Tensor:
+    """What a user's predicate says, checked here for all backends."""
+    found = function(*indices)
+    if not isinstance(found, Tensor) or found.dtype != torch.bool:
+        kind = getattr(found, "dtype", type(found).__name__)
+        raise TypeError(f"the predicate of mask returned {kind}; it must return a bool tensor")
+    shape = tuple(torch.broadcast_tensors(*indices)[0].shape)
+    if found.dim() > len(shape) or any(have not in (1, want) for have, want in zip(found.shape[::-1], shape[::-1])):
+        raise ValueError(f"the predicate of mask returned shape {tuple(found.shape)}; it must broadcast to {shape}")
+    return found

@@ -1,0 +1,9 @@
+"""Masks as values. They compose with `&`, with each other and with bool tensors, and none is ever made dense.
+
+Query `i` and key `j` are counted inside their sequence, and a query's position `p` is `i + kv_len - q_len`.
+"""
+
+from .._features.visibility import Mask
+from ._constructors import band, blocks, chunks, intervals, predicate, prefix, spans
+
+__all__ = ["Mask", "band", "blocks", "chunks", "intervals", "predicate", "prefix", "spans"]
