@@ -177,6 +177,16 @@ def bad_arguments_are_named():
     ):
         with pytest.raises(ValueError, match=message):
             parallel.attention(*operands, group=None, **options)
+    sharding = parallel.Sharding(4, group=None)
+    for call, message in (
+        (lambda: parallel.explain(*local(), group=None, seeded=True), "unexpected keyword argument 'seeded'"),
+        (lambda: parallel.Sharding(None, group=None), "lengths is None"),
+        (lambda: parallel.Sharding(1 << 40, group=None), "the limit is"),
+        (lambda: sharding.shard([1, 2, 3, 4], 0), "tensor is a list"),
+        (lambda: sharding.shard(torch.ones(4), 1), "dim is 1"),
+    ):
+        with pytest.raises((TypeError, ValueError), match=message):
+            call()
 
 
 def disagreement_raises_on_every_rank():

@@ -55,18 +55,24 @@ def attend(
     backend: str | None,
     return_lse: bool,
 ) -> tuple[Tensor, Tensor | None]:
-    k, v, kv_heads = call.k, call.v, call.k.shape[2]
-    if (copies := link.ranks // math.gcd(kv_heads, link.ranks)) > 1:
-        k, v = k.repeat_interleave(copies, 2), v.repeat_interleave(copies, 2)
-    operands = [
-        _Trade.apply(t, link, tokens, True) for t, tokens in ((call.q, q_tokens), (k, kv_tokens), (v, kv_tokens))
-    ]
-    q, k, v = operands if q_tokens.offsets is None else (tensor.squeeze(0) for tensor in operands)
+    q, k, v = to_heads(call.q, call.k, call.v, link, q_tokens, kv_tokens)
     whole = normalise(q, k, v, seqs=seqs, scale=call.scale, deterministic=call.deterministic, **options)
     whole = whole._replace(band=call.band, softcap=call.softcap, dropout=call.dropout, seed=call.seed)
-    out, lse = _ops.attend(whole, backend, return_lse)
-    out = _Trade.apply(out, link, q_tokens, False)
-    return out, None if lse is None else _Trade.apply(lse.mT[..., None], link, q_tokens, False)[..., 0].mT.contiguous()
+    return to_tokens(*_ops.attend(whole, backend, return_lse), link, q_tokens)
+
+
+def to_heads(q: Tensor, k: Tensor, v: Tensor, link: Link, q_tokens: Tokens, kv_tokens: Tokens) -> list[Tensor]:
+    """From rank-4 local operands, this rank's heads of the whole row: at rank 3 if the sequences are packed."""
+    if (copies := link.ranks // math.gcd(k.shape[2], link.ranks)) > 1:
+        k, v = k.repeat_interleave(copies, 2), v.repeat_interleave(copies, 2)
+    traded = [_Trade.apply(t, link, tokens, True) for t, tokens in ((q, q_tokens), (k, kv_tokens), (v, kv_tokens))]
+    return traded if q_tokens.offsets is None else [tensor.squeeze(0) for tensor in traded]
+
+
+def to_tokens(out: Tensor, lse: Tensor | None, link: Link, tokens: Tokens) -> tuple[Tensor, Tensor | None]:
+    """The way back, for the output and the LSE."""
+    out = _Trade.apply(out, link, tokens, False)
+    return out, None if lse is None else _Trade.apply(lse.mT[..., None], link, tokens, False)[..., 0].mT.contiguous()
 
 
 class _Trade(torch.autograd.Function):

@@ -3,21 +3,22 @@
 from __future__ import annotations
 
 import functools
+import inspect
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from .._features.dropout import draw_seed, salted
 from .._features.sequences import Sequences
 from .._features.tracing import is_compiling, untraced_on_old_torch
 from .._features.visibility import Mask
+from .._normalise import flag
 from . import _all_to_all, _blockwise
 from ._link import Link
 from ._request import Request, agreed, request
 from ._routes import AllGather, Ring
-from ._tokens import Pick
+from ._tokens import Pick, Tokens
 
 
 @untraced_on_old_torch
@@ -56,8 +57,7 @@ def attention(
             `bias`, `alibi` and masks other than bands need "all_to_all".
         seqs: packed or padded sequences. Padding that describes one row holds for every row of the batch.
     """
-    if not isinstance(return_lse, bool):
-        raise TypeError(f"return_lse is {return_lse!r}; it must be True or False")
+    return_lse = flag("return_lse", return_lse)
     options = {"causal": causal, "window": window, "mask": mask, "bias": bias, "scale": scale, "softcap": softcap}
     options.update(alibi=alibi, sinks=sinks, dropout=dropout, deterministic=deterministic)
     run = torch.compiler.disable(_attention) if is_compiling() else _attention
@@ -66,6 +66,7 @@ def attention(
 
 def explain(q: Tensor, k: Tensor, v: Tensor, *, group: dist.ProcessGroup | None, **options: Any) -> str:
     """The strategy that `attention` would use with these arguments, and why. It sends nothing."""
+    inspect.signature(attention).bind(q, k, v, group=group, **options)  # a keyword that it lacks raises
     options.pop("return_lse", None)
     made = request(Link(group), q, k, v, **options)
     return f"{made.strategy}: {made.reason}"
@@ -86,13 +87,19 @@ def run_blockwise(link: Link, made: Request, backend: str | None) -> tuple[Tenso
     return out.squeeze(0).unflatten(0, rows), lse.squeeze(0).unflatten(1, rows).transpose(0, 1).contiguous()
 
 
+def returned(out: Tensor, lse: Tensor | None, tokens: Tokens, return_lse: bool) -> Any:
+    """Rank-4 results as the caller expects them."""
+    if tokens.offsets is not None:
+        out, lse = out.squeeze(0), None if lse is None else lse.squeeze(0)
+    return (out, lse) if return_lse else out
+
+
 def _attention(
     q: Tensor, k: Tensor, v: Tensor, group: Any, seqs: Any, backend: str | None, return_lse: bool, **options: Any
 ) -> Any:
     link = Link(group)
     made = agreed(link, functools.partial(request, link, q, k, v, seqs=seqs, backend=backend, **options), return_lse)
-    if made.call.dropout > 0:  # ranks often share a seed
-        made = made._replace(call=made.call._replace(seed=salted(draw_seed(q.device), link.rank)))
+    made = made.seeded(link.rank)
     if made.strategy == "all_to_all":
         seqs = None if seqs is None else _for_each_row(seqs, len(made.call.q))
         out, lse = _all_to_all.attend(
@@ -100,9 +107,7 @@ def _attention(
         )
     else:
         out, lse = run_blockwise(link, made, backend)
-    if made.q_tokens.offsets is not None:
-        out, lse = out.squeeze(0), None if lse is None else lse.squeeze(0)
-    return (out, lse) if return_lse else out
+    return returned(out, lse, made.q_tokens, return_lse)
 
 
 def _for_each_row(seqs: Sequences, batch: int) -> Sequences:

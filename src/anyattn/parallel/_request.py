@@ -11,6 +11,7 @@ from torch import Tensor
 
 from .. import _settings
 from .._api import check_backend
+from .._features.dropout import draw_seed, salted
 from .._features.sequences import Sequences, check_side, extents
 from .._features.visibility import Mask, as_mask
 from .._normalise import normalise
@@ -32,6 +33,12 @@ class Request(NamedTuple):
     strategy: str
     reason: str
     whole_row: dict[str, Any]  # the other options, for all_to_all
+
+    def seeded(self, rank: int) -> Request:
+        """With this rank's own seed for dropout. Ranks often share the state of torch's generator."""
+        if self.call.dropout == 0:
+            return self
+        return self._replace(call=self.call._replace(seed=salted(draw_seed(self.call.q.device), rank)))
 
 
 def request(link: Link, q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Request:
@@ -56,7 +63,7 @@ def request(link: Link, q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Requ
         q, k, v = q.unsqueeze(0), k.unsqueeze(0), v.unsqueeze(0)
     mask = None if mask is None else as_mask(mask)
     call = normalise(q, k, v, mask=None if mask is None else Mask(mask._band), **options)
-    q_tokens, kv_tokens = _tokens(call, seqs, layout, link.ranks)
+    q_tokens, kv_tokens = tokens_of(call, seqs, layout, link.ranks)
 
     beyond_bands = mask is not None and bool(mask._intervals or mask._keeps or mask._predicates)
     given = (("mask", beyond_bands), ("bias", bias is not None), ("alibi", alibi is not None))
@@ -119,7 +126,7 @@ def _choose(call: Call, tokens: Tokens) -> tuple[str, str]:
     return "ring", "its transfers overlap the work, and its memory is that of the local tokens"
 
 
-def _tokens(call: Call, seqs: Sequences | None, layout: str, ranks: int) -> tuple[Tokens, Tokens]:
+def tokens_of(call: Call, seqs: Sequences | None, layout: str, ranks: int) -> tuple[Tokens, Tokens]:
     """Lengths on a GPU are read once for each `Sequences`."""
     batch, rows, columns = *call.q.shape[:2], call.k.shape[1]
     known = {} if seqs is None or _settings.checking() else _on_host.setdefault(seqs, {})

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import itertools
-import numbers
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import torch
 import torch.distributed as dist
@@ -12,6 +11,7 @@ from torch import Tensor
 
 from .._features.arguments import integer
 from .._features.sequences import Sequences
+from .._problem import MAX_TOKENS
 from ._link import Link
 from ._order import joined
 from ._request import check_layout
@@ -36,10 +36,12 @@ class Sharding:
         check_layout(layout)
         self._link = link = Link(group)
         given = lengths.tolist() if isinstance(lengths, Tensor) else lengths
-        packed = not isinstance(given, numbers.Number)
+        packed = isinstance(given, Iterable)
         used = [integer("lengths", length, 0) for length in (given if packed else [given])]  # type: ignore[union-attr]
         multiple = 2 * link.ranks if layout == "zigzag" else 1
         offsets = tuple(itertools.accumulate((length + -length % multiple for length in used), initial=0))
+        if offsets[-1] > MAX_TOKENS:
+            raise ValueError(f"lengths sum to {offsets[-1]} with their padding; the limit is {MAX_TOKENS}")
         local = -(-offsets[-1] // link.ranks)
         spans = [Span(start, start + length) for start, length in zip(offsets, used)]
         self._tokens = Tokens(layout, link.ranks, local, tuple(spans), offsets if packed else None)
@@ -73,5 +75,9 @@ class Sharding:
 
 
 def _check_size(tensor: Tensor, dim: int, size: int, source: str) -> None:
+    if not isinstance(tensor, Tensor):
+        raise TypeError(f"tensor is a {type(tensor).__name__}; it must be a tensor")
+    if not -tensor.dim() <= integer("dim", dim) < tensor.dim():
+        raise ValueError(f"dim is {dim}, but the tensor has shape {tuple(tensor.shape)}")
     if tensor.shape[dim] != size:
         raise ValueError(f"the tensor has {tensor.shape[dim]} tokens on dim {dim}, but {source} {size}")

@@ -7,20 +7,18 @@ group then holds what one rank of the outer group would, and holds it in the sam
 from __future__ import annotations
 
 import functools
-import math
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from .._features.dropout import draw_seed, salted
 from .._features.sequences import Sequences
 from .._features.tracing import is_compiling
 from .._normalise import normalise
-from ._all_to_all import _Trade
-from ._api import run_blockwise
+from ._all_to_all import to_heads, to_tokens
+from ._api import returned, run_blockwise
 from ._link import Link
-from ._request import _tokens, agreed, request
+from ._request import agreed, request, tokens_of
 from ._tokens import Tokens
 
 
@@ -48,25 +46,13 @@ def _attention(
     share, rest = divmod(q.shape[2], inner.ranks)
     if rest:
         raise ValueError(f"q has {q.shape[2]} heads; they must divide among the {inner.ranks} ranks that trade them")
-    q_tokens, kv_tokens = (_inside(each, inner) for each in _tokens(call, seqs, layout, inner.ranks * outer.ranks))
-    if (copies := inner.ranks // math.gcd(k.shape[2], inner.ranks)) > 1:
-        k, v = k.repeat_interleave(copies, 2), v.repeat_interleave(copies, 2)
-    traded = (_Trade.apply(t, inner, tokens, True) for t, tokens in ((q, q_tokens), (k, kv_tokens), (v, kv_tokens)))
-    operands = [tensor.squeeze(0) if packed else tensor for tensor in traded]
-
+    q_tokens, kv_tokens = (_inside(each, inner) for each in tokens_of(call, seqs, layout, inner.ranks * outer.ranks))
+    operands = to_heads(q, k, v, inner, q_tokens, kv_tokens)
     own_sinks = None if sinks is None else sinks.narrow(0, inner.rank * share, share)
     options.update(layout=layout, strategy="ring", seqs=seqs, sinks=own_sinks)
     made = agreed(outer, functools.partial(request, outer, *operands, **options), return_lse)
-    if made.call.dropout > 0:
-        seed = salted(draw_seed(q.device), outer.rank * inner.ranks + inner.rank)
-        made = made._replace(call=made.call._replace(seed=seed))
-    out, lse = run_blockwise(outer, made, None)
-
-    results = [_Trade.apply(out, inner, q_tokens, False)]
-    if return_lse:
-        results.append(_Trade.apply(lse.mT[..., None], inner, q_tokens, False)[..., 0].mT.contiguous())
-    results = [tensor.squeeze(0) if packed else tensor for tensor in results]
-    return tuple(results) if return_lse else results[0]
+    out, lse = run_blockwise(outer, made.seeded(outer.rank * inner.ranks + inner.rank), None)
+    return returned(*to_tokens(out, lse if return_lse else None, inner, q_tokens), q_tokens, return_lse)
 
 
 def _inside(tokens: Tokens, inner: Link) -> Tokens:
