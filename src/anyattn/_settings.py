@@ -1,4 +1,7 @@
-"""The only reader of anyattn's environment variables. They are read at each use, so a program may change them."""
+"""The only reader of anyattn's environment variables. They are read at each use, so a program may change them.
+
+An empty variable is an unset one.
+"""
 
 from __future__ import annotations
 
@@ -12,7 +15,7 @@ LEAST_SCRATCH = 4 * MIB
 def scratch_cap(device_memory: int) -> int:
     """Bytes of scratch that one call may hold on a device of that size."""
     text = os.environ.get("ANYATTN_SCRATCH_MB")
-    if text is None:
+    if not text:
         return min(1024 * MIB, device_memory // 16)
     if not text.strip().isdecimal() or int(text) * MIB < LEAST_SCRATCH:
         raise ValueError(f"ANYATTN_SCRATCH_MB is {text!r}; it must be a whole number of MiB, 4 or more")
@@ -21,10 +24,14 @@ def scratch_cap(device_memory: int) -> int:
 
 def checking() -> bool:
     """Whether lengths that live on a GPU are read back and validated, at the price of a synchronisation."""
-    return os.environ.get("ANYATTN_CHECK", "0") not in ("", "0")
+    text = os.environ.get("ANYATTN_CHECK", "")
+    if text not in ("", "0", "1"):
+        raise ValueError(f"ANYATTN_CHECK is {text!r}; it must be 0 or 1")
+    return text == "1"
 
 
 def cache_folder() -> Path:
     """Where compiled kernels are kept."""
     chosen = os.environ.get("ANYATTN_CACHE_DIR")
-    return Path(chosen or Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "anyattn"))
+    # A Dockerfile or a .env file leaves `~` as it is.
+    return Path(os.path.expanduser(chosen or Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "anyattn")))

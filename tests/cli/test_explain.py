@@ -32,6 +32,10 @@ CONFIGS = [
         {"n_heads": 8, "d_model": 512, "attn_config": {"kv_n_heads": 2, "alibi": True}},
         ["8/2 heads x 64, bfloat16, causal, alibi"],
     ),
+    (
+        {"n_head": 2, "dim": 64, "layer_types": ["sliding_attention"], "local_attention": 128, "architectures": ["M"]},
+        ["2/2 heads x 32, bfloat16, full, window 64"],
+    ),
     ({"decoder_attention_heads": 6, "d_model": 384}, ["6/6 heads x 64, bfloat16, causal"]),
     ({"n_head": 71, "num_kv_heads": 71, "multi_query": True, "head_dim": 64}, ["71/1 heads x 64, bfloat16, causal"]),
     (
@@ -53,7 +57,9 @@ def test_the_layers_of_a_config(tmp_path, config, expected, encoding):
     "text, message",
     [
         (None, "cannot be read: No such file"),
-        ("", "Expecting value"),
+        ("", "is not valid JSON: Expecting value"),
+        ('{"n_head": 1, "dim": 8, "attn_logit_softcapping": "N/A"}', "attn_logit_softcapping is 'N/A'"),
+        ('{"n_head": 1, "dim": 8, "attn_logit_softcapping": NaN}', "softcap is nan"),
         ("[1]", "must hold a JSON object"),
         ("{}", "no num_attention_heads"),
         ('{"n_head": "12"}', "n_head is '12'"),
@@ -92,7 +98,17 @@ def test_a_forced_backend_that_cannot_run(capsys):
     assert "cannot run" in capsys.readouterr().out
 
 
-def test_an_unknown_card_lists_the_known(capsys):
-    with pytest.raises(SystemExit):
-        main("explain --device gtx480".split())
-    assert "v100, t4, a100" in capsys.readouterr().err
+@pytest.mark.parametrize(
+    "flags, message",
+    [
+        ("--device gtx480", "v100, t4, a100"),
+        ("--softcap 1e-9", "softcap is 1e-09"),
+        ("--scale 1e40", "scale is 1e+40"),
+        ("--tokens 512K --heads 4096", "tokens times heads"),
+        ("--tokens 4,4 --batch 3", "use one of them"),
+    ],
+)
+def test_a_bad_flag_exits_with_2(flags, message, capsys):
+    with pytest.raises(SystemExit) as stop:
+        main(["explain", *flags.split()])
+    assert stop.value.code == 2 and message in capsys.readouterr().err

@@ -33,6 +33,8 @@ def layers(path: str, base: Workload) -> list[Workload]:
         found = [_layer(layer, kind, base) for kind, layer in _kinds(config)]
     except OSError as error:
         raise ArgumentTypeError(f"{file} cannot be read: {error.strerror}") from None
+    except json.JSONDecodeError as error:
+        raise ArgumentTypeError(f"{file} is not valid JSON: {error}") from None
     except (ValueError, TypeError, AttributeError) as error:
         raise ArgumentTypeError(f"{file} is not a model's configuration: {error}") from None
     return list(dict.fromkeys(found))
@@ -70,6 +72,8 @@ def _layer(config: Config, kind: str, base: Workload) -> Workload:
     causal = any(name.endswith(_DECODERS) for name in config.get("architectures") or _DECODERS)
     dtype = config.get("dtype") or config.get("torch_dtype")
     softcap = config.get("attn_logit_softcapping")
+    if type(softcap) not in (int, float, type(None)):
+        raise ValueError(f"attn_logit_softcapping is {softcap!r}; it must be a number or null")
     return base._replace(
         name=f"{kind.replace('_', ' ')} layers",
         heads=heads,
@@ -78,10 +82,16 @@ def _layer(config: Config, kind: str, base: Workload) -> Workload:
         value_dim=_size(config, "v_head_dim", default=dim),
         dtype=dtype if dtype in DTYPES else base.dtype,
         mask="causal" if causal else "full",
-        window=_size(config, "sliding_window") - 1 if kind == "sliding_attention" else None,
+        window=_window(config) if kind == "sliding_attention" else None,
         softcap=float(softcap) if softcap else None,
         alibi=bool(config.get("alibi")) or config.get("model_type") == "bloom",
     )
+
+
+def _window(config: Config) -> int:
+    """Keys to the left of the query's own. ModernBERT's `local_attention` counts both sides."""
+    both_sides = _size(config, "local_attention", default=0)
+    return both_sides // 2 if both_sides else _size(config, "sliding_window") - 1
 
 
 def _size(config: Config, *keys: str, default: int | None = None) -> int:

@@ -161,9 +161,10 @@ class Probes:
 
     def _settings(self) -> Finding:
         try:
-            return Finding("ok", f"scratch cap {_settings.scratch_cap(describe(self._device).memory) >> 20} MiB")
+            cap, checking = _settings.scratch_cap(describe(self._device).memory), _settings.checking()
         except ValueError as error:
             return Finding("problem", str(error), "correct or unset that variable")
+        return Finding("ok", f"scratch cap {cap >> 20} MiB{'; checking mode, which synchronises' * checking}")
 
     def _xformers(self) -> Finding:
         operators = importlib.import_module("xformers.ops")

@@ -8,7 +8,8 @@ from argparse import ArgumentTypeError
 
 import torch
 
-from .._problem import MAX_TOKENS
+from .._normalise import normalise
+from .._problem import MAX_ROWS, MAX_TOKENS
 from .._testing.workloads import MASKS, Kind, Workload
 
 DTYPES = ("float16", "bfloat16", "float32", "float64")
@@ -48,7 +49,7 @@ def apply(arguments: argparse.Namespace, work: Workload) -> Workload:
     work = work._replace(**{name: value for name in _OPTIONS if (value := getattr(arguments, name)) is not None})
     work = work._replace(lengths=arguments.lengths or work.lengths)
     if arguments.batch:
-        if work.packed:
+        if work.packed or len(arguments.lengths or ()) > 1:
             raise ArgumentTypeError("--batch repeats one length, and --tokens gives several; use one of them")
         work = work._replace(lengths=work.lengths[:1] * arguments.batch)
     if arguments.heads:
@@ -63,6 +64,13 @@ def apply(arguments: argparse.Namespace, work: Workload) -> Workload:
         raise ArgumentTypeError(f"{work.heads} query heads are not a multiple of {work.kv_heads} KV heads")
     if work.columns > MAX_TOKENS:
         raise ArgumentTypeError(f"{work.columns} tokens are above the limit of {MAX_TOKENS}")
+    if (rows := work.batch * max(work.rows * work.heads, work.columns * work.kv_heads)) > MAX_ROWS:
+        raise ArgumentTypeError(f"tokens times heads is {rows}, above the limit of {MAX_ROWS}")
+    x = torch.empty(1, 1, 1, 1, device="meta")
+    try:
+        normalise(x, x, x, scale=work.scale, softcap=work.softcap)
+    except ValueError as error:
+        raise ArgumentTypeError(str(error)) from None
     return work
 
 
@@ -96,7 +104,7 @@ def _whole(text: str, least: int) -> int:
     """32K is 32768."""
     digits, unit = (text.strip()[:-1], 1024) if text.strip()[-1:] in ("k", "K") else (text.strip(), 1)
     if not digits.isdecimal() or not least <= int(digits) * unit <= MAX_TOKENS:
-        raise ArgumentTypeError(f"{text!r} is not a whole number from {least} to {MAX_TOKENS}")
+        raise ArgumentTypeError(f"{text!r} is not a whole number from {least} to {MAX_TOKENS}, such as 8 or 32K")
     return int(digits) * unit
 
 

@@ -55,13 +55,14 @@ class Pattern:
     def __init__(self, work: Workload, device: torch.device) -> None:
         self.work = work
         generator = torch.Generator().manual_seed(0)
-        lengths, stored = torch.tensor(work.lengths), torch.arange(work.columns)
+        lengths = torch.tensor(work.lengths)
         self.lengths = lengths.int().to(device)
         self.offsets = torch.nn.functional.pad(lengths.cumsum(0), (1, 0)).int().to(device)
         self.slopes = (2 ** (-8 * torch.arange(1, work.heads + 1) / work.heads)).to(device)
         if work.packed:
             self.document = torch.repeat_interleave(lengths).int().to(device)
         if work.mask == "spans":
+            stored = torch.arange(work.columns)
             inside = (stored % _SPAN_PERIOD >= _SPAN_START) & (stored % _SPAN_PERIOD < _SPAN_STOP)
             self.span = torch.where(inside, stored // _SPAN_PERIOD, -1).int().to(device)
         if work.mask == "blocks":
