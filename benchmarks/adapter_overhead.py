@@ -45,6 +45,9 @@ def pairs(device: torch.device) -> Iterator[tuple[str, Call, Call]]:
     yield "sdpa, patched", partial(scaled_dot_product_attention, by_head, by_head, by_head, is_causal=True), causal
     yield "sdpa, patched, contiguous", partial(scaled_dot_product_attention, *[heads_first] * 3), by_item
     yield "sdpa, patched, rank 3", partial(scaled_dot_product_attention, items, items, items), by_item
+    keep = torch.ones(1, 1, tokens, tokens, dtype=torch.bool, device=device).tril()
+    with_mask = partial(sdpa.scaled_dot_product_attention, by_head, by_head, by_head, keep)
+    yield "sdpa, bool mask", with_mask, partial(plain, mask=keep)
     varlen = (flat, flat, flat, offsets, offsets, longest, longest)
     yield "sdpa, varlen_attn", partial(sdpa.varlen_attn, *varlen, window_size=(-1, 0)), packed
 

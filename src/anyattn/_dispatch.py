@@ -12,36 +12,20 @@ from ._backends import scratch
 from ._backends.base import Unavailable
 from ._device import describe
 from ._features.arguments import plain
+from ._features.autocast import autocast_for
 from ._features.sequences import in_use
 from ._features.statistics import sink_gradient
 from ._plan import select
-from ._problem import Call, Gradients, Result, Stage, Upstream, problem_of, stats_dtype
+from ._problem import Call, Gradients, Problem, Repeat, Result, Stage, Upstream, problem_of, stats_dtype
 
 _FORWARD, _BACKWARD = Stage.FORWARD, Stage.BACKWARD
-_ONE_AUTOCAST_API = hasattr(torch, "get_autocast_dtype")  # torch 2.4
-
-
-def autocast_dtype(device_type: str) -> torch.dtype | None:
-    """The dtype that autocast asks for on that kind of device, if it is on."""
-    if _ONE_AUTOCAST_API:
-        on = device_type != "meta" and torch.is_autocast_enabled(device_type)
-        return torch.get_autocast_dtype(device_type) if on else None
-    if device_type == "cuda" and torch.is_autocast_enabled():
-        return torch.get_autocast_gpu_dtype()
-    return torch.get_autocast_cpu_dtype() if device_type == "cpu" and torch.is_autocast_cpu_enabled() else None
-
-
-def autocast_for(tensor: Tensor) -> torch.dtype | None:
-    """Likewise for a tensor's device, and quick for the usual ones."""
-    if tensor.is_cuda:
-        return autocast_dtype("cuda") if torch.is_autocast_enabled() else None
-    return autocast_dtype("cpu" if tensor.is_cpu else tensor.device.type)
 
 
 def forward(call: Call, forced: str | None) -> Result:
     """Gradients must be off, or no operand may require one."""
-    if not _is_empty(call):
-        return _run(_FORWARD, call, forced, False)
+    problem = call.problem if type(call) is Repeat else None
+    if problem is not None or not is_empty(call):
+        return _run(_FORWARD, call, forced, problem, False)
     batch, rows, heads, _ = call.q.shape
     stats = call.q.new_zeros((2, batch, heads, rows), dtype=stats_dtype(call.q.dtype))
     stats[1] = -torch.inf
@@ -56,8 +40,8 @@ def backward(call: Call, result: Result, upstream: Upstream, forced: str | None)
         upstream = upstream._replace(d_out=plain("the gradient of the output", upstream.d_out))
     if upstream.d_lse is not None:
         upstream = upstream._replace(d_lse=plain("the gradient of the LSE", upstream.d_lse))
-    if not _is_empty(call):
-        return _run(_BACKWARD, call, forced, upstream.bias_needs_grad, result, upstream)
+    if not is_empty(call):
+        return _run(_BACKWARD, call, forced, None, upstream.bias_needs_grad, result, upstream)
     dq, dk, dv = (tensor.new_zeros(tensor.shape) for tensor in (call.q, call.k, call.v))
     d_bias = call.bias.new_zeros(call.bias.shape) if call.bias is not None and upstream.bias_needs_grad else None
     delta = torch.zeros_like(result.stats[0]) if upstream.d_lse is None else -upstream.d_lse
@@ -72,22 +56,26 @@ def gradients(
     return dq, dk, dv, d_bias, None if call.sinks is None else sink_gradient(call.sinks, stats, delta)
 
 
-def _is_empty(call: Call) -> bool:
+def is_empty(call: Call) -> bool:
     if not (call.q.numel() and call.k.numel()) or call.q.is_meta:
         return True
     return (call.q_side.packed and call.sequences == 0) or (call.pages is not None and call.columns == 0)
 
 
-def _run(stage: Stage, call: Call, forced: str | None, bias_needs_grad: bool, *arguments: Any) -> Any:
+def _run(
+    stage: Stage, call: Call, forced: str | None, problem: Problem | None, bias_needs_grad: bool, *arguments: Any
+) -> Any:
     q = call.q
     device = q.device
     if q.is_cuda and device.index != torch.cuda.current_device():
         with torch.cuda.device(device):
-            return _run(stage, call, forced, bias_needs_grad, *arguments)
+            return _run(stage, call, forced, problem, bias_needs_grad, *arguments)
     if autocast_for(q) is not None:
         with torch.autocast(device.type, enabled=False):
-            return _run(stage, call, forced, bias_needs_grad, *arguments)
-    problem = problem_of(call, describe(device), bias_needs_grad)
+            return _run(stage, call, forced, problem, bias_needs_grad, *arguments)
+    facts = describe(device)
+    if problem is None or problem.device is not facts:
+        problem = problem_of(call, facts, bias_needs_grad)
     while True:
         choice = select.choose(problem, stage, forced)
         if choice.fixable:

@@ -11,8 +11,8 @@ import operator
 import torch
 from torch import Tensor
 
-from ._dispatch import autocast_for
 from ._features.arguments import FLOATS, broadcastable, finite, float_tensor, integer, on_device, plain
+from ._features.autocast import autocast_for
 from ._features.dropout import draw_seed
 from ._features.sequences import Sequences
 from ._features.visibility import Mask, as_mask, interval_table

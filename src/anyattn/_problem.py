@@ -192,6 +192,12 @@ class Problem(NamedTuple):
 FEW_QUERIES = 16
 
 
+class Repeat(Call):
+    """A call like an earlier one that was not empty. It brings the problem of that one's forward pass."""
+
+    problem: Problem | None = None  # as `_replace` leaves it
+
+
 def stats_dtype(dtype: torch.dtype) -> torch.dtype:
     return torch.float64 if dtype == torch.float64 else torch.float32
 

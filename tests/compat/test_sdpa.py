@@ -13,7 +13,8 @@ from torch.utils.checkpoint import checkpoint
 
 import anyattn
 from anyattn._device import CARDS
-from anyattn.compat import _torch_first, sdpa
+from anyattn.compat import sdpa
+from anyattn.compat.sdpa import _torch_first
 
 NEW = torch.__version__ >= "2.5"
 needs_new_torch = pytest.mark.skipif(not NEW, reason="compares with torch 2.5 or later")
@@ -23,19 +24,6 @@ needs_new_torch = pytest.mark.skipif(not NEW, reason="compares with torch 2.5 or
 def device(request):
     torch.manual_seed(0)
     return request.param
-
-
-@pytest.fixture
-def calls(monkeypatch):
-    """The options of each call that reaches anyattn."""
-    seen = []
-
-    def spy(q, k, v, **options):
-        seen.append(options)
-        return anyattn.attention(q, k, v, **options)
-
-    monkeypatch.setattr(sdpa, "attention", spy)
-    return seen
 
 
 def only(**backends):
@@ -162,7 +150,7 @@ def test_a_causal_bias_stays_structure(variant, device, calls):
     torch.testing.assert_close(sdpa.scaled_dot_product_attention(q, k, v, bias), right)
     with anyattn.patch("sdpa"):
         torch.testing.assert_close(F.scaled_dot_product_attention(q, k, v, attn_mask=bias), right)
-    assert [call["causal"] or isinstance(call["mask"], anyattn.masks.Mask) for call in calls] == [True, True]
+    assert [(call.keeps, call.bias) for call in calls] == [((), None)] * 2
 
 
 def test_the_patch_reaches_every_caller_and_is_undone(device, calls):
@@ -231,7 +219,9 @@ def test_a_traced_program_follows_its_input(causal_bias):
         (64, {}, True),
         (63, {}, False),
         (64, {"is_causal": True}, False),
-        (64, {"attn_mask": torch.zeros(2, 64)}, False),
+        (64, {"attn_mask": torch.zeros(2, 64)}, True),
+        (64, {"attn_mask": torch.ones(2, 64, dtype=torch.bool)}, True),
+        (64, {"attn_mask": torch.zeros(2, 64, requires_grad=True)}, False),
         (64, {"scale": -1.0}, False),
         (64, {"dropout_p": 0.5}, False),
     ],

@@ -4,20 +4,11 @@ import pytest
 import torch
 
 import anyattn
-from anyattn.compat import sdpa
 
 
 @pytest.fixture(autouse=True)
-def calls(monkeypatch):
-    seen = []
-
-    def spy(q, k, v, **options):
-        seen.append(q.shape)
-        return anyattn.attention(q, k, v, **options)
-
+def seeded():
     torch.manual_seed(0)
-    monkeypatch.setattr(sdpa, "attention", spy)
-    return seen
 
 
 def pretrained(auto, name):
@@ -66,7 +57,7 @@ def test_a_diffusers_vae_with_its_one_512_wide_head(calls):
     vae.set_default_attn_processor()
     for pair in zip(found, with_gradient(lambda x: vae(x).sample, image)):
         same(*pair)
-    assert calls == [(1, 36, 1, 512)] * 2
+    assert [call.q.shape for call in calls] == [(1, 36, 1, 512)] * 2
 
 
 def test_pretrained_dinov2(calls):

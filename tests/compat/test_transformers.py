@@ -1,13 +1,15 @@
 """Tiny random models against transformers' own eager attention."""
 
 import copy
-import functools
 import random
 
 import pytest
 import torch
 
 import anyattn
+from anyattn import _ops
+from anyattn._device import CARDS
+from anyattn._problem import problem_of
 from anyattn.compat import transformers as adapter
 from anyattn.compat.transformers._mask import ModelMask
 
@@ -57,14 +59,14 @@ def device(request):
 
 @pytest.fixture
 def calls(monkeypatch):
-    """The options of each attention call. Building a dense mask fails the test."""
-    seen = []
+    """The features of each attention call. Building a dense mask fails the test."""
+    seen, attend = [], _ops.attend
 
-    def spy(q, k, v, **options):
-        seen.append(str(anyattn.explain(q, k, v, **options)).splitlines()[0])
-        return anyattn.attention(q, k, v, **options)
+    def spy(call, *rest):
+        seen.append(", ".join(feature.value for feature in problem_of(call, CARDS["cpu"], False).features))
+        return attend(call, *rest)
 
-    monkeypatch.setattr(adapter, "attention", spy)
+    monkeypatch.setattr(_ops, "attend", spy)
     monkeypatch.setattr(ModelMask, "dense", lambda self: pytest.fail("a dense mask was built"))
     return seen
 
@@ -164,7 +166,8 @@ def test_generation(kind, cache, side, device, calls):
 @pytest.mark.hopper
 @pytest.mark.parametrize("batch", ["packed", "left", "right"])
 def test_gemma4_trains_in_bfloat16_on_the_hopper_kernels(batch, monkeypatch):
-    monkeypatch.setattr(adapter, "attention", functools.partial(anyattn.attention, backend="hopper"))
+    attend = _ops.attend
+    monkeypatch.setattr(_ops, "attend", lambda call, _, return_lse: attend(call, "hopper", return_lse))
     settings = dict(GEMMA4, head_dim=256, global_head_dim=512, sliding_window=100, initializer_range=0.1)
     ours, eager = pair("gemma4_text", settings, "cuda")
     for layer in (*ours.model.layers, *eager.model.layers):

@@ -5,7 +5,6 @@ import torch
 from torch.testing import assert_close
 
 import anyattn
-from anyattn.compat.xformers.ops.fmha import _functions
 
 pytest.importorskip("diffusers")
 from diffusers.models import attention_dispatch, attention_processor
@@ -13,17 +12,14 @@ from diffusers.models.transformers.transformer_flux import FluxAttention
 
 
 @pytest.fixture(autouse=True)
-def calls(monkeypatch):
-    seen = []
-
-    def spy(q, k, v, **options):
-        seen.append((q.shape[2], k.shape[2]))
-        return anyattn.attention(q, k, v, **options)
-
+def patched():
     torch.manual_seed(0)
-    monkeypatch.setattr(_functions, "attention", spy)
     with anyattn.patch("xformers"):
-        yield seen
+        yield
+
+
+def heads(calls):
+    return [(call.q.shape[2], call.k.shape[2]) for call in calls]
 
 
 @pytest.fixture
@@ -56,7 +52,7 @@ def test_the_switch_of_a_dispatching_layer(calls, switch_allowed):
     right = step(layer, x)
     layer.set_use_memory_efficient_attention_xformers(True)
     assert_close(step(layer, x), right)
-    assert calls == [(1, 1), (2, 2)]
+    assert heads(calls) == [(1, 1), (2, 2)]
 
 
 @pytest.mark.parametrize("options", [{"is_causal": True}, {"attn_mask": torch.arange(9) < torch.tensor([[9], [5]])}])
@@ -68,4 +64,4 @@ def test_the_backend_with_grouped_heads(calls, options):
     x = torch.randn(2, 9, 6, 8, requires_grad=True)
     with attention_dispatch.attention_backend("xformers"):  # it checks that xformers is usable
         assert_close(step(attend, x), step(lambda x: attend(x, "native"), x))
-    assert calls == [(6, 2)]
+    assert heads(calls) == [(6, 2)]

@@ -13,10 +13,13 @@ from .._features.tracing import is_compiling
 
 
 def packed(q_offsets: Tensor, kv_offsets: Tensor, max_q_len: Any, max_kv_len: Any) -> Sequences:
-    keys = (None, None) if is_compiling() else (_key(q_offsets), _key(kv_offsets))
-    if keys[0] is None or keys[1] is None:
-        return Sequences.from_offsets(q_offsets, kv_offsets, max_q_len=max_q_len, max_kv_len=max_kv_len)
-    return _remembered(*keys, _bound(max_q_len), _bound(max_kv_len))
+    if not is_compiling() and (q_key := _key(q_offsets)) is not None:
+        kv_key = q_key if kv_offsets is q_offsets else _key(kv_offsets)
+        if kv_key is not None:
+            if not (type(max_q_len) is type(max_kv_len) is int):
+                max_q_len, max_kv_len = _bound(max_q_len), _bound(max_kv_len)
+            return _remembered(q_key, kv_key, max_q_len, max_kv_len)
+    return Sequences.from_offsets(q_offsets, kv_offsets, max_q_len=max_q_len, max_kv_len=max_kv_len)
 
 
 def in_row(seqs: Sequences) -> Sequences:
@@ -36,16 +39,14 @@ def cached(lengths: Tensor | None, pages: Tensor | None) -> Sequences | None:
 
 def _read_in_place(values: object) -> bool:
     """Whether kernels read the tensor where it lies, so that its identity is enough."""
-    return type(values) is Tensor and values.is_cuda and values.dtype == torch.int32 and values.is_contiguous()
+    return type(values) is Tensor and values.is_cuda and values.dtype is torch.int32 and values.is_contiguous()
 
 
 def _key(offsets: object) -> object:
     """What identifies the offsets even after they are overwritten in place, or None."""
-    if type(offsets) is not Tensor or offsets.dim() != 1:
-        return None
-    if offsets.is_cuda:
-        return offsets if _read_in_place(offsets) else None
-    return None if offsets.is_meta else tuple(offsets.tolist())
+    if _read_in_place(offsets):
+        return offsets
+    return tuple(offsets.tolist()) if type(offsets) is Tensor and offsets.is_cpu and offsets.dim() == 1 else None
 
 
 def _bound(length: Any) -> Any:
@@ -63,7 +64,7 @@ def _remembered(q_offsets: Any, kv_offsets: Any, max_q_len: Any, max_kv_len: Any
 
 
 def _in_row(seqs: Sequences) -> Sequences:
-    return Sequences(seqs._q, seqs._kv, None, in_row=True)
+    return Sequences(seqs._q, seqs._kv, seqs._pages, in_row=True)
 
 
 _remembered_row = lru_cache(maxsize=8)(_in_row)

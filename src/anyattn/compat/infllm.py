@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from types import ModuleType
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from .. import attention, masks, merge
 from ._patching import Patcher
+from ._translation import Options, Translation, attend, from_heads_first, unchanged
 
 __all__ = ["MultiStageDotProductionAttention", "get_multi_stage_dot_production_attention"]
 
@@ -18,7 +19,7 @@ _UNUSED_VALUE_DIM = 16  # the narrowest product that tensor cores take
 
 
 class _Scored(NamedTuple):
-    """What the second pass needs of a stage. Query i sees the keys `i - left` to `i + right`."""
+    """What the second pass needs of a stage."""
 
     q: Tensor
     k: Tensor
@@ -63,25 +64,11 @@ class MultiStageDotProductionAttention:
         """
         if self.end:
             raise RuntimeError("append came after the stage with end=True; use a new object for each chunk of queries")
-        if q.shape != self.q_shape or not q.dim() == k.dim() == v.dim() == 4:
-            raise ValueError(
-                f"q, k and v have shapes {tuple(q.shape)}, {tuple(k.shape)} and {tuple(v.shape)}; they must be"
-                f" [batch, heads, len, dim], and q must have q_shape, {self.q_shape}"
-            )
-        left = right = mask = window = None
-        if sliding_window is not None:
-            diagonal = k.shape[2] - self.q_shape[2]
-            offset, size = sliding_window if isinstance(sliding_window, (tuple, list)) else (diagonal, sliding_window)
-            left, right = (None, offset - size) if complement_sliding_window else (size - 1 - offset, offset)
-            if offset == diagonal and size > 0 and not complement_sliding_window:
-                window = (size - 1, 0)
-            else:
-                mask = masks.band(left, right, align="top_left")
-        operands = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
-        out, lse = attention(*operands, window=window, mask=mask, return_lse=True)
+        form = self.q_shape, sliding_window, complement_sliding_window
+        out, lse = attend(_translate, q, k, v, {"return_lse": True}, form)
         self._outs.append(out)
         self._lses.append(lse)
-        self._scored.append(_Scored(q, k, left, right) if get_score else None)
+        self._scored.append(_Scored(q, k, *_edges(q, k, *form[1:])) if get_score else None)
         if end:
             self.finalize()
 
@@ -101,6 +88,30 @@ class MultiStageDotProductionAttention:
         if self._result is None:
             raise RuntimeError("get_result came before the last stage: pass end=True to that append")
         return self._result
+
+
+def _translate(q: Tensor, k: Tensor, v: Tensor, options: Options, form: tuple[Any, ...]) -> Translation:
+    q_shape, window, complement = form
+    if q.shape != q_shape or not q.dim() == k.dim() == v.dim() == 4:
+        raise ValueError(
+            f"q, k and v have shapes {tuple(q.shape)}, {tuple(k.shape)} and {tuple(v.shape)}; they must be"
+            f" [batch, heads, len, dim], and q must have q_shape, {q_shape}"
+        )
+    if window is not None:
+        (left, right), diagonal = _edges(q, k, window, complement), k.shape[2] - q.shape[2]
+        if right == diagonal and left is not None and left + diagonal >= 0:
+            options = {**options, "window": (left + diagonal, 0)}
+        else:
+            options = {**options, "mask": masks.band(left, right, align="top_left")}
+    return Translation(from_heads_first, options, unchanged)
+
+
+def _edges(q: Tensor, k: Tensor, window: Any, complement: bool) -> tuple[int | None, int | None]:
+    """Query i sees the keys `i - left` to `i + right`."""
+    if window is None:
+        return None, None
+    offset, size = window if isinstance(window, (tuple, list)) else (k.shape[2] - q.shape[2], window)
+    return (None, offset - size) if complement else (size - 1 - offset, offset)
 
 
 def _key_scores(stage: _Scored, lse: Tensor) -> Tensor:

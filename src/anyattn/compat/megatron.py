@@ -205,7 +205,9 @@ def _attend(
 ) -> Tensor:
     """What our classes and the patched local class share. `options` holds the scale and the masks."""
     config, layout = module.config.__dict__, "sbhd"
-    context = _context(module, packed) if packed is not None or config["context_parallel_size"] > 1 else None
+    context = None
+    if config["context_parallel_size"] > 1 or (packed is not None and _names_its_group(packed)):
+        context = _context(module, packed)
     if context is not None and (bias is not None or _visibility.is_dense(options)):
         name = "attention_mask" if bias is None else "attention_bias"
         raise NotImplementedError(f"{name} is not supported with context parallelism; pass None")
@@ -239,6 +241,10 @@ def _attend(
     tracked = q.is_cuda and not config["sequence_parallel"] and get_cuda_rng_tracker().is_initialized()
     with get_cuda_rng_tracker().fork() if tracked else contextlib.nullcontext():
         return _layouts.attend(q, k, v, layout, {**options, "dropout": dropout}, context)
+
+
+def _names_its_group(packed: Any) -> bool:
+    return getattr(packed, "cp_group", None) is not None or getattr(packed, "local_cp_size", None) is not None
 
 
 def _context(module: Any, packed: Any) -> Context | None:

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
 from ... import attention
+from .. import _translation
 from .._offsets import in_row
+from .._translation import Operands, Options, Translation, as_given
 from ._context import Context
 from ._visibility import is_dense
 
@@ -16,34 +16,52 @@ _RANKS = {"sbhd": 4, "bshd": 4, "thd": 3}
 _SHARPNESS = 2.0**14
 
 
-def attend(q: Tensor, k: Tensor, v: Tensor, layout: str, options: dict[str, Any], context: Context | None) -> Tensor:
+def attend(q: Tensor, k: Tensor, v: Tensor, layout: str, options: Options, context: Context | None) -> Tensor:
     """The result is `[s, b, h * d]`, `[b, s, h * d]` or `[t, h * d]`, contiguous."""
+    if context is None:
+        return _translation.attend(_translate, q, k, v, options, layout)
+    translation = _translate(q, k, v, options, layout)
+    if layout == "thd":  # ranks split packed operands of rank 3
+        translation = Translation(as_given, options, translation.leave)
+    return _translation.run(translation, q, k, v, context.attention)
+
+
+def _translate(q: Tensor, k: Tensor, v: Tensor, options: Options, layout: str) -> Translation:
     if not q.dim() == k.dim() == v.dim() == _RANKS.get(layout):
         raise ValueError(
             f"qkv_format is {layout!r}, and query, key and value have shapes {tuple(q.shape)}, {tuple(k.shape)} and"
             f" {tuple(v.shape)}; it must be 'sbhd', 'bshd' or 'thd', with a letter for each dim"
         )
-    run = attention if context is None else context.attention
     shape = q.shape
-    width = shape[-2] * v.shape[-1]
+    first, second, width = shape[0], shape[1], shape[-2] * v.shape[-1]
     if layout == "thd":
-        if context is not None:
-            return run(q, k, v, **options).flatten(1)
-        options = {**options, "seqs": in_row(options["seqs"])}
-        return run(q.unsqueeze(0), k.unsqueeze(0), v.unsqueeze(0), **options).view(shape[0], width)
+        return Translation(_as_row, {**options, "seqs": in_row(options["seqs"])}, lambda out: out.view(first, width))
     if layout == "bshd":
-        return run(q, k, v, **options).view(shape[0], shape[1], width)
-    if shape[1] == 1:
-        return run(q.transpose(0, 1), k.transpose(0, 1), v.transpose(0, 1), **options).view(shape[0], 1, width)
-    if shape[1] == k.shape[1] == v.shape[1] and shape[2] % (k.shape[2] or 1) == 0 and _same_for_all_rows(options):
-        # As more heads of one batch row, the batch comes back in place, and so do the gradients: nothing is transposed.
-        return run(_folded(q), _folded(k), _folded(v), **options).view(shape[0], shape[1], width)
-    out = run(q.transpose(0, 1), k.transpose(0, 1), v.transpose(0, 1), **options)
-    return out.flatten(-2).transpose(0, 1).contiguous()
+        enter = as_given
+    elif second == 1:
+        enter = _batch_first
+    elif second == k.shape[1] == v.shape[1] and shape[2] % (k.shape[2] or 1) == 0 and _same_for_all_rows(options):
+        enter = _batch_as_heads
+    else:
+        return Translation(_batch_first, options, lambda out: out.flatten(-2).transpose(0, 1).contiguous())
+    return Translation(enter, options, lambda out: out.view(first, second, width))
 
 
-def _same_for_all_rows(options: dict[str, Any]) -> bool:
+def _same_for_all_rows(options: Options) -> bool:
     return not (is_dense(options) or "seqs" in options or "bias" in options or "alibi" in options or "sinks" in options)
+
+
+def _as_row(q: Tensor, k: Tensor, v: Tensor) -> Operands:
+    return q.unsqueeze(0), k.unsqueeze(0), v.unsqueeze(0)
+
+
+def _batch_first(q: Tensor, k: Tensor, v: Tensor) -> Operands:
+    return q.transpose(0, 1), k.transpose(0, 1), v.transpose(0, 1)
+
+
+def _batch_as_heads(q: Tensor, k: Tensor, v: Tensor) -> Operands:
+    """As more heads of one batch row, the batch comes back in place, and so do the gradients: nothing is transposed."""
+    return _folded(q), _folded(k), _folded(v)
 
 
 def _folded(tensor: Tensor) -> Tensor:
@@ -52,7 +70,7 @@ def _folded(tensor: Tensor) -> Tensor:
 
 
 @torch.no_grad()
-def max_logit(q: Tensor, k: Tensor, v: Tensor, layout: str, options: dict[str, Any], context: Context | None) -> Tensor:
+def max_logit(q: Tensor, k: Tensor, v: Tensor, layout: str, options: Options, context: Context | None) -> Tensor:
     """Each head's largest visible score, from a second forward pass.
 
     The LSE of scores times T, over T, exceeds their maximum by at most `log(keys) / T`, and by far less without ties.
@@ -63,7 +81,7 @@ def max_logit(q: Tensor, k: Tensor, v: Tensor, layout: str, options: dict[str, A
         if (value := sharp.get(name)) is not None:
             sharp[name] = (value.float() if isinstance(value, Tensor) else value) * _SHARPNESS
     if layout == "sbhd":
-        q, k, v = q.transpose(0, 1), k.transpose(0, 1), v.transpose(0, 1)
+        q, k, v = _batch_first(q, k, v)
     lse = (attention if context is None else context.attention)(q, k, v, return_lse=True, **sharp)[1]
     largest = lse.amax(-1 if layout == "thd" else (0, 2)) / _SHARPNESS
     return (largest if context is None else context.maximum(largest)).to(q.dtype)

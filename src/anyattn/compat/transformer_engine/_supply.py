@@ -11,6 +11,8 @@ from typing import Any
 from .._patching import Patcher
 from ._module import DotProductAttention, Unsupported
 
+_SETTLED = 4  # query, key, value and mask come first in every release
+
 
 def supply(patcher: Patcher) -> None:
     patcher.when_imported("transformer_engine.pytorch", lambda module: _take_over(patcher, module))
@@ -18,7 +20,7 @@ def supply(patcher: Patcher) -> None:
 
 def _take_over(patcher: Patcher, module: ModuleType) -> None:
     theirs, ours = module.DotProductAttention.forward, DotProductAttention.forward
-    names = list(inspect.signature(theirs).parameters)[1:]  # positions differ between releases
+    names = list(inspect.signature(theirs).parameters)[1:]  # later positions differ between releases
     fp8_state = sys.modules["transformer_engine.pytorch.module.base"].FP8GlobalStateManager
 
     def wants_fp8() -> bool:
@@ -29,6 +31,8 @@ def _take_over(patcher: Patcher, module: ModuleType) -> None:
     def forward(self: Any, *arguments: Any, **keywords: Any) -> Any:
         if not (fp8_state.is_fp8_enabled() and wants_fp8()):
             try:
+                if len(arguments) <= _SETTLED:
+                    return ours(self, *arguments, **keywords)
                 return ours(self, **dict(zip(names, arguments)), **keywords)
             except Unsupported:
                 pass

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from ..._api import attention
 from .._patching import Patcher
+from .._translation import Options, Translation, attend, from_heads_first, unchanged
 from ._layout import Frame, Layout, lay_out, real_keys
 from ._mask import ModelMask, attention_mask, stated_documents
 from ._pattern import Pattern
@@ -20,6 +21,8 @@ __all__ = ["attention_forward", "attention_mask"]
 _NAME = "anyattn"
 # Paged caches, sparse selections and weights that only one model's own kernel knows.
 _REFUSED = frozenset(("block_table", "k_cache", "read_index", "indices", "block_indices", "sinks", "head_mask"))
+_UNUSUAL = _REFUSED | {"output_attentions"}
+_NO_LIMIT = Layout()
 
 
 def attention_forward(
@@ -36,44 +39,49 @@ def attention_forward(
     **options: Any,
 ) -> tuple[Tensor, None]:
     """transformers' `AttentionInterface` function: `[batch, heads, len, dim]` in, `[batch, len, heads, dim]` out."""
-    for name in options:
-        if name in _REFUSED and options[name] is not None:
-            raise NotImplementedError(f'attn_implementation="{_NAME}" does not take {name}, which this model passes')
-    if options.get("output_attentions"):
-        warnings.warn(f'"{_NAME}" stores no weights, so output_attentions gives None; use "eager"', stacklevel=2)
-    q, k, v = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
-    batch, q_len, _, _ = q.shape
-    bias = position_bias
-    if isinstance(attention_mask, ModelMask) and attention_mask.fits(batch, q_len, k.shape[1]):
+    if not _UNUSUAL.isdisjoint(options):
+        _object_to(options)
+    shape, kv_len, bias = query.shape, key.shape[2], position_bias
+    batch, q_len = shape[0], shape[2]
+    if type(attention_mask) is ModelMask and attention_mask.sizes == (batch, q_len, kv_len):
         seqs, window, mask, keep, flat = attention_mask.layout(options, bias is None)
     else:
-        layout = _without_structure(module, q, k, attention_mask is not None, bias is None, options)
+        layout = _without_structure(module, query, key, attention_mask is not None, bias is None, options)
         seqs, window, mask, keep, flat = layout
         if attention_mask is not None:
-            dense = attention_mask[..., : k.shape[1]]
+            dense = attention_mask[..., :kv_len]
             if dense.is_floating_point():
                 bias = dense if bias is None else bias + dense
             else:
                 keep = dense
     if keep is not None:
-        mask = keep.to(q.device) if mask is None else mask & keep.to(q.device)
-    if join := flat and batch != 1:
-        q, k, v = (tensor.flatten(0, 1)[None] for tensor in (q, k, v))
-    out = attention(
-        q,
-        k,
-        v,
-        seqs=seqs,
-        window=window,
-        mask=mask,
-        bias=bias,
-        scale=scaling,
-        softcap=softcap,
-        sinks=s_aux,
-        dropout=dropout,
-        deterministic=options.get("deterministic") or None,
-    )
-    return out.view(batch, q_len, *out.shape[2:]) if join else out, None
+        mask = keep.to(query.device) if mask is None else mask & keep.to(query.device)
+    ours: Options = {"window": window, "scale": scaling, "softcap": softcap, "dropout": dropout}
+    if seqs is not None:
+        ours["seqs"] = seqs
+    if mask is not None or bias is not None or s_aux is not None:
+        ours.update(mask=mask, bias=bias, sinks=s_aux)
+    if options.get("deterministic"):
+        ours["deterministic"] = True
+    if not flat:
+        return attend(_translate, query, key, value, ours, None), None
+    q, k, v = from_heads_first(query, key, value)
+    if batch == 1:
+        return attention(q, k, v, **ours), None
+    out = attention(q.flatten(0, 1)[None], k.flatten(0, 1)[None], v.flatten(0, 1)[None], **ours)
+    return out.view(batch, q_len, *out.shape[2:]), None
+
+
+def _translate(query: Tensor, key: Tensor, value: Tensor, options: Options, form: None) -> Translation:
+    return Translation(from_heads_first, options, unchanged)
+
+
+def _object_to(options: dict[str, Any]) -> None:
+    for name in options:
+        if name in _REFUSED and options[name] is not None:
+            raise NotImplementedError(f'attn_implementation="{_NAME}" does not take {name}, which this model passes')
+    if options.get("output_attentions"):
+        warnings.warn(f'"{_NAME}" stores no weights, so output_attentions gives None; use "eager"', stacklevel=3)
 
 
 def _without_structure(
@@ -89,9 +97,9 @@ def _without_structure(
         if getattr(module, "is_causal", True) if causal is None else causal:
             right = 0
     if (documents := stated_documents(options)) is None:
-        return Layout(None, (left, right))
+        return _NO_LIMIT if left is None and right is None else Layout(None, (left, right))
     pattern = Pattern(left, right)
-    frame = Frame(q.shape[0], q.shape[1], k.shape[1], k.shape[1] - q.shape[1], 0, q.device)
+    frame = Frame(q.shape[0], q.shape[2], k.shape[2], k.shape[2] - q.shape[2], 0, q.device)
     return lay_out(pattern, real_keys(pattern, None, frame), documents, frame, may_flatten and not has_mask)
 
 

@@ -51,6 +51,7 @@ class ModelMask:
         if padding is not None:
             padding = torch.nn.functional.pad(padding, (-kv_offset, kv_offset + kv_len - padding.shape[1]))
         self._frame = Frame(batch, q_len, kv_len, q_offset, kv_offset, self.device)
+        self.sizes = batch, q_len, kv_len
         self._pattern = read(arguments["mask_function"], Queries(q_offset, q_len, self.device))
         starts = self._pattern.documents
         self._documents = None if starts is None else documents_from_starts(starts.expand(batch, -1))
@@ -65,10 +66,6 @@ class ModelMask:
     @property
     def shape(self) -> torch.Size:
         return torch.Size((self._frame.batch, 1, self._frame.q_len, self._frame.kv_len))
-
-    def fits(self, batch: int, q_len: int, kv_len: int) -> bool:
-        frame = self._frame
-        return frame.batch == batch and frame.q_len == q_len and frame.kv_len == kv_len
 
     def layout(self, options: dict[str, Any], may_flatten: bool) -> Layout:
         """For a layer with these keyword arguments, which may describe documents that the mask function never saw."""

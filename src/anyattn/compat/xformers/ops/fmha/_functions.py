@@ -8,10 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..... import attention, merge
-from ....._dispatch import autocast_for
+from ..... import merge
+from ....._features.autocast import autocast_for
+from ...._translation import attend
 from ._operators import wants_packed_lse
-from ._translate import translate
+from ._translate import read, translate
 from .attn_bias import AttentionBias
 
 
@@ -148,24 +149,19 @@ def _attend(
     if (cast := autocast_for(query)) is not None and cast != query.dtype == key.dtype == value.dtype:
         with torch.autocast(query.device.type, enabled=False):  # the original computes in the query's dtype
             return _attend(query, key, value, bias, p, scale, return_lse)
-    q, k, v, options = translate(query, key, value, bias)
+    options, form = read(query, key, value, bias)
+    options["scale"], options["dropout"] = scale, p
+    if return_lse:
+        options["return_lse"] = True
     try:
-        result = attention(q, k, v, scale=scale, dropout=p, return_lse=return_lse, **options)
+        result = attend(translate, query, key, value, options, form)
     except TypeError as error:
         if key.dtype == value.dtype == torch.int32:
             raise NotImplementedError("key and value are int32: a quantised cache is not supported") from None
         raise ValueError(str(error)) from None
-    out, lse = result if return_lse else (result, None)
-    shape = query.shape
-    if len(shape) == 5:
-        out = out.view(shape[0], shape[1], shape[2], shape[3], value.shape[4])
-    elif len(shape) == 3:
-        out = out.view(shape[0], shape[1], value.shape[2])
-    elif q.dim() == 3:
-        out = out.unsqueeze(0)
-    if lse is not None:
-        lse = lse.reshape(query.shape[0], *(query.shape[2:-1] or (1,)), query.shape[1])
-    return out, lse
+    if not return_lse:
+        return result, None
+    return result[0], result[1].reshape(query.shape[0], *(query.shape[2:-1] or (1,)), query.shape[1])
 
 
 def _refuse_dropout(p: float) -> None:

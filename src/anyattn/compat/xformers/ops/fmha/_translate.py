@@ -9,39 +9,67 @@ from torch import Tensor
 
 from ..... import Sequences, masks
 from ...._offsets import in_row
+from ...._translation import Operands, Options, Translation, as_given, from_one_head, unchanged
 from . import attn_bias
 from .attn_bias import AttentionBias
 
 _kinds: dict[type, type[AttentionBias]] = {}
 
 
-def translate(query: Tensor, key: Tensor, value: Tensor, bias: Any) -> tuple[Tensor, Tensor, Tensor, dict[str, Any]]:
-    """q, k, v and the options. With paged keys, q has lost its batch dim."""
-    q_shape, k_shape = tuple(query.shape), tuple(key.shape)  # a tuple slices several times faster
-    rank = len(q_shape)
-    if not 3 <= rank <= 5 or len(k_shape) != rank or value.dim() != rank or q_shape[2:-1] != k_shape[2:-1]:
-        raise ValueError(
-            f"query, key and value have shapes {_shapes(query, key, value)}; all must be [B, M, K], [B, M, H, K] or"
-            " [B, M, G, H, K] with the same heads. For grouped heads, expand key and value along H"
-        )
-    if rank == 4:
-        q, k, v = query, key, value
-    elif rank == 3:
-        q, k, v = query.unsqueeze(2), key.unsqueeze(2), value.unsqueeze(2)
-    elif _shared(key) and _shared(value) and k_shape[3] == value.shape[3] > 0:
-        q, k, v = query.flatten(2, 3), key.select(3, 0), value.select(3, 0)
-    else:
-        q, k, v = query.flatten(2, 3), key.flatten(2, 3), value.flatten(2, 3)
+def read(query: Tensor, key: Tensor, value: Tensor, bias: Any) -> tuple[Options, tuple[bool, int | None]]:
+    """The options of the bias, and the form for `translate`: whether a group shares its keys, and the page size."""
+    rank = query.dim()
+    if not 3 <= rank <= 5 or key.dim() != rank or value.dim() != rank:
+        raise _misshapen(query, key, value)
+    shared = rank == 5 and _shared(key) and _shared(value)
     if bias is None:
-        return q, k, v, {}
+        return {}, (shared, None)
     kind = _kinds.get(type(bias))
     if kind is None and (kind := _kind(type(bias))) is None:
-        return q, k, v, {"bias": _tensor_bias(bias, rank)}
-    options: dict[str, Any] = {}
+        return {"bias": _tensor_bias(bias, rank)}, (shared, None)
+    page_size = bias.page_size if issubclass(kind, attn_bias._Paged) else None
+    return _structure(query, key, bias, kind), (shared, page_size)
+
+
+def translate(query: Tensor, key: Tensor, value: Tensor, options: Options, form: tuple[bool, Any]) -> Translation:
+    q_shape, k_shape, (shared, page_size) = tuple(query.shape), tuple(key.shape), form
+    if q_shape[2:-1] != k_shape[2:-1]:
+        raise _misshapen(query, key, value)
+    sizes = (*q_shape[:-1], value.shape[-1])
+    if len(q_shape) == 4:
+        enter = as_given
+    elif len(q_shape) == 3:
+        enter = from_one_head
+    else:
+        enter = _one_head_a_group if shared and k_shape[3] == value.shape[3] > 0 else _all_heads
+    if "seqs" not in options or options["seqs"]._pages is None:
+        return Translation(enter, options, unchanged if len(q_shape) == 4 else lambda out: out.view(*sizes))
+    if page_size is not None and k_shape[1] % page_size:
+        raise ValueError(f"key has {k_shape[1]} tokens; that must be a multiple of page_size, {page_size}")
+
+    def as_pages(*operands: Tensor) -> Operands:
+        q, k, v = enter(*operands)
+        if page_size is not None:
+            k, v = (tensor[0].unflatten(0, (k_shape[1] // page_size, page_size)) for tensor in (k, v))
+        return q, k, v
+
+    return Translation(as_pages, options, lambda out: out.view(*sizes))
+
+
+def _one_head_a_group(q: Tensor, k: Tensor, v: Tensor) -> Operands:
+    return q.flatten(2, 3), k.select(3, 0), v.select(3, 0)
+
+
+def _all_heads(q: Tensor, k: Tensor, v: Tensor) -> Operands:
+    return q.flatten(2, 3), k.flatten(2, 3), v.flatten(2, 3)
+
+
+def _structure(query: Tensor, key: Tensor, bias: Any, kind: Any) -> Options:
+    options: Options = {}
     blocks = issubclass(kind, attn_bias._Blocks)
     # The original's objects lack the method, and torch.compile in 2.4 cannot call one through its class.
     if (band := bias._band() if type(bias) is kind else kind._band(bias)) is not None:
-        square = bias.q_seqinfo is bias.k_seqinfo if blocks else q_shape[1] == k_shape[1]
+        square = bias.q_seqinfo is bias.k_seqinfo if blocks else query.shape[1] == key.shape[1]
         left, right, align = band
         if not (square or align == "bottom_right"):
             options["mask"] = masks.band(left, right, align=align)
@@ -50,15 +78,19 @@ def translate(query: Tensor, key: Tensor, value: Tensor, bias: Any) -> tuple[Ten
         else:
             options["window"] = (left, right)
     if blocks:
-        return _packed(q, k, v, bias, kind, options)
-    if kind is attn_bias.LowerTriangularMaskWithTensorBias:
+        options["seqs"] = _packed(query, key, bias, kind)
+    elif kind is attn_bias.LowerTriangularMaskWithTensorBias:
         # Releases in which a bias is a tensor subclass call the field `_subtensor`.
-        options["bias"] = _tensor_bias(bias._bias if hasattr(bias, "_bias") else bias._subtensor, rank)
-    return q, k, v, options
+        options["bias"] = _tensor_bias(bias._bias if hasattr(bias, "_bias") else bias._subtensor, query.dim())
+    return options
 
 
-def _shapes(*tensors: Tensor) -> str:
-    return ", ".join(str(tuple(tensor.shape)) for tensor in tensors)
+def _misshapen(*tensors: Tensor) -> ValueError:
+    return ValueError(
+        f"query, key and value have shapes {', '.join(str(tuple(tensor.shape)) for tensor in tensors)}; all must be"
+        " [B, M, K], [B, M, H, K] or [B, M, G, H, K] with the same heads. For grouped heads, expand key and value"
+        " along H"
+    )
 
 
 def _shared(tensor: Tensor) -> bool:
@@ -89,10 +121,9 @@ def _tensor_bias(bias: Tensor, rank: int) -> Tensor:
     return bias.unsqueeze(1) if rank == 3 else bias.flatten(1, 2) if bias.dim() == 5 else bias
 
 
-def _packed(
-    q: Tensor, k: Tensor, v: Tensor, bias: Any, kind: type, options: dict[str, Any]
-) -> tuple[Tensor, Tensor, Tensor, dict[str, Any]]:
-    (q_batch, rows, _, _), (kv_batch, columns, _, _) = q.shape, k.shape
+def _packed(query: Tensor, key: Tensor, bias: Any, kind: type) -> Sequences:
+    q_shape, k_shape = query.shape, key.shape
+    q_batch, rows, kv_batch, columns = q_shape[0], q_shape[1], k_shape[0], k_shape[1]
     if q_batch != 1 or kv_batch != 1:
         raise ValueError(f"query and key have batches of {q_batch} and {kv_batch}; a {kind.__name__} needs 1")
     queries, keys = bias.q_seqinfo, bias.k_seqinfo
@@ -107,18 +138,10 @@ def _packed(
     sources = (queries.seqstart, keys.seqstart, used, tables)
     known = getattr(bias, "_sequences", None)
     if known is None or not _same(known[0], sources) or known[1] != (queries.max_seqlen, keys.max_seqlen):
-        seqs = _sequences(bias, kind)
-        known = sources, (queries.max_seqlen, keys.max_seqlen), in_row(seqs) if seqs._pages is None else seqs
+        known = sources, (queries.max_seqlen, keys.max_seqlen), in_row(_sequences(bias, kind))
         if not issubclass(kind, attn_bias.PagedBlockDiagonalGappyKeysMask):  # its lengths are derived
             bias._sequences = known
-    options["seqs"] = seqs = known[2]
-    if seqs._pages is None:
-        return q, k, v, options
-    if paged:
-        if columns % bias.page_size:
-            raise ValueError(f"key has {columns} tokens; that must be a multiple of page_size, {bias.page_size}")
-        k, v = (tensor[0].unflatten(0, (columns // bias.page_size, bias.page_size)) for tensor in (k, v))
-    return q.squeeze(0), k, v, options
+    return known[2]
 
 
 def _same(a: tuple[object, ...], b: tuple[object, ...]) -> bool:

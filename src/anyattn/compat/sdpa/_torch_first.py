@@ -9,12 +9,12 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from .._device import describe
-from .._plan import select
-from .._problem import Feature, Problem, Stage
+from ..._device import describe
+from ..._plan import select
+from ..._problem import Feature, Problem, Stage
 
 _MATH, _FLASH, _EFFICIENT = 0, 1, 2  # torch's SDPBackend; the rest, such as cuDNN, are like flash
-_HAS_GROUPED_HEADS = torch.__version__ >= "2.5"
+_HAS_GROUPED_HEADS = _ZEROES_EMPTY_ROWS = torch.__version__ >= "2.5"
 
 # The forward FLOPs that keep each kernel busy on an H100 for longer than anyattn's host time.
 _OUTLASTS = {_MATH: 1e9, _FLASH: 1e11, _EFFICIENT: 2e10}
@@ -28,18 +28,18 @@ def torch_is_better(
     query: Tensor,
     key: Tensor,
     value: Tensor,
-    attn_mask: Tensor | None = None,
+    mask: Tensor | None = None,
     dropout_p: float = 0.0,
     is_causal: bool = False,
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> bool:
-    """Never with a mask: torch's kernels give wrong rows and gradients when a row's scores are all very negative."""
-    if attn_mask is not None or (scale is not None and not scale > 0):
+    fallback = torch._C._get_math_sdp_enabled()
+    if not (fallback or (torch._C._get_flash_sdp_enabled() and query.dim() == 4)):
         return False
-    if not (torch._C._get_math_sdp_enabled() or (torch._C._get_flash_sdp_enabled() and query.dim() == 4)):
+    if (scale is not None and not scale > 0) or not (_ordinary(query) and _ordinary(key) and _ordinary(value)):
         return False
-    if not (_ordinary(query) and _ordinary(key) and _ordinary(value)):
+    if mask is not None and (is_causal or not _ZEROES_EMPTY_ROWS or not _ordinary(mask)):
         return False
     if not query.is_cuda:
         return (
@@ -47,9 +47,12 @@ def torch_is_better(
             and query.dtype is torch.float32
             and key.shape[-2] >= _FEWEST_CPU_KEYS
             and query.shape[-3:-2] == key.shape[-3:-2]  # `blocked` is faster on grouped heads
-            and _choice(query, key, value, dropout_p, is_causal, enable_gqa) == _FLASH
+            and _choice(query, key, value, mask, dropout_p, is_causal, enable_gqa, fallback) == _FLASH
         )
-    device, choice = describe(query.device), _choice(query, key, value, dropout_p, is_causal, enable_gqa)
+    device, choice = (
+        describe(query.device),
+        _choice(query, key, value, mask, dropout_p, is_causal, enable_gqa, fallback),
+    )
     if choice is None or (device.capability < (8, 0) and query.dtype is torch.bfloat16):
         return False
     kv_len, dim = key.shape[-2], query.shape[-1]
@@ -59,10 +62,12 @@ def torch_is_better(
         return small and products <= _MOST_MATH_ELEMENTS * dim and key.numel() <= _MOST_MATH_ELEMENTS
     if small:
         return True
-    features = frozenset({Feature.DROPOUT} if dropout_p else ())
-    problem = Problem(device, query.dtype, int(dim), int(value.shape[-1]), features)
+    features = {Feature.DROPOUT} if dropout_p else set()
+    if mask is not None:
+        features.add(Feature.DENSE_MASK if mask.dtype is torch.bool else Feature.BIAS)
+    problem = Problem(device, query.dtype, int(dim), int(value.shape[-1]), frozenset(features))
     backend = select.choose(problem, Stage.FORWARD, None).backend
-    if choice == _EFFICIENT:
+    if choice == _EFFICIENT or Feature.DENSE_MASK in features:  # our kernels skip the tiles that a bool mask hides
         return backend == "blocked"
     return backend != "hopper" or dim <= 64 or kv_len < _FEWEST_HOPPER_KEYS
 
@@ -79,15 +84,17 @@ def _ordinary(tensor: Tensor) -> bool:
     )
 
 
-def _choice(query: Tensor, key: Tensor, value: Tensor, dropout: float, causal: bool, grouped: bool) -> int | None:
-    """The kernel that torch would run, or None if that is not known."""
+def _choice(
+    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, dropout: float, causal: bool, grouped: bool, fallback: bool
+) -> int | None:
+    """The kernel that torch would run, or None if that is not known. `fallback` says that the math kernel is on."""
     # Asking raises if no enabled kernel fits, and a tracer's tensors always get the answer "math".
-    if type(query) is Tensor and torch._C._get_math_sdp_enabled():
+    if type(q) is Tensor and fallback:
         if grouped:
-            return torch._fused_sdp_choice(query, key, value, None, dropout, causal, enable_gqa=True)
-        return torch._fused_sdp_choice(query, key, value, None, dropout, causal)
-    if query.is_cuda and _HAS_GROUPED_HEADS:
+            return torch._fused_sdp_choice(q, k, v, mask, dropout, causal, enable_gqa=True)
+        return torch._fused_sdp_choice(q, k, v, mask, dropout, causal)
+    if q.is_cuda and _HAS_GROUPED_HEADS and mask is None:
         cuda = torch.backends.cuda
-        if cuda.can_use_flash_attention(cuda.SDPAParams(query, key, value, None, dropout, causal, grouped)):
+        if cuda.can_use_flash_attention(cuda.SDPAParams(q, k, v, None, dropout, causal, grouped)):
             return _FLASH
     return None
