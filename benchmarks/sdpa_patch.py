@@ -1,7 +1,7 @@
 """Calls that torch's `scaled_dot_product_attention` already serves, with and without `anyattn.patch("sdpa")`.
 
-The time is the wall clock's over a run of calls, so it is the host's or the device's, whichever is longer. A second table
-gives the errors of torch's fused kernels on hard masks, which decide the masked calls that may stay with them.
+The time is the wall clock's over a run of calls, so it is the host's or the device's, whichever is longer.
+A second table gives the errors of torch's fused kernels on hard masks, which decide what may stay with them.
 """
 
 from __future__ import annotations

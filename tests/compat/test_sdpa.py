@@ -258,7 +258,10 @@ HALF, SMALL, LARGE = torch.bfloat16, (2, 4, 128, 128), (1, 32, 4096, 128)
         (SMALL, HALF, {"is_causal": True, "dropout_p": 0.1, "enable_gqa": True}, "h100", True),
         (SMALL, torch.float32, {}, "h100", True),
         (SMALL[1:], HALF, {}, "h100", True),
-        (SMALL, HALF, {"attn_mask": True}, "h100", False),
+        (SMALL, HALF, {"mask": torch.bool}, "h100", True),
+        (SMALL, HALF, {"mask": HALF}, "h100", True),
+        (SMALL, HALF, {"mask": HALF, "is_causal": True}, "h100", False),
+        (LARGE, HALF, {"mask": torch.bool}, "h100", False),
         (SMALL, HALF, {"scale": 0.0}, "h100", False),
         (SMALL, HALF, {}, "t4", False),
         ((65537, 1, 2, 16), HALF, {}, "h100", False),
@@ -274,6 +277,8 @@ HALF, SMALL, LARGE = torch.bfloat16, (2, 4, 128, 128), (1, 32, 4096, 128)
 def test_on_a_gpu_torch_keeps_the_calls_that_it_runs_as_fast(shape, dtype, options, card, stays, monkeypatch):
     monkeypatch.setattr(_torch_first, "describe", lambda device: CARDS[card])
     x = torch.empty(shape, dtype=dtype, device="cuda")
+    if "mask" in options:
+        options = {**options, "mask": x.new_ones((1, 1, shape[-2], shape[-2]), dtype=options["mask"])}
     assert _torch_first.torch_is_better(x, x, x, **options) is stays
 
 

@@ -14,7 +14,7 @@ from .._device import describe
 from .._dispatch import is_empty
 from .._features.autocast import autocast_for
 from .._features.dropout import draw_seed
-from .._features.tracing import is_compiling
+from .._features.tracing import is_compiling, untraced_on_old_torch
 from .._normalise import normalise
 from .._problem import Call, Keep, Problem, Repeat, problem_of
 
@@ -70,6 +70,7 @@ def run(translation: Translation, q: Tensor, k: Tensor, v: Tensor, function: Cal
     return (leave(result[0]), result[1]) if isinstance(result, tuple) else leave(result)
 
 
+@untraced_on_old_torch
 def attend(translate: Callable[..., Translation], q: Tensor, k: Tensor, v: Tensor, options: Options, form: Any) -> Any:
     """The output, and the LSE in anyattn's layout if the options ask for it.
 
@@ -77,7 +78,7 @@ def attend(translate: Callable[..., Translation], q: Tensor, k: Tensor, v: Tenso
     such as the name of their layout, comes as the hashable `form`. `return_lse` is True or absent.
     """
     values = None
-    if type(q) is type(k) is type(v) is Tensor and not is_compiling():
+    if not is_compiling() and type(q) is type(k) is type(v) is Tensor:
         plain = _HOLD_NO_DATA.issuperset(options)
         values = options.values() if plain else _described(options)
     if values is None:

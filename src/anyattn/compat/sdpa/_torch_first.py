@@ -49,10 +49,8 @@ def torch_is_better(
             and query.shape[-3:-2] == key.shape[-3:-2]  # `blocked` is faster on grouped heads
             and _choice(query, key, value, mask, dropout_p, is_causal, enable_gqa, fallback) == _FLASH
         )
-    device, choice = (
-        describe(query.device),
-        _choice(query, key, value, mask, dropout_p, is_causal, enable_gqa, fallback),
-    )
+    device = describe(query.device)
+    choice = _choice(query, key, value, mask, dropout_p, is_causal, enable_gqa, fallback)
     if choice is None or (device.capability < (8, 0) and query.dtype is torch.bfloat16):
         return False
     kv_len, dim = key.shape[-2], query.shape[-1]

@@ -10,7 +10,7 @@ from typing import Any, Callable
 import torch
 from torch import Tensor, nn
 
-from . import _layouts, _visibility
+from . import _layouts, _lengths, _visibility
 from ._context import context_of
 
 # attn_mask_type -> padded, causal, and bottom-right alignment where the type decides it
@@ -176,9 +176,9 @@ class DotProductAttention(nn.Module):
                 raise ValueError(f"attn_mask_type is {attn_mask_type!r}; with qkv_format 'thd' it must name padding")
             slots = (cu_seqlens_q_padded, cu_seqlens_kv_padded)
             maxima = (max_seqlen_q, max_seqlen_kv)
-            options["seqs"] = _visibility.packed(cu_seqlens_q, cu_seqlens_kv, *slots, *maxima, context is not None)
+            options["seqs"] = _lengths.packed(cu_seqlens_q, cu_seqlens_kv, *slots, *maxima, context is not None)
         elif padding and cu_seqlens_q is not None and cu_seqlens_kv is not None:
-            options["seqs"] = _visibility.padded(cu_seqlens_q, cu_seqlens_kv)
+            options["seqs"] = _lengths.padded(cu_seqlens_q, cu_seqlens_kv)
         elif padding:
             _visibility.pad(options, attention_mask)
         elif attn_mask_type == "arbitrary":

@@ -21,7 +21,6 @@ __all__ = ["attention_forward", "attention_mask"]
 _NAME = "anyattn"
 # Paged caches, sparse selections and weights that only one model's own kernel knows.
 _REFUSED = frozenset(("block_table", "k_cache", "read_index", "indices", "block_indices", "sinks", "head_mask"))
-_UNUSUAL = _REFUSED | {"output_attentions"}
 _NO_LIMIT = Layout()
 
 
@@ -39,8 +38,11 @@ def attention_forward(
     **options: Any,
 ) -> tuple[Tensor, None]:
     """transformers' `AttentionInterface` function: `[batch, heads, len, dim]` in, `[batch, len, heads, dim]` out."""
-    if not _UNUSUAL.isdisjoint(options):
-        _object_to(options)
+    for name in options:
+        if name in _REFUSED and options[name] is not None:
+            raise NotImplementedError(f'attn_implementation="{_NAME}" does not take {name}, which this model passes')
+    if options.get("output_attentions"):
+        warnings.warn(f'"{_NAME}" stores no weights, so output_attentions gives None; use "eager"', stacklevel=2)
     shape, kv_len, bias = query.shape, key.shape[2], position_bias
     batch, q_len = shape[0], shape[2]
     if type(attention_mask) is ModelMask and attention_mask.sizes == (batch, q_len, kv_len):
@@ -66,22 +68,14 @@ def attention_forward(
     if not flat:
         return attend(_translate, query, key, value, ours, None), None
     q, k, v = from_heads_first(query, key, value)
-    if batch == 1:
-        return attention(q, k, v, **ours), None
-    out = attention(q.flatten(0, 1)[None], k.flatten(0, 1)[None], v.flatten(0, 1)[None], **ours)
-    return out.view(batch, q_len, *out.shape[2:]), None
+    if batch != 1:
+        q, k, v = (tensor.flatten(0, 1)[None] for tensor in (q, k, v))
+    out = attention(q, k, v, return_lse=False, **ours)
+    return out if batch == 1 else out.view(batch, q_len, *out.shape[2:]), None
 
 
 def _translate(query: Tensor, key: Tensor, value: Tensor, options: Options, form: None) -> Translation:
     return Translation(from_heads_first, options, unchanged)
-
-
-def _object_to(options: dict[str, Any]) -> None:
-    for name in options:
-        if name in _REFUSED and options[name] is not None:
-            raise NotImplementedError(f'attn_implementation="{_NAME}" does not take {name}, which this model passes')
-    if options.get("output_attentions"):
-        warnings.warn(f'"{_NAME}" stores no weights, so output_attentions gives None; use "eager"', stacklevel=3)
 
 
 def _without_structure(
