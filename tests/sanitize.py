@@ -6,11 +6,14 @@ import os
 import shutil
 import subprocess
 import sys
+from unittest import mock
 
 import torch
 
 import anyattn
 from anyattn._append import append
+from anyattn._backends.hopper import forward_pass, fused_pass, prepare, slab_pass
+from anyattn._device import describe
 from anyattn._features.cache import Append, Rotary
 from anyattn._testing.cases import CASES
 from anyattn._testing.compare import run
@@ -30,6 +33,23 @@ WORK = {
 }
 
 
+def with_poisoned_sums(call, result, upstream, config, stream, blank, zeros, run=prepare.run):
+    """initcheck misses what the copy engine writes. So the sums of dQ start as NaN, and a stray read shows in dq."""
+    prepared = run(call, result, upstream, config, stream, blank, zeros)
+    if config.kernel.name == "backward":
+        prepared.scratch[:blank] = 0xFF
+    return prepared
+
+
+def with_few_processors(device):
+    """Persistent blocks then take many tiles each, and reuse every buffer."""
+    return describe(device)._replace(processors=2)
+
+
+@mock.patch.object(prepare, "run", with_poisoned_sums)
+@mock.patch.object(forward_pass, "describe", with_few_processors)
+@mock.patch.object(fused_pass, "describe", with_few_processors)
+@mock.patch.object(slab_pass, "describe", with_few_processors)
 def launch(backend):
     for case in WORK[backend]:
         found = run(functools.partial(anyattn.attention, backend=backend), case.draw("cuda"))
@@ -61,7 +81,7 @@ def main():
             "compute-sanitizer",
             f"--tool={tool}",
             "--error-exitcode=1",
-            "--print-limit=5",
+            "--print-limit=60",
             _NO_API_ERRORS,
             *child,
         ]

@@ -39,6 +39,13 @@ def test_backward(dim, value_dim, variant):
     assert_clean(config.backward(problem(dim, value_dim, variant)).kernel)
 
 
+@pytest.mark.parametrize(
+    ("dim", "value_dim", "variant"), [(256, 256, "float16"), (256, 64, "bfloat16"), (192, 128, "float16 softcap")]
+)
+def test_slab_scores_where_registers_are_shortest(dim, value_dim, variant):
+    assert_clean(config.backward(problem(dim, value_dim, variant)).kernel)
+
+
 @pytest.mark.parametrize(("name", "dim"), [("prepare", 512), ("finish", 128)])
 def test_small_kernels(name, dim):
     assert_clean(getattr(config.backward(problem(dim, dim, "float16")), name))

@@ -90,7 +90,7 @@ DEVICE void load(const Backward& call, Shared& shared) {
 // Run by one lane. A share waits only for those of earlier keys, whose tickets have been drawn.
 DEVICE void add_shares(const Backward& call, Shared& shared, int group) {
   for (unsigned number = 0, use = 0;; number++) {
-    const Work work = shared.queue.get(number);
+    const Work work = shared.queue.take(number);
     if (work.blocks == 0) return;
     const int first_slot = call.layout.first_slot(work.sequence.number, QuerySums::SLOT);
     NO_UNROLL for (int left = work.blocks - 1; left >= 0; left--) {
@@ -109,7 +109,6 @@ DEVICE void add_shares(const Backward& call, Shared& shared, int group) {
         if (slots > 0 && (earlier == 0 || call.sums.in_order)) await_global_writes(), count(turn);
       }
     }
-    shared.queue.empty[number % Queue<Work>::SLOTS].arrive();
   }
 }
 
@@ -209,14 +208,14 @@ DEVICE void compute(const Backward& call, Shared& shared, int group) {
     centre_keys(call, shared, group);
     publish_ds();
     await_products<0>(dv, dk), pin(p), pin(ds);
-    shared.d_out_gate.release(use), shared.q_gate.release(use);
+    shared.d_out_gate.release_own(use), shared.q_gate.release(use);
     NO_UNROLL while (use++ != last_use) {
       read_terms(use);
       differentiate(use == last_use, use == last_use);
       start_dq(use - 1);
       start_dk();
       await_products<2>(dv), pin(p);
-      shared.d_out_gate.release(use);
+      shared.d_out_gate.release_own(use);
       shared.share_gates[group].await_empty(use - 1);
       publish_ds();
       await_products<1>(dq);
@@ -240,9 +239,9 @@ DEVICE void compute(const Backward& call, Shared& shared, int group) {
 extern "C" __global__ void __launch_bounds__(384, 1) backward(const __grid_constant__ Backward call) {
   Shared& shared = shared_memory<Shared>();
   if (threadIdx.x == 0) {
-    shared.q_gate.init(2), shared.d_out_gate.init(2, 1 + 32), shared.k_gate.init(2), shared.v_gate.init(2);
+    shared.q_gate.init(2), shared.d_out_gate.init(256, 1 + 32), shared.k_gate.init(2), shared.v_gate.init(2);
     shared.ds_gate.init(2, 8), shared.share_gates[0].init(1, 4), shared.share_gates[1].init(1, 4);
-    shared.queue.init(8 + 3);
+    shared.queue.init(256 + 32 + 2);
   }
   __syncthreads();
   const int warp = uniform(threadIdx.x / 32);

@@ -93,7 +93,7 @@ DEVICE void load_product(const Backward& call, Shared& shared, const Task& task,
 
 DEVICE void load(const Backward& call, Shared& shared) {
   for (unsigned number = 0, use = 0;; number++) {
-    const Task task = shared.queue.get(number);
+    const Task task = shared.queue.take(number);
     if (task.kind == Kind::END) return;
     if (task.kind == Kind::SCORE) load_scores(call, shared, task, use);
     else if (task.kind == Kind::DQ) load_product<Kind::DQ, KeyParts::STEP>(call, shared, task, call.k, use);
@@ -113,11 +113,16 @@ DEVICE void load_terms(const Backward& call, Shared& shared) {
   }
 }
 
+DEVICE void await_terms(Shared& shared, unsigned number) {
+  shared.terms_full[number % Queue<Task>::SLOTS].await(number / Queue<Task>::SLOTS);
+}
+
 // Counting a task waits for its stores to land, which the computing warps have no time for.
 DEVICE void count_tasks(const Backward& call, Shared& shared) {
   for (unsigned number = 0;; number++) {
     const Task& task = shared.queue.get(number);
     if (task.kind == Kind::END) return;
+    await_terms(shared, number);  // so that no phase goes unawaited, as synccheck demands
     shared.done[number % Queue<Task>::SLOTS].await(number / Queue<Task>::SLOTS);
     if (lane() == 0) count(call.slabs.counters + task.counter);
     shared.queue.release(number);
@@ -156,13 +161,22 @@ DEVICE void score(const Backward& call, Shared& shared, unsigned number, unsigne
   };
   stream<1>(shared, use, x, ceil_div(DIM, 64), multiply, [](int) {});
 
-  shared.terms_full[number % Queue<Task>::SLOTS].await(number / Queue<Task>::SLOTS);
+  await_terms(shared, number);
   const QueryTerms<CELL>& terms = shared.terms[number];
   const auto query = [&](int i) { return 64 * group + thread_row() + 8 * half_of(i); };
+  const auto store = [&](auto matrix, int i, Pair pair) {
+    Pair* to = (cells[i / 32]->*matrix)[group][i / 16 % 2].own() + BlockTile<64, 64>::place(i % 16);
+    asm volatile("st.global.b32 [%0], %1;" ::"l"(to), "r"(pair));
+  };
   call.scores.cap(x);
   hide(x, task.sequence.band, task.tile * CELL + 64 * group, task.start * CELL);
-  if (SOFTCAP) {  // it has no registers to spare for two forms
-    rebuild(p, x, [&](int i) { return terms.exact_exponent(x[i], query(i), call.scores); });
+  if (SOFTCAP) {  // it has no registers to spare for two forms, nor for both P and the weights
+    UNROLL for (int i = 0; i < PAIRS; i++) {
+      float weights[2] = {x[2 * i], x[2 * i + 1]};
+      Pair own[1];
+      rebuild(own, weights, [&](int j) { return terms.exact_exponent(weights[j], query(2 * i), call.scores); });
+      store(&Cell::p, i, own[0]), p[i] = pack(weights[0], weights[1]);
+    }
   } else {
     float scale = call.scores.scale_log2, offsets[2] = {terms.offset[query(0)], terms.offset[query(2)]};
     if (terms.any_huge()) {
@@ -172,14 +186,9 @@ DEVICE void score(const Backward& call, Shared& shared, unsigned number, unsigne
     rebuild(p, x, [&](int i) { return fmaf(x[i], scale, -offsets[half_of(i)]); });
   }
 
-  const auto store = [&](auto matrix, int i, Pair pair) {
-    Pair* to = (cells[i / 32]->*matrix)[group][i / 16 % 2].own() + BlockTile<64, 64>::place(i % 16);
-    asm volatile("st.global.b32 [%0], %1;" ::"l"(to), "r"(pair));
-  };
-  // P leaves under the next product, unless the weights need its registers.
+  // Otherwise P leaves under the next product.
   constexpr int V_PANELS = ceil_div(VALUE_DIM, 64), EACH = ceil_div(PAIRS, V_PANELS);
-  if (SOFTCAP) UNROLL for (int i = 0; i < PAIRS; i++) store(&Cell::p, i, p[i]), p[i] = pack(x[2 * i], x[2 * i + 1]);
-  pin(p);
+  settle(p), pin(p);  // or the exponentials sink below the next product, which takes their registers, and spill
   stream<SOFTCAP ? 1 : V_PANELS>(shared, use, x, V_PANELS, multiply, [&](int panel) {
     UNROLL for (int i = 0; i < PAIRS; i++)
       if (!SOFTCAP && i / EACH == panel) store(&Cell::p, i, p[i]);
@@ -257,15 +266,16 @@ DEVICE void compute(const Backward& call, Shared& shared, int group) {
     else if (kind != Kind::SCORE) product<DIM>(call, shared, task, kind, use, group);
     else if (uniform(task.stop - task.start) == 2) score<2>(call, shared, number, use, group);
     else score<1>(call, shared, number, use, group);
-    shared.done[number % Queue<Task>::SLOTS].arrive_as_warp();
+    shared.done[number % Queue<Task>::SLOTS].arrive();
+    shared.queue.release(number);
   }
 }
 
 extern "C" __global__ void __launch_bounds__(384, 1) backward_slab(const __grid_constant__ Backward call) {
   Shared& shared = shared_memory<Shared>();
   if (threadIdx.x == 0) {
-    shared.gate.init(2), shared.queue.init(2);
-    for (int slot = 0; slot < Queue<Task>::SLOTS; slot++) shared.terms_full[slot].init(32), shared.done[slot].init(8);
+    shared.gate.init(2), shared.queue.init(256 + 2 * 32 + 1);
+    for (int slot = 0; slot < Queue<Task>::SLOTS; slot++) shared.terms_full[slot].init(32), shared.done[slot].init(256);
   }
   __syncthreads();
   const int warp = uniform(threadIdx.x / 32);

@@ -19,7 +19,7 @@ struct Shared {
 DEVICE void load(const Forward& call, Shared& shared) {
   call.q.prefetch_map(), call.k.prefetch_map(), call.v.prefetch_map();
   for (unsigned number = 0, use = 0;; number++) {
-    const Work work = shared.queue.get(number);
+    const Work work = shared.queue.take(number);
     if (work.blocks == 0) return;
     const Tokens keys = work.sequence.keys(work.head / call.layout.group);
     const Rows k = call.k[keys], v = call.v[keys];
@@ -100,7 +100,7 @@ extern "C" __global__ void __launch_bounds__(128 * WARPGROUPS + 128, 1) forward(
   Shared& shared = shared_memory<Shared>();
   if (threadIdx.x == 0) {
     shared.q_gate.init(WARPGROUPS), shared.k_gate.init(WARPGROUPS), shared.v_gate.init(WARPGROUPS);
-    shared.queue.init(4 * WARPGROUPS);
+    shared.queue.init(128 * WARPGROUPS + 1);
   }
   __syncthreads();
   const int warp = uniform(threadIdx.x / 32);

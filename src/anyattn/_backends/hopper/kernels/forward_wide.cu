@@ -62,7 +62,7 @@ DEVICE void release_slot(Gate<1>& gate) {
 DEVICE void load_keys(const Forward& call, Shared& shared) {
   call.q.prefetch_map(), call.k.prefetch_map();
   for (unsigned number = 0, use = 0;; number++) {
-    const Work work = shared.queue.get(number);
+    const Work work = shared.queue.take(number);
     if (work.blocks == 0) return;
     const Rows q = call.q[work.sequence.queries(work.head)], k = call.k[work.sequence.keys(work.head / call.layout.group)];
     const int own = BLOCK_KV / 2 * block_rank();
@@ -83,7 +83,7 @@ DEVICE void load_keys(const Forward& call, Shared& shared) {
 DEVICE void load_values(const Forward& call, Shared& shared) {
   call.v.prefetch_map();
   for (unsigned number = 0, use = 0;; number++) {
-    const Work work = shared.queue.get(number);
+    const Work work = shared.queue.take(number);
     if (work.blocks == 0) return;
     const Rows v = call.v[work.sequence.keys(work.head / call.layout.group)];
     if (SHARE_SLOTS && use == 0) shared.k_gates[K_SLOTS - 1].await_empty(1);  // a wait cannot skip a phase
@@ -137,7 +137,7 @@ DEVICE void score(const Forward& call, Shared& shared) {
         UNROLL for (int half = 0; half < 2; half++)
           if (writes) factors.final[thread_row() + 8 * half] = softmax.factor[half];
       }
-      full.arrive_as_warp();
+      full.arrive();
     }
     shared.queue.release(number);
   }
@@ -170,7 +170,7 @@ DEVICE void accumulate(const Forward& call, Shared& shared, int half) {
       }
       for (auto& part : out) pin(part);
       if (left == 0) factor[0] = factors.final[thread_row()], factor[1] = factors.final[thread_row() + 8];
-      shared.p_gate.empty[use % 2].arrive_as_warp();
+      shared.p_gate.release_own(use);
     }
     const int row = work.row + 64 * block_rank();
     UNROLL for (int part = 0; part < PARTS; part++)
@@ -185,8 +185,8 @@ extern "C" __global__ void __cluster_dims__(2, 1, 1) __launch_bounds__(512, 1)
   if (threadIdx.x == 0) {
     for (auto& gate : shared.k_gates) gate.init(2);
     for (auto& gate : shared.v_gates) gate.init(2);
-    shared.p_gate.init(8, 4);
-    shared.queue.init(12);
+    shared.p_gate.init(256, 128);
+    shared.queue.init(384 + 2);
   }
   cluster_sync();
   const int warp = uniform(threadIdx.x / 32);

@@ -32,6 +32,14 @@ DEVICE void pin(Pair (&x)[N]) {
   UNROLL for (int i = 0; i < N; i++) asm volatile("" : "+r"(x[i])::"memory");
 }
 
+// The same for ptxas, which sees no empty asm: a harmless instruction here depends on all of x.
+template <int N>
+DEVICE void settle(const Pair (&x)[N]) {
+  Pair all = ~0u;
+  UNROLL for (int i = 0; i < N; i++) all &= x[i];
+  if (all == ~0u) asm volatile("nanosleep.u32 0;" ::: "memory");
+}
+
 // Starts d = a b, or d += a b, over STEPS steps.
 template <int STEPS, int N, class A, class B>
 DEVICE void start_product(float (&d)[N], A a, B b, bool add) {

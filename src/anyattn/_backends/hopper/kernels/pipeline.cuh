@@ -74,8 +74,8 @@ template <int DEPTH>
 struct Gate {
   Barrier full[DEPTH], empty[DEPTH];
 
-  DEVICE void init(int warpgroups, int fillers = 1) {
-    for (int stage = 0; stage < DEPTH; stage++) full[stage].init(fillers), empty[stage].init(warpgroups);
+  DEVICE void init(int releases, int fillers = 1) {
+    for (int stage = 0; stage < DEPTH; stage++) full[stage].init(fillers), empty[stage].init(releases);
   }
 
   DEVICE Barrier& await_empty(unsigned use) {
@@ -89,6 +89,9 @@ struct Gate {
   DEVICE void release(unsigned use) {
     if (threadIdx.x % 128 == 0) empty[use % DEPTH].arrive();
   }
+
+  // Where threads read the buffer themselves, each of them releases it. On an H100 that costs no measurable time.
+  DEVICE void release_own(unsigned use) { empty[use % DEPTH].arrive(); }
 };
 
 // Hands items of work from the scheduler, in block 0 of a cluster, to the other warps of all its blocks.
@@ -139,12 +142,17 @@ struct Queue {
     return items[number % SLOTS];
   }
 
-  // By each warp that may be the last to read the item.
+  // By each thread that reads the item.
   DEVICE void release(unsigned number) {
-    __syncwarp();
-    if (lane() != 0) return;
     if constexpr (BLOCKS > 1) empty[number % SLOTS].arrive_in_block(0);
     else empty[number % SLOTS].arrive();
+  }
+
+  // A copy, for a thread with registers to spare.
+  DEVICE Item take(unsigned number) {
+    const Item item = get(number);
+    release(number);
+    return item;
   }
 };
 
