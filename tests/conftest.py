@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import anyattn
+from anyattn._backends.triton import replay
 from anyattn._testing import compare
 from anyattn._testing.hostile import hostile_memory
 
@@ -39,6 +40,12 @@ def hostile_gpu_memory(request):
             yield
     else:
         yield
+
+
+@pytest.fixture(autouse=True)
+def no_tapes_from_other_tests():
+    """A tape would repeat what a test's patches did to a pass."""
+    replay.shelf.cache_clear()
 
 
 class Target(NamedTuple):

@@ -1,5 +1,6 @@
 """Every backend against the float64 reference, on the named cases."""
 
+import functools
 import os
 import subprocess
 import sys
@@ -9,13 +10,22 @@ import torch
 
 import anyattn
 from anyattn._backends import hopper
-from anyattn._testing.cases import CASES, HEAD_DIMS
-from anyattn._testing.compare import check
+from anyattn._testing.cases import CASES, HEAD_DIMS, Case
+from anyattn._testing.compare import check, run
 
 DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32, "float64": torch.float64}
 INTERPRETING = os.environ.get("TRITON_INTERPRET") == "1"
 named = pytest.mark.parametrize("name", CASES)
 head_dims = pytest.mark.parametrize(("dim", "value_dim"), HEAD_DIMS)
+
+# Where terms cancel against delta, and the rounding that is left has no others to average out with.
+CANCELLING = {
+    "one_key": Case("one_key", (2000, 256), (1, 256), "packed", heads=4, kv_heads=1, dim=96, dtype=torch.float32),
+    "one_feature": Case(
+        "one_feature", (1,) * 4, (98, 64, 135, 187), "gaps", heads=4, dim=1, dtype=torch.float16, seed=1597
+    ),
+}
+cancelling = pytest.mark.parametrize("name", CANCELLING)
 
 
 def with_dims(dim, value_dim, dtype):
@@ -70,6 +80,18 @@ def test_triton_head_dims_on_gpu(dim, value_dim, dtype):
     check(with_dims(dim, value_dim, dtype), "triton", "cuda")
 
 
+@cancelling
+def test_cancelling_terms(name):
+    check(CANCELLING[name])
+
+
+@pytest.mark.gpu
+@cancelling
+@pytest.mark.parametrize("backend", ["blocked", "triton", None])
+def test_cancelling_terms_on_gpu(name, backend):
+    check(CANCELLING[name], backend, "cuda")
+
+
 @pytest.mark.hopper
 @named
 @pytest.mark.parametrize(("dtype", "dim"), [("bfloat16", 64), ("float16", 128), ("float16", 256), ("bfloat16", 512)])
@@ -88,6 +110,12 @@ if INTERPRETING:
     @named
     def test_triton_interpreted(name):
         check(CASES[name].at(dtype=torch.float16, dim=32), "triton")
+
+    def test_triton_interpreted_where_terms_cancel():
+        check(CANCELLING["one_feature"], "triton")
+        inputs = Case("one_key", (40,), (1,), dim=32, dtype=torch.float32).draw("cpu")
+        found = run(functools.partial(anyattn.attention, backend="triton"), inputs)
+        assert found["dv"].all() and not found["dq"].any() and not found["dk"].any()
 
 else:
 

@@ -42,7 +42,7 @@ class Support(NamedTuple):
     """What a backend takes."""
 
     dtypes: tuple[torch.dtype, ...]
-    dims: range  # of the larger of the two head dims
+    dims: range  # of both head dims
     features: frozenset[Feature]
     wider_keys: int = 0  # a head dim that q and k may reach while v stays within `dims`
 
@@ -50,8 +50,9 @@ class Support(NamedTuple):
         found = []
         if problem.dtype not in self.dtypes:
             found.append(f"takes {', '.join(map(dtype_name, self.dtypes))}, not {dtype_name(problem.dtype)}")
-        dim = max(problem.dim, problem.value_dim)
-        if dim not in self.dims and not (problem.dim <= self.wider_keys and problem.value_dim in self.dims):
+        key_dims = range(self.dims.start, max(self.dims.stop, self.wider_keys + 1))
+        if problem.dim not in key_dims or problem.value_dim not in self.dims:
+            dim = problem.value_dim if problem.dim in key_dims else problem.dim
             wider = f" ({self.wider_keys} in q and k)" if self.wider_keys else ""
             found.append(f"takes head dims {self.dims[0]} to {self.dims[-1]}{wider}, not {dim}")
         if missing := problem.features - self.features:

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from .. import _dispatch
+from .._features.flat import call_of, numbers_of, tensors_of
 from .._problem import Upstream
-from .flat import call_of, numbers_of, tensors_of
 
 NO_SECOND_DERIVATIVE = "anyattn.attention has no second derivative"
 

@@ -11,11 +11,11 @@ import torch
 from torch import Tensor
 
 from .. import _dispatch
+from .._features.flat import FIXED, call_of, numbers_of, tensors_of
 from .._features.sequences import check_placed
 from .._features.tracing import HAS_OPERATORS
 from .._problem import Call, Upstream, stats_dtype
 from .eager import NO_SECOND_DERIVATIVE
-from .flat import FIXED, call_of, numbers_of, tensors_of
 
 _CALL = (
     "Tensor q, Tensor k, Tensor v, Tensor? bias, Tensor? sinks, Tensor? alibi, Tensor? seed, Tensor? pages, "

@@ -14,7 +14,7 @@ from .config import Config
 
 SUPPORT = Support(
     (torch.float16, torch.bfloat16),
-    range(1, 513),
+    range(8, 513),  # below that, dq needs the exact mean keys that the Triton kernel finds
     frozenset({Feature.BAND, Feature.PACKED, Feature.PADDED, Feature.SOFTCAP, Feature.SINKS}),
     wider_keys=576,
 )

@@ -27,6 +27,7 @@ from .records import (
     Traits,
     VectorGrid,
 )
+from .replay import Log
 
 
 class Job(NamedTuple):
@@ -35,10 +36,10 @@ class Job(NamedTuple):
     call: Call
     scene: Scene
     traits: Traits
-    device: torch.device
+    log: Log
 
 
-def prepare(call: Call, parts: int, origin: int, whole: int) -> Job:
+def prepare(call: Call, parts: int, origin: int, whole: int, log: Log) -> Job:
     """`call.q` holds the rows from `origin` of `whole`, and so do its bias and masks."""
     q, bias, alibi, scale = call.q, call.bias, call.alibi, call.scale
     _, rows, heads, _ = q.shape
@@ -89,7 +90,7 @@ def prepare(call: Call, parts: int, origin: int, whole: int) -> Job:
             drop is None,
         ),
     )
-    return Job(call, scene, traits, q.device)
+    return Job(call, scene, traits, log)
 
 
 def operand(x: Tensor, pages: Tensor | None = None) -> Operand:
@@ -109,9 +110,9 @@ def output(x: Tensor) -> Output:
     return Output(x, x.shape[1], x.shape[2])
 
 
-def per_token(side: Side, planes: int, heads: int, device: torch.device) -> PerToken:
+def per_token(side: Side, planes: int, heads: int, log: Log) -> PerToken:
     size = -(-side.slots(QUAD) // 2) * 2 * QUAD
-    return PerToken(torch.empty(1 + planes * heads, size, dtype=torch.float32, device=device), heads, size)
+    return PerToken(log.buffer((1 + planes * heads, size)), heads, size)
 
 
 def planes(x: Tensor) -> Planes:

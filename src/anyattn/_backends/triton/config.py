@@ -48,14 +48,15 @@ class _Card(NamedTuple):
     split_scores: tuple[int, int, int, int]
     split_products: tuple[int, int, int, int]
     held_scores: dict[int, Shape]  # the backward's score pass where it holds Q and dO whole, by the bytes of a key
+    biased_forward: dict[int, Shape] | None = None  # a tile of the bias shares each stage with the keys and values
     tma: bool = False
     decode_tma: bool = False
 
 
 _HOPPER = _Card(
-    forward={64: (128, 64, 4, 3), 128: (128, 128, 8, 3), 256: (128, 64, 8, 2)},
-    backward_q={64: (64, 64, 4, 3), 128: (128, 64, 8, 3)},
-    backward_kv={64: (64, 64, 4, 3), 128: (32, 64, 4, 3)},
+    forward={64: (128, 64, 4, 3), 128: (64, 64, 4, 3), 256: (128, 64, 8, 2)},
+    backward_q={64: (64, 64, 4, 3), 128: (64, 64, 4, 2)},
+    backward_kv={64: (64, 64, 4, 3), 128: (64, 64, 4, 2)},
     split_forward={64: (128, 64, 8, 3), 128: (64, 32, 4, 3, True)},
     decode={256: (16, 64, 4, 3), 512: (16, 64, 4, 3), 1024: (32, 32, 8, 3), 2048: (16, 16, 4, 3)},
     scores=(128, 64, 8, 3),
@@ -63,6 +64,7 @@ _HOPPER = _Card(
     split_scores=(128, 64, 8, 3),
     split_products=(128, 64, 8, 3),
     held_scores={512: (64, 32, 4, 3)},
+    biased_forward={64: (128, 64, 4, 3), 128: (128, 64, 8, 3), 256: (128, 64, 8, 2)},
     tma=True,
 )
 _LARGE = _Card(
@@ -123,7 +125,8 @@ def configure(problem: Problem, stage: Stage) -> Config:
     if stage is Stage.FORWARD:
         if problem.few_queries and (tiles := fused(card.decode, width * (4 if parts else 2), card.decode_tma)):
             return Config(Method.DECODE, parts, (tiles,))
-        table = card.split_forward if parts else card.forward
+        biased = card.biased_forward if Feature.BIAS in problem.features else None
+        table = card.split_forward if parts else biased or card.forward
         size = 64 if parts == 1 and widest <= 128 else width  # one part takes half the room of two
         if value.main + value.tail <= 256 and (tiles := fused(table, size)):
             return Config(Method.FUSED, parts, (tiles,))

@@ -20,6 +20,7 @@ from ..._device import describe
 from ..base import Unavailable
 from ..cache import private_folder
 from .records import Dims
+from .replay import Log
 
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 
@@ -57,8 +58,9 @@ class Spec:
         return hash(self._text)
 
 
-def launch(kernel: Any, device: torch.device, programs: int, facts: tuple[Any, ...], *arguments: Any) -> None:
+def launch(kernel: Any, log: Log, programs: int, facts: tuple[Any, ...], *arguments: Any) -> None:
     """Run `kernel(*arguments, spec)`. `facts` are records, `Tiles` first, that settle the types of the arguments."""
+    device = log.device
     key = (id(kernel), device, facts)
     run = _loaded.get(key)
     if run is None:
@@ -66,6 +68,7 @@ def launch(kernel: Any, device: torch.device, programs: int, facts: tuple[Any, .
     if not _thread.has_context:
         _bind_context(device)
     run(programs, arguments)
+    log.launches.append((run, programs, arguments))
 
 
 def _bind_context(device: torch.device) -> None:

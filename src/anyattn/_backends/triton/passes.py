@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+from collections.abc import Hashable
+
 import torch
 from torch import Tensor
 
+from ..._features.flat import numbers_of, tensors_of
 from ..._problem import NO_BAND, Call, Gradients, Result, Upstream
 from .. import scratch
+from . import replay
 from .arguments import Job, operand, output, planes, prepare
 from .config import Config, Method
 from .kernels import (
@@ -22,20 +26,21 @@ from .kernels import (
     slab_forward,
     split,
 )
-from .records import Inputs
+from .records import Inputs, Rows
+from .replay import Log
 from .stripes import stripes
 
 
 def run_forward(call: Call, config: Config) -> Result:
     rows = call.q.shape[1]
     if not (call.predicates or call.keeps or call.intervals is not None):
-        return _forward(prepare(call, config.parts, 0, rows), config)
+        return _forward(call, 0, rows, config)
     whole = None
     for cut, stripe in stripes(call):
-        part = _forward(prepare(stripe, config.parts, cut.start, rows), config)
+        part = _forward(stripe, cut.start, rows, config)
         if cut.stop - cut.start == rows:
             return part
-        whole = whole or _empty_result(call)
+        whole = whole or _empty_result(call, Log(call.q.device))
         whole.out[:, cut], whole.stats[..., cut] = part
     assert whole is not None
     return whole
@@ -46,12 +51,14 @@ def run_backward(call: Call, result: Result, upstream: Upstream, config: Config)
     if call.pages is not None:
         return _paged_backward(call, call.pages, result, upstream, config)
     if not (call.predicates or call.keeps or call.intervals is not None):
-        return _backward(prepare(call, config.parts, 0, rows), result, upstream, config)
+        return _backward(call, 0, rows, result, upstream, config)
     dq = dk = dv = d_bias = delta = None
     for cut, stripe in stripes(call):
         d_lse = None if upstream.d_lse is None else upstream.d_lse[..., cut]
         part = _backward(
-            prepare(stripe, config.parts, cut.start, rows),
+            stripe,
+            cut.start,
+            rows,
             Result(result.out[:, cut].contiguous(), result.stats[..., cut].contiguous()),
             upstream._replace(d_out=upstream.d_out[:, cut], d_lse=d_lse),
             config,
@@ -75,15 +82,40 @@ def run_backward(call: Call, result: Result, upstream: Upstream, config: Config)
     return Gradients(dq, dk.to(dq.dtype), dv.to(dq.dtype), d_bias, delta)
 
 
-def _empty_result(call: Call) -> Result:
+def _forward(call: Call, origin: int, whole: int, config: Config) -> Result:
+    return replay.run(
+        (config, origin, whole, _facts(call)),
+        tensors_of(call),
+        lambda log: _launch_forward(prepare(call, config.parts, origin, whole, log), config),
+    )
+
+
+def _backward(call: Call, origin: int, whole: int, result: Result, upstream: Upstream, config: Config) -> Gradients:
+    return replay.run(
+        (config, origin, whole, _facts(call), upstream[2:]),
+        (*tensors_of(call), *result, *upstream[:2]),
+        lambda log: _launch_backward(prepare(call, config.parts, origin, whole, log), result, upstream, config),
+    )
+
+
+def _facts(call: Call) -> Hashable:
+    """What a pass depends on, beside the layout of its tensors."""
+    sizes, flags, *values = numbers_of(call)
+    facts: tuple[Hashable, ...] = (*sizes, *flags, *values, scratch.cap(call.q.device))
+    for grid in (call.bias, *[keep.tensor for keep in call.keeps]):
+        if grid is not None:  # vectors are read only where the storage has room for them
+            facts += (grid.storage_offset(), grid.untyped_storage().nbytes())
+    return facts
+
+
+def _empty_result(call: Call, log: Log) -> Result:
     batch, rows, heads, _ = call.q.shape
-    out = call.q.new_empty((batch, rows, heads, call.v.shape[3]))
-    return Result(out, out.new_empty((2, batch, heads, rows), dtype=torch.float32))
+    return Result(log.buffer((batch, rows, heads, call.v.shape[3]), call.q.dtype), log.buffer((2, batch, heads, rows)))
 
 
-def _forward(job: Job, config: Config) -> Result:
+def _launch_forward(job: Job, config: Config) -> Result:
     call, method = job.call, config.method
-    result = _empty_result(call)
+    result = _empty_result(call, job.log)
     q, k, v = operand(call.q), operand(call.k, call.pages), operand(call.v, call.pages)
     out, stats = output(result.out), planes(result.stats)
     if method is Method.DECODE:
@@ -100,32 +132,27 @@ def _forward(job: Job, config: Config) -> Result:
     return result
 
 
-def _backward(job: Job, result: Result, upstream: Upstream, config: Config) -> Gradients:
+def _launch_backward(job: Job, result: Result, upstream: Upstream, config: Config) -> Gradients:
     call = job.call
     tensors = (call.q, call.k, call.v, upstream.d_out)
     x = Inputs(*map(operand, tensors))
     terms, delta = row_terms.run(job, result.out, result.stats, x.d_out, upstream.d_lse)
-    # A row of dS has a known sum only if all its keys are here, and no soft cap has bent it.
-    whole_rows = call.softcap is None and not upstream.partial
-    common = centres.run(job, x.k, call.k.shape[3]) if whole_rows else None
+    fused, whole = config.method is Method.FUSED, not upstream.partial
+    # A soft cap bends the rows of dS, which leaves a sequence's centre no known sum to go by.
+    centred = whole and call.softcap is None and not (fused and backward_q.finds_own_centres(config.tiles[0]))
+    common = centres.run(job, x.k, call.k.shape[3]) if centred else None
+    rows = Rows(terms, common, delta, whole, whole and call.sinks is None and upstream.d_lse is None)
     if config.parts:
         q, d_out = split.run(job, x.q, x.d_out, False)
         x = Inputs(q, *split.run(job, x.k, x.v, True), d_out)
-    dq, dk, dv = (tensor.new_empty(tensor.shape) for tensor in tensors[:3])
+    dq, dk, dv = (job.log.buffer(tensor.shape, tensor.dtype) for tensor in tensors[:3])
     d_scores = None
-    if config.method is Method.FUSED:
+    if fused:
         d_scores = _room_for_d_scores(job) if upstream.bias_needs_grad else None
-        backward_q.run(job, config.tiles[0], x, terms, common, output(dq), d_scores)
+        backward_q.run(job, config.tiles[0], x, rows, output(dq), d_scores)
         backward_kv.run(job, config.tiles[1], x, terms, output(dk), output(dv))
     else:
-        slab_backward.run(
-            job,
-            config.tiles[0],
-            config.tiles[1],
-            x,
-            slab_backward.Rows(terms, delta, common),
-            (output(dq), output(dk), output(dv)),
-        )
+        slab_backward.run(job, config.tiles[0], config.tiles[1], x, rows, (output(dq), output(dk), output(dv)))
     for gradient, of_keys in ((dq, False), (dk, True), (dv, True)):
         padding.run(job, gradient, of_keys)
     d_bias = None
@@ -146,7 +173,7 @@ def _room_for_d_scores(job: Job) -> Tensor | None:
     shape = torch.Size((call.q.shape[0], job.scene.heads, call.q.shape[1], call.columns))
     if bias is None or bias.shape[2:] != shape[2:]:
         return None
-    if bias.shape != shape and shape.numel() * bias.element_size() > scratch.cap(job.device):
+    if bias.shape != shape and shape.numel() * bias.element_size() > scratch.cap(job.log.device):
         return None
     hidden = call.band != NO_BAND or call.keeps or call.intervals is not None
     return (bias.new_zeros if hidden or not (call.q_side.plain and call.kv_side.plain) else bias.new_empty)(shape)

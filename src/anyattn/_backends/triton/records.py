@@ -76,6 +76,16 @@ class Inputs(NamedTuple):
     d_out: Operand
 
 
+class Rows(NamedTuple):
+    """What a backward knows about the rows of dS before it starts. It stays on the host."""
+
+    terms: PerToken
+    centres: Pointer
+    delta: Pointer
+    whole: bool  # all of a row's keys are here, so its sum is known
+    sum_to_zero: bool
+
+
 class Output(NamedTuple):
     """A contiguous [batch, size, heads, dim]."""
 

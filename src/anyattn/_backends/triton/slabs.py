@@ -28,17 +28,15 @@ class Cut(NamedTuple):
     rows_span_slabs: bool
     keys_span_slabs: bool
 
-    def floats(self, *shape: int) -> Tensor:
-        return torch.empty(*shape, dtype=torch.float32, device=self.memory.device)
-
 
 def cut(job: Job, block: int, planes: int, dtype: torch.dtype, key_slices: int = 0) -> Cut:
     """`key_slices` programs sum over the queries of each key tile."""
-    scene, call, processors = job.scene, job.call, describe(job.device).processors or 4
+    scene, call, processors = job.scene, job.call, describe(job.log.device).processors or 4
     all_slots, max_len = scene.q.slots(block), call.kv_side.max_len
     width = max(1, min(-(-max_len // block), -(-(call.band.width() + block - 1) // block) + 1))
     tile_bytes = planes * block * block * dtype.itemsize
-    memory = scratch.allocate(job.device, scene.heads * all_slots * width * tile_bytes, tile_bytes)
+    wanted = scene.heads * all_slots * width * tile_bytes
+    memory = scratch.allocate(job.log.device, wanted, tile_bytes)
     room = memory.numel() // tile_bytes
     if scene.group * all_slots * width <= room:
         columns, slots = width, all_slots
@@ -49,8 +47,8 @@ def cut(job: Job, block: int, planes: int, dtype: torch.dtype, key_slices: int =
         heads = min(scene.group, room // columns)
         if key_slices and heads == scene.group:
             # Too few key tiles would leave the card waiting for the longest of their sums, so take several KV heads.
-            wanted = round(_KEY_WAVES * processors / (key_slices * max(columns, room // (heads * columns))))
-            heads *= _even(scene.heads // heads, max(1, min(wanted, room // (heads * columns))))
+            enough = round(_KEY_WAVES * processors / (key_slices * max(columns, room // (heads * columns))))
+            heads *= _even(scene.heads // heads, max(1, min(enough, room // (heads * columns))))
         slots = _even(all_slots, room // (heads * columns))
     sharers = min(columns, -(-_WAVES * processors // (heads * slots)))
     run = max(heads, scene.group)
@@ -63,11 +61,13 @@ def cut(job: Job, block: int, planes: int, dtype: torch.dtype, key_slices: int =
         for column in reversed(range(0, _reach(job, block, slot, count, width), columns))
     ]
     tiles = heads * slots * columns
-    if tiles * tile_bytes < memory.numel():
-        memory = memory[: tiles * tile_bytes]
+    in_full = memory.numel() >= min(wanted, scratch.cap(job.log.device))
+    memory = memory[: tiles * tile_bytes].view(dtype).view(-1, block)
+    if in_full:  # what a nearly full card forced on this call is not for a tape
+        job.log.adopt(memory)
     return Cut(
         slabs,
-        memory.view(dtype).view(-1, block),
+        memory,
         tiles,
         columns < width,
         (heads, slots, columns) != (run, all_slots, width),

@@ -62,12 +62,5 @@ def _evaluate(call: Call, first: int, end: int, columns: int) -> Tensor:
         torch.arange(*bounds, device=call.q.device).view([-1 if n == axis else 1 for n in range(4)])
         for axis, bounds in enumerate(ranges)
     ]
-    found = functools.reduce(operator.and_, (_checked(predicate(*indices)) for predicate in call.predicates))
+    found = functools.reduce(operator.and_, (predicate(*indices) for predicate in call.predicates))
     return found[(None,) * (4 - found.dim())]
-
-
-def _checked(answer: object) -> Tensor:
-    if not isinstance(answer, Tensor) or answer.dtype != torch.bool:
-        found = getattr(answer, "dtype", type(answer).__name__)
-        raise TypeError(f"the predicate of mask returned {found}; it must return a bool tensor")
-    return answer

@@ -105,4 +105,4 @@ def run(job: Job, tiles: Tiles, x: Inputs, terms: PerToken, dk: Output, dv: Outp
         slots,
         math.gcd(dk.heads, _ABREAST),
     )
-    launch(attention_backward_kv, job.device, slots * dk.heads, (tiles.visiting(lists), job.traits), *arguments)
+    launch(attention_backward_kv, job.log, slots * dk.heads, (tiles.visiting(lists), job.traits), *arguments)

@@ -11,10 +11,10 @@ from torch import Tensor
 from .. import descriptors
 from ..arguments import Job, grid
 from ..launch import launch
-from ..records import Grid, Inputs, Lists, Output, PerToken, Scene, Tiles
+from ..records import Grid, Inputs, Lists, Output, PerToken, Rows, Scene, Tiles
 from ..tile.mask import place, write_grid
 from ..tile.memory import load, store
-from ..tile.products import add_weighted, inner, narrow, scaled, zeros
+from ..tile.products import Sum, add_weighted, inner, narrow, scaled, zeros
 from ..tile.ranges import key_walk, tile_at
 from ..tile.scores import scores
 from ..tile.sequence import query_program
@@ -24,6 +24,7 @@ from .tile_lists import key_lists
 
 class _Extras(NamedTuple):
     has_centres: bool
+    own_centres: bool  # each row's mean key under its weights, in place of a sequence's centre
     d_bias_layout: str
 
 
@@ -52,6 +53,7 @@ def attention_backward_q(
     shift, log2_sum, delta = row_terms(terms, seq, head, tile * spec.block_q, spec)
     walk = key_walk(scene, lists, seq, head, tile, spec)
     total = zeros(spec.block_q, spec.k_dims)
+    means = zeros(spec.block_q, spec.k_dims)
     sums = tl.zeros((spec.block_q,), tl.float32)
     # If a loop without turns leads to the wait for the last product, ptxas may serialise them all.
     if walk.tiles > 0:
@@ -66,17 +68,25 @@ def attention_backward_q(
             total = add_weighted(total, d_scores * derivative, keys, spec.k_dims, spec)
             if d_bias is not None:
                 write_grid(d_bias, spec.d_bias_layout, seq, at, narrow(d_scores, d_bias.data.dtype.element_ty, spec))
-            if centres is not None:
+            if spec.own_centres:
+                means = add_weighted(means, weights * derivative, keys, spec.k_dims, spec)
+            if spec.own_centres or spec.has_centres:
                 sums += tl.sum(d_scores, 1)
-    if centres is not None:
+    if spec.own_centres or spec.has_centres:
         excess = sums - row_term(terms, None, 3, seq, head, tile * spec.block_q, spec)
-        total = recentred(total, excess, centres, scene, seq, head, 0, spec.k_dims)
+        if spec.own_centres:
+            total = Sum(total.main - excess[:, None] * means.main, total.tail)
+        else:
+            total = recentred(total, excess, centres, scene, seq, head, 0, spec.k_dims)
     store(dq, seq.q, head, i, 0, scaled(total, scene.scale), spec.k_dims, spec)
 
 
-def run(
-    job: Job, tiles: Tiles, x: Inputs, terms: PerToken, centres: Tensor | None, dq: Output, d_scores: Tensor | None
-) -> None:
+def finds_own_centres(tiles: Tiles) -> bool:
+    """In few features a row's errors do not average out. There one more product, which is cheap, removes them."""
+    return tiles.k_dims.dim <= 16
+
+
+def run(job: Job, tiles: Tiles, x: Inputs, rows: Rows, dq: Output, d_scores: Tensor | None) -> None:
     """`d_scores`, in the bias's dtype, receives the visible tiles of dS."""
     scene = job.scene
     slots = scene.q.slots(tiles.block_q)
@@ -84,6 +94,8 @@ def run(
     k_tma = descriptors.of_rows(x.k, tiles, tiles.block_kv, tiles.k_dims)
     v_tma = descriptors.of_rows(x.v, tiles, tiles.block_kv, tiles.v_dims)
     d_bias = None if d_scores is None else grid(d_scores, job.call.kv_side.starts is None)
-    arguments = (x, k_tma, v_tma, descriptors.of_bias(job, tiles), terms, centres, dq, d_bias, scene, lists, slots)
-    facts = (tiles.visiting(lists), job.traits, _Extras(centres is not None, "" if d_bias is None else d_bias.layout))
-    launch(attention_backward_q, job.device, slots * scene.heads, facts, *arguments)
+    arguments = (x, k_tma, v_tma, descriptors.of_bias(job, tiles), *rows[:2], dq, d_bias, scene, lists, slots)
+    own_centres = rows.whole and finds_own_centres(tiles)
+    extras = _Extras(rows.centres is not None, own_centres, "" if d_bias is None else d_bias.layout)
+    facts = (tiles.visiting(lists), job.traits, extras)
+    launch(attention_backward_q, job.log, slots * scene.heads, facts, *arguments)

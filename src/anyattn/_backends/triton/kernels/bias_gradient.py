@@ -129,5 +129,5 @@ def run(job: Job, tiles: Tiles, x: Inputs, terms: PerToken, bias: Tensor) -> Ten
         descriptors.of_rows(x.d_out, tiles, tiles.block_q, tiles.v_dims),
     )
     arguments = (x, *fetchers, terms, Target(found, *found.shape[:2]), scene)
-    launch(bias_gradient, job.device, programs, (tiles, job.traits, _Summing(over_rows)), *arguments)
+    launch(bias_gradient, job.log, programs, (tiles, job.traits, _Summing(over_rows)), *arguments)
     return found.sum_to_size(bias.shape)

@@ -31,10 +31,10 @@ def largest_norm(x: Operand, side: Side, found: tl.tensor, spec: tl.constexpr) -
 
 def d_scores_bound(job: Job, x: Inputs, delta: Tensor, dim: int) -> Tensor:
     scene = job.scene
-    norms = torch.zeros(2, dtype=torch.float32, device=job.device)
+    norms = torch.zeros(2, dtype=torch.float32, device=job.log.device)
     for n, (operand, side) in enumerate(((x.d_out, scene.q), (x.v, scene.kv))):
         shape = rowwise(dim, job.traits.dtype, job.traits.sides[n])
         programs = side.slots(shape.block) * operand.heads
-        launch(largest_norm, job.device, programs, (shape,), operand, side, norms[n:])
+        launch(largest_norm, job.log, programs, (shape,), operand, side, norms[n:])
     gain = 1.0 if scene.dropout is None else scene.dropout.gain
     return delta.nan_to_num(0, 0, 0).abs().amax().addcmul_(norms[0], norms[1], value=gain)

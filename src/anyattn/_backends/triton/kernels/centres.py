@@ -8,7 +8,6 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -47,7 +46,7 @@ def find_centres(k: Operand, side: Side, centres: tl.tensor, spec: tl.constexpr)
 def run(job: Job, k: Operand, dim: int) -> Tensor:
     """Float32 [sequences, kv_heads, dim]."""
     side = job.scene.kv
-    centres = torch.empty((side.sequences, k.heads, dim), dtype=torch.float32, device=job.device)
+    centres = job.log.buffer((side.sequences, k.heads, dim))
     shape = rowwise(dim, job.traits.dtype, job.traits.sides[1], block=_SAMPLES)
-    launch(find_centres, job.device, side.sequences * k.heads, (shape,), k, side, centres)
+    launch(find_centres, job.log, side.sequences * k.heads, (shape,), k, side, centres)
     return centres

@@ -9,7 +9,6 @@ from __future__ import annotations
 from functools import lru_cache
 from typing import NamedTuple
 
-import torch
 import triton
 import triton.language as tl
 
@@ -133,17 +132,17 @@ def run(job: Job, tiles: Tiles, q: Operand, k: Operand, v: Operand, out: Output,
     if shares == 1:
         totals, sums = Output(stats.data, 0, 0), stats
     else:
-        memory = torch.empty(rows * shares * (dim + 2), dtype=torch.float32, device=job.device)
+        memory = job.log.buffer((rows * shares * (dim + 2),))
         totals = Output(memory, out.size, out.heads * shares)
         sums = Planes(memory[rows * shares * dim :], rows * shares)
     results = (out, stats, totals, sums, scene)
     k_tma = descriptors.of_rows(k, tiles, tiles.block_kv, tiles.k_dims)
     v_tma = descriptors.of_rows(v, tiles, tiles.block_kv, tiles.v_dims)
     facts = (tiles.indirect(k.pages is not None), job.traits)
-    launch(attention_decode, job.device, programs * shares, facts, q, k, v, k_tma, v_tma, *results, row_tiles, shares)
+    launch(attention_decode, job.log, programs * shares, facts, q, k, v, k_tma, v_tma, *results, row_tiles, shares)
     if shares > 1:
         shape = _Merging(dim)
-        launch(merge_shares, job.device, rows * -(-dim // shape.width), (shape, job.traits), *results, shares)
+        launch(merge_shares, job.log, rows * -(-dim // shape.width), (shape, job.traits), *results, shares)
 
 
 def _shares(job: Job, tiles: Tiles, programs: int, bytes_each: int) -> int:
@@ -153,9 +152,9 @@ def _shares(job: Job, tiles: Tiles, programs: int, bytes_each: int) -> int:
     most = min(side.max_len, job.call.band.width()) // (_LEAST_TILES * tiles.block_kv)
     # Two programs fit a processor if their tiles are small. Lengths that may differ need shorter shares to even out.
     small = tiles.block_kv * (tiles.k_dims.dim + tiles.v_dims.dim) * job.call.q.element_size() <= _SMALL_TILES
-    places = (describe(job.device).processors or 4) * (2 if small else 1)
+    places = (describe(job.log.device).processors or 4) * (2 if small else 1)
     wanted = min(_filling(programs, places, 1 if side.plain else 2), most)
-    return 1 if wanted < 2 else max(1, min(wanted, scratch.cap(job.device) // bytes_each))
+    return 1 if wanted < 2 else max(1, min(wanted, scratch.cap(job.log.device) // bytes_each))
 
 
 @lru_cache(maxsize=1024)

@@ -65,7 +65,7 @@ def run(job: Job, tiles: Tiles, q: Operand, k: Operand, v: Operand, out: Output,
     arguments = (q, k, v, k_tma, v_tma, descriptors.of_bias(job, tiles), out, stats, scene, lists, slots)
     launch(
         attention_forward,
-        job.device,
+        job.log,
         slots * scene.heads,
         (tiles.visiting(lists).indirect(k.pages is not None), job.traits),
         *arguments,

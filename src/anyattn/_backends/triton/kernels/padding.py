@@ -51,4 +51,4 @@ def run(job: Job, x: Tensor, of_keys: bool, stats: Tensor | None = None) -> None
     shape = _Clearing(x.dtype, job.traits.sides[of_keys], stats is not None)
     batch, size, heads, dim = x.shape
     arguments = (x, None if stats is None else planes(stats), job.scene.kv if of_keys else job.scene.q, heads, dim)
-    launch(clear_padding, job.device, batch * -(-size // shape.block), (shape,), *arguments)
+    launch(clear_padding, job.log, batch * -(-size // shape.block), (shape,), *arguments)

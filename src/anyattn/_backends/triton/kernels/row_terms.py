@@ -68,11 +68,11 @@ def find_row_terms(
 def run(job: Job, out: Tensor, stats: Tensor, d_out: Operand, d_lse: Tensor | None) -> tuple[PerToken, Tensor]:
     """The terms, and delta once more as [batch, heads, rows], zero in padding."""
     scene = job.scene
-    terms = per_token(scene.q, 4, scene.heads, job.device)
-    deltas = (stats.new_empty if job.call.q_side.plain else stats.new_zeros)(stats.shape[1:])
+    terms = per_token(scene.q, 4, scene.heads, job.log)
+    deltas = job.log.buffer(stats.shape[1:], zeroed=not job.call.q_side.plain)
     shape = rowwise(out.shape[3], out.dtype, job.traits.sides[0])
     arguments = (output(out), d_out, planes(stats), None if d_lse is None else d_lse.float().contiguous(), scene.sinks)
     facts = (shape, _Upstream(d_lse is not None, scene.sinks is not None))
     programs = scene.q.slots(shape.block) * scene.heads
-    launch(find_row_terms, job.device, programs, facts, *arguments, terms, deltas, scene.q, scene.unit)
+    launch(find_row_terms, job.log, programs, facts, *arguments, terms, deltas, scene.q, scene.unit)
     return terms, deltas

@@ -10,17 +10,16 @@ from typing import NamedTuple
 import torch
 import triton
 import triton.language as tl
-from torch import Tensor
 
 from .. import descriptors
 from ..arguments import Job, output
 from ..launch import launch
-from ..records import Inputs, Lists, Operand, Output, PerToken, Scene, Slab, Store, Tiles
+from ..records import Inputs, Lists, Operand, Output, PerToken, Rows, Scene, Slab, Store, Tiles
 from ..slabs import cut
 from ..tile.memory import carried, load, load_values, store
-from ..tile.products import add_weighted, anchor, power_below, scaled, zeros
+from ..tile.products import Sum, add_weighted, anchor, power_below, scaled, zeros
 from ..tile.ranges import tile_at
-from ..tile.sequence import Extent, find_tile, first_slot, locate
+from ..tile.sequence import Extent, Sequence, find_tile, first_slot, locate
 from ..tile.slab import key_piece, piece_walk, poison, query_piece, read_stored, stored_at, sums_of
 from ..tile.softmax import recentred
 from . import slab_scores
@@ -32,14 +31,7 @@ from .tile_lists import key_lists, query_lists
 class Target(NamedTuple):
     out: Output
     carry: Output
-
-
-class Rows(NamedTuple):
-    """What the small kernels before a backward have found."""
-
-    terms: PerToken
-    delta: Tensor
-    centres: Tensor | None
+    zero_at: int  # the gradient is exactly zero in a sequence with this many keys
 
 
 class Keys(NamedTuple):
@@ -59,6 +51,11 @@ def _row_sums(stored: Store, slab: Slab, head: tl.tensor, slot: tl.tensor, block
         pointers = sums_of(stored, slab, head, slot, n, block) + tl.arange(0, block)[None, :]
         sums += tl.load(pointers, mask=n < slab.sharers, other=0.0)
     return tl.sum(sums, 0)
+
+
+@triton.jit
+def _finished(total: Sum, factor: tl.tensor, target: Target, slab: Slab, seq: Sequence) -> Sum:
+    return scaled(total, tl.where(seq.kv.length == target.zero_at, 0.0, factor) * poison(slab, seq))
 
 
 @triton.jit
@@ -110,7 +107,7 @@ def _query_product(
                 excess *= power_below(tl.load(stored.bound))[1]
             total = recentred(total, excess, centres, scene, seq, head, feature, spec.k_dims)
         if piece.closes:
-            total = scaled(total, factor * poison(slab, seq))
+            total = _finished(total, factor, target, slab, seq)
             store(target.out, seq.q, head, tile * block + rows, feature, total, spec.k_dims, spec)
         else:
             store(target.carry, own, 0, rows, feature, total, spec.k_dims, spec)
@@ -168,7 +165,7 @@ def _key_product(
                 head = tl.where(n + 1 == walk.tiles * steps, head + 1, head)
                 n = tl.where(n + 1 == walk.tiles * steps, 0, n + 1)
         if piece.closes:
-            store(target.out, seq.kv, kv_head, j, feature, scaled(total, factor * poison(slab, seq)), dims, spec)
+            store(target.out, seq.kv, kv_head, j, feature, _finished(total, factor, target, slab, seq), dims, spec)
         else:
             store(target.carry, seq.kv, program % keys.heads, j, feature, total, dims, spec)
 
@@ -253,14 +250,16 @@ def run(job: Job, score_tiles: Tiles, tiles: Tiles, x: Inputs, rows: Rows, outs:
     pieces = cut(job, block, 2, dtype, tiles.k_dims.slices + tiles.v_dims.slices)
     first = pieces.slabs[0]
     slots = first.heads * first.slots
-    sums = None if rows.centres is None else pieces.floats(slots, first.sharers, block)
+    sums = None if rows.centres is None else job.log.buffer((slots, first.sharers, block))
     stored = Store(pieces.memory, pieces.tiles, bound, sums)
     carries = [Output(rows.terms.data, 0, 0)] * 3  # never touched, unless sums go on in another slab
     if pieces.rows_span_slabs:
-        carries[0] = output(pieces.floats(slots, block, 1, tiles.k_dims.dim))
+        carries[0] = output(job.log.buffer((slots, block, 1, tiles.k_dims.dim)))
     if pieces.keys_span_slabs:
         keys_shape = (*outs[1].data.shape[:2], -(-first.heads // scene.group))
-        carries[1:] = (output(pieces.floats(*keys_shape, dims.dim)) for dims in (tiles.k_dims, tiles.v_dims))
+        carries[1:] = (output(job.log.buffer((*keys_shape, dims.dim))) for dims in (tiles.k_dims, tiles.v_dims))
+    # With one key, dS is only the rounding of dP against delta, and dK would sum that over all the queries.
+    lone = int(rows.sum_to_zero)
     fixed = (
         x,
         descriptors.of_rows(x.q, tiles, tiles.step, tiles.k_dims),
@@ -271,7 +270,7 @@ def run(job: Job, score_tiles: Tiles, tiles: Tiles, x: Inputs, rows: Rows, outs:
         stored,
         rows.terms,
         rows.centres,
-        *map(Target, outs, carries),
+        *map(Target, outs, carries, (lone, lone, 0)),
         scene,
         by_query,
         by_key,
@@ -285,7 +284,7 @@ def run(job: Job, score_tiles: Tiles, tiles: Tiles, x: Inputs, rows: Rows, outs:
         # The kind with the longer sums goes first.
         longest = min(slab.slots, slab.columns) * min(slab.heads, scene.group)
         rotation = 0 if longest >= slab.columns else key_programs
-        launch(slab_products, job.device, programs, facts, *fixed, slab, keys, rotation)
+        launch(slab_products, job.log, programs, facts, *fixed, slab, keys, rotation)
 
 
 def _keys(scene: Scene, slab: Slab, block: int) -> Keys:

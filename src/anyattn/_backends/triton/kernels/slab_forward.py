@@ -88,7 +88,10 @@ def run(job: Job, score_tiles: Tiles, tiles: Tiles, x: Inputs, out: Output, stat
     rows = pieces.slabs[0].heads * pieces.slabs[0].slots
     carry, sums = Output(stats.data, 0, 0), stats.data  # never touched, unless sums go on in another slab
     if pieces.rows_span_slabs:
-        carry, sums = output(pieces.floats(rows, block, 1, tiles.v_dims.dim)), pieces.floats(rows * slices * 2 * block)
+        carry, sums = (
+            output(job.log.buffer((rows, block, 1, tiles.v_dims.dim))),
+            job.log.buffer((rows * slices * 2 * block,)),
+        )
     v_tma = descriptors.of_rows(x.v, tiles, tiles.step, tiles.v_dims)
     store_tma = descriptors.of_matrix(pieces.memory, tiles, block, tiles.step)
     for slab in pieces.slabs:
@@ -96,7 +99,7 @@ def run(job: Job, score_tiles: Tiles, tiles: Tiles, x: Inputs, out: Output, stat
         arguments = (x.v, v_tma, store_tma, scores, out, stats, carry, sums, scene, lists, slab)
         launch(
             slab_softmax,
-            job.device,
+            job.log,
             slab.heads * slab.slots * slices,
             (tiles.visiting(lists).indirect(lists is not None or x.v.pages is not None), job.traits),
             *arguments,

@@ -127,7 +127,7 @@ def run(
     traits = job.traits._replace(on_grid=False) if job.traits.keep_blocks and tiles.block_kv < block else job.traits
     launch(
         slab_scores,
-        job.device,
+        job.log,
         slab.heads * slab.slots * slab.sharers * (block // tiles.block_q),
         (tiles.visiting(lists), traits, _Pass(block, backward, store.sums is not None)),
         *arguments,

@@ -59,12 +59,12 @@ def run(job: Job, a: Operand, b: Operand | None, of_keys: bool) -> tuple[Operand
     a_parts = _room(job, side, a.heads, key.dims)
     b_parts = a_parts if b is None else _room(job, side, a.heads, value.dims)
     pair, programs = _Pair(key.dims, value.dims, b is not None), side.slots(shape.block) * a.heads
-    launch(split_rows, job.device, programs, (shape, pair), a, a_parts, b or a, b_parts, side)
+    launch(split_rows, job.log, programs, (shape, pair), a, a_parts, b or a, b_parts, side)
     return a_parts, b_parts
 
 
 def _room(job: Job, side: Side, heads: int, dims: Dims) -> Operand:
     batch, width = side.sequences if side.offsets is None else 1, job.traits.parts * dims.part
-    data = torch.empty(batch, side.size, heads, width, dtype=torch.float16, device=job.device)
-    scales = per_token(side, 1, heads, job.device)
+    data = job.log.buffer((batch, side.size, heads, width), torch.float16)
+    scales = per_token(side, 1, heads, job.log)
     return Operand(data, side.size * heads * width, heads * width, width, side.size, heads, scales)

@@ -108,8 +108,8 @@ def query_lists(job: Job, tiles: Tiles) -> Lists:
 
 def _run(job: Job, survey: _Survey, slots: int, width: int) -> Lists:
     heads = job.scene.heads if job.traits.by_head else 1
-    lists = Lists(torch.empty((slots, heads, width + 1), dtype=torch.int32, device=job.device), heads, width)
-    launch(list_tiles, job.device, slots * heads, (survey, job.traits), lists, job.scene)
+    lists = Lists(job.log.buffer((slots, heads, width + 1), torch.int32), heads, width)
+    launch(list_tiles, job.log, slots * heads, (survey, job.traits), lists, job.scene)
     return lists
 
 

@@ -1,4 +1,4 @@
-"""A `Call` taken apart into its tensors and the rest. Autograd saves the first, and an operator takes both."""
+"""A `Call` taken apart into its tensors and the rest. Autograd saves the first; operators and tapes take both."""
 
 from __future__ import annotations
 
