@@ -1,7 +1,7 @@
 """Calls that torch's `scaled_dot_product_attention` already serves, with and without `anyattn.patch("sdpa")`.
 
 The time is the wall clock's over a run of calls, so it is the host's or the device's, whichever is longer.
-A second table gives the errors of torch's fused kernels on hard masks, which decide what may stay with them.
+A table ahead of the times gives the errors of torch's fused kernels on hard masks, which a call left to them keeps.
 """
 
 from __future__ import annotations
@@ -154,6 +154,8 @@ def main(arguments: list[str] | None = None) -> None:
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     card = f"{torch.cuda.get_device_name()}, bfloat16" if device.type == "cuda" else "CPU, float32"
     print(f"{card}, torch {torch.__version__}")
+    if not options.words:
+        print_errors(device)
     titles = f"{'torch':>10}{'patched':>10}{'speed':>7}  run by"
     print(f"{'microseconds':<18}{'batch, heads, queries, keys, dim':<34}{titles}")
     for name in names:
@@ -166,8 +168,6 @@ def main(arguments: list[str] | None = None) -> None:
                 call()
         times = f"{plain:>10.0f}{patched:>10.0f}{plain / patched:>7.2f}"
         print(f"{name:<18}{str(shape[:5])[1:-1]:<34}{times}  {'anyattn' if ours.called else 'torch'}", flush=True)
-    if not options.words:
-        print_errors(device)
 
 
 if __name__ == "__main__":

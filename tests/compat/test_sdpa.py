@@ -243,7 +243,7 @@ def test_layouts_that_break_torchs_kernels_are_not_left_to_them(layout):
         "rows far apart": x.new_empty(64, 1 << 26)[None, None, :, :8],
         "no queries": x[:, :, :0],
     }[layout]
-    assert _torch_first._ordinary(x) and not _torch_first._ordinary(odd)
+    assert _torch_first._ordinary(x, x.shape) and not _torch_first._ordinary(odd, odd.shape)
 
 
 HALF, SMALL, LARGE = torch.bfloat16, (2, 4, 128, 128), (1, 32, 4096, 128)

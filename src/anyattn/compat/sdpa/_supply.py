@@ -19,27 +19,18 @@ _OPERATOR = torch.ops.aten.scaled_dot_product_attention.default
 _TORCHS_KERNEL = torch._C.DispatchKey.CompositeImplicitAutograd
 
 
-def _kernel(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    mask: Tensor | None = None,
-    dropout: float = 0.0,
-    causal: bool = False,
-    **keywords: Any,
-) -> Tensor:
+def _kernel(*args: Any, **kwargs: Any) -> Tensor:
     """What the operator runs once it is patched. A program that leans on torch's plain operators keeps them."""
-    scale, grouped = (keywords.get("scale"), keywords.get("enable_gqa", False)) if keywords else (None, False)
+    query = args[0]
     if (
         (type(query) is not Tensor and hasattr(query, "__tensor_flatten__"))  # DTensor and the like
         or torch._C._are_functorch_transforms_active()
+        or torch_is_better(*args, **kwargs)
         or forward_ad._current_level >= 0
-        or ((query.requires_grad or key.requires_grad or value.requires_grad) and _asks_for_second_derivatives())
-        or torch_is_better(query, key, value, mask, dropout, causal, scale, grouped)
+        or ((query.requires_grad or args[1].requires_grad or args[2].requires_grad) and _asks_for_second_derivatives())
     ):
-        # `decompose`, less its host time
-        return _OPERATOR._op_dk(_TORCHS_KERNEL, query, key, value, mask, dropout, causal, **keywords)
-    return scaled_dot_product_attention(query, key, value, mask, dropout, causal, scale, grouped)
+        return _OPERATOR._op_dk(_TORCHS_KERNEL, *args, **kwargs)  # `decompose`, less its host time
+    return scaled_dot_product_attention(*args, **kwargs)
 
 
 def _asks_for_second_derivatives() -> bool:

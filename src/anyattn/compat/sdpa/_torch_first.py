@@ -1,4 +1,4 @@
-"""Which calls the SDPA patch leaves to torch, because its own kernel is right and at least as fast.
+"""Which calls the SDPA patch leaves to torch, because its own kernel takes them and is at least as fast.
 
 The plan cannot serve these through `blocked`: the host time of a call into anyattn is itself the loss, and `blocked`
 checks torch's results, which on a GPU means waiting for them.
@@ -21,7 +21,8 @@ _OUTLASTS = {_MATH: 1e9, _FLASH: 1e11, _EFFICIENT: 2e10}
 _MOST_MATH_ELEMENTS = 1 << 22  # of the scores, and of the keys: the math kernel stores the one and repeats the other
 _FEWEST_HOPPER_KEYS = 2048  # below this, and at head dims up to 64, cuDNN is about as fast at any size
 _FEWEST_CPU_KEYS = 64  # with fewer keys than a vector holds, the CPU kernel hides NaN
-_OFFSETS, _GRID = 1 << 31, 65535
+_OFFSETS = 1 << 31
+_GRID = 65535  # the most blocks on the axes of the batch and the heads
 
 
 def torch_is_better(
@@ -34,31 +35,39 @@ def torch_is_better(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> bool:
+    """Only shapes are read. With the values that are hard for torch, the result is what it was without the patch."""
     fallback = torch._C._get_math_sdp_enabled()
     if not (fallback or (torch._C._get_flash_sdp_enabled() and query.dim() == 4)):
         return False
-    if (scale is not None and not scale > 0) or not (_ordinary(query) and _ordinary(key) and _ordinary(value)):
+    shape, kv_shape = query.shape, key.shape
+    if (scale is not None and not scale > 0) or (len(shape) == 4 and (shape[0] > _GRID or shape[1] > _GRID)):
         return False
-    if mask is not None and (is_causal or not _ZEROES_EMPTY_ROWS or not _ordinary(mask)):
+    if not (_ordinary(query, shape) and _ordinary(key, kv_shape) and _ordinary(value, value.shape)):
+        return False
+    if mask is not None and (is_causal or not _ZEROES_EMPTY_ROWS or not _ordinary(mask, mask.shape)):
         return False
     if not query.is_cuda:
         return (
             not (is_causal or dropout_p or query.requires_grad or key.requires_grad or value.requires_grad)
             and query.dtype is torch.float32
-            and key.shape[-2] >= _FEWEST_CPU_KEYS
-            and query.shape[-3:-2] == key.shape[-3:-2]  # `blocked` is faster on grouped heads
+            and kv_shape[-2] >= _FEWEST_CPU_KEYS
+            and shape[-3:-2] == kv_shape[-3:-2]  # `blocked` is faster on grouped heads
             and _choice(query, key, value, mask, dropout_p, is_causal, enable_gqa, fallback) == _FLASH
         )
     device = describe(query.device)
-    choice = _choice(query, key, value, mask, dropout_p, is_causal, enable_gqa, fallback)
-    if choice is None or (device.capability < (8, 0) and query.dtype is torch.bfloat16):
+    if query.dtype is torch.bfloat16 and device.capability < (8, 0):
         return False
-    kv_len, dim = key.shape[-2], query.shape[-1]
+    kv_len, dim = kv_shape[-2], shape[-1]
     products = query.numel() * kv_len
-    small = products * (2 if is_causal else 4) < _OUTLASTS.get(choice, _OUTLASTS[_FLASH])
-    if choice == _MATH:
-        return small and products <= _MOST_MATH_ELEMENTS * dim and key.numel() <= _MOST_MATH_ELEMENTS
-    if small:
+    flops = products * (2 if is_causal else 4)
+    # Even the slowest kernel is quick enough for these, which saves the time of asking for torch's choice.
+    may_fall_back = fallback and type(query) is Tensor
+    if may_fall_back and flops < _OUTLASTS[_MATH] and max(products // dim, key.numel()) <= _MOST_MATH_ELEMENTS:
+        return True
+    choice = _choice(query, key, value, mask, dropout_p, is_causal, enable_gqa, fallback)
+    if choice is None or choice == _MATH:
+        return False
+    if flops < _OUTLASTS.get(choice, _OUTLASTS[_FLASH]):
         return True
     features = {Feature.DROPOUT} if dropout_p else set()
     if mask is not None:
@@ -70,15 +79,13 @@ def torch_is_better(
     return backend != "hopper" or dim <= 64 or kv_len < _FEWEST_HOPPER_KEYS
 
 
-def _ordinary(tensor: Tensor) -> bool:
-    """torch's kernels fail on empty or misaligned tensors, on offsets past 32 bits, and past a grid axis's size."""
-    shape = tensor.shape
+def _ordinary(tensor: Tensor, shape: torch.Size) -> bool:
+    """torch's kernels fail on empty or misaligned tensors, and on offsets past 32 bits."""
     return (
         len(shape) > 1
         and 0 < tensor.numel() < _OFFSETS
         and tensor.storage_offset() % 8 == 0
-        and tensor.stride(-2) * shape[-2] < _OFFSETS
-        and (len(shape) != 4 or (shape[0] <= _GRID and shape[1] <= _GRID))
+        and tensor.stride()[-2] * shape[-2] < _OFFSETS
     )
 
 
