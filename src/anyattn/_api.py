@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from typing import Any, Literal, overload
 
 import torch
@@ -83,6 +84,9 @@ def attention(
     return out if lse is None else (out, lse)
 
 
+_OPTIONS = frozenset(inspect.signature(attention).parameters)
+
+
 def explain(
     q: Tensor,
     k: Tensor,
@@ -98,11 +102,15 @@ def explain(
     `device` names a card, such as "v100" or "h100", to plan for in place of q's. Meta tensors will do then.
     """
     check_backend(backend)
-    if device is not None and device not in CARDS:
+    flag("return_lse", return_lse)
+    if unknown := sorted(options.keys() - _OPTIONS):
+        raise TypeError(f"explain() got an unexpected keyword argument {unknown[0]!r}")
+    card = None if device is None else CARDS.get(str(device).lower())
+    if device is not None and card is None:
         raise ValueError(f"device is {device!r}; it must be one of {', '.join(CARDS)}")
     call = normalise(q, k, v, seeded=False, **options)
     bias_needs_grad = call.bias is not None and call.bias.requires_grad and torch.is_grad_enabled()
-    facts = describe(q.device) if device is None else CARDS[device]
+    facts = describe(q.device) if card is None else card
     return select.plan(problem_of(call, facts, bias_needs_grad), backend)
 
 

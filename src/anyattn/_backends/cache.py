@@ -16,5 +16,5 @@ def private_folder(name: str) -> Path | None:
         facts = folder.stat()
     except OSError:
         return None
-    private = facts.st_uid == os.getuid() and not facts.st_mode & 0o022
+    private = os.name == "posix" and facts.st_uid == os.getuid() and not facts.st_mode & 0o022
     return folder if private and os.access(folder, os.W_OK) else None

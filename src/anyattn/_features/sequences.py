@@ -108,6 +108,8 @@ class Sequences:
         return cls(q, kv, None if pages is None else _integers("pages", pages, rank=2))
 
     def __repr__(self) -> str:
+        if self._count is None:
+            return "Sequences(whole rows)"
         kind = "packed" if self._q.packed else "padded"
         return f"Sequences({self._count} {kind}{'' if self._pages is None else ', paged'})"
 

@@ -13,7 +13,7 @@ from .records import Dims, Tiles
 _KIB = 1024
 
 
-class Method(enum.Enum):
+class Method(str, enum.Enum):
     FUSED = "fused"
     SLAB = "slab"
     DECODE = "split keys"
