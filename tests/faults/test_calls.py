@@ -59,6 +59,15 @@ def test_a_pass_that_cannot_compile_moves_on_and_warns_once(fastest, stage, othe
     assert f"not hopper {stage}: no compiler" in str(plan())
 
 
+def test_kernels_that_fail_for_one_cause_share_a_warning(fastest):
+    for stage in fastest.faults:
+        fastest.faults[stage].append(Unavailable(f"no compiler for the {stage}", "get one"))
+    with pytest.warns(UserWarning, match="no compiler for the forward") as caught:
+        check(CASE)
+    assert len(caught) == 1
+    assert "not hopper backward: no compiler for the backward" in str(plan())
+
+
 def test_a_forced_backend_that_cannot_compile_raises_and_the_next_call_works(fastest):
     fastest.faults["forward"].append(Unavailable("no compiler"))
     with pytest.raises(ValueError, match=r"backend='hopper' cannot run the forward .* no compiler"):

@@ -14,7 +14,7 @@ from .plan import Choice, Plan, explained
 BACKENDS = cast("dict[str, Backend]", {"hopper": hopper, "triton": triton, "blocked": blocked})
 
 _failures: dict[tuple[str, Problem, Stage], Refusal] = {}
-_warned: set[tuple[str, Refusal]] = set()
+_warned: set[tuple[str, str]] = set()
 
 
 @lru_cache(maxsize=4096)
@@ -50,8 +50,8 @@ def record_failure(name: str, problem: Problem, stage: Stage, refusal: Refusal) 
 
 
 def warn_once(choice: Choice) -> None:
-    """Say, once for each cause, that a faster backend is within the user's reach."""
-    for entry in choice.refusals:
-        if entry[1].remedy is not None and entry not in _warned:
-            _warned.add(entry)
-            warnings.warn(f"anyattn uses {choice.backend}, not {entry[0]}: {explained(entry[1])}", stacklevel=2)
+    """Say that a faster backend is within the user's reach: once for each remedy, however many kernels need it."""
+    for name, refusal in choice.refusals:
+        if refusal.remedy is not None and (name, refusal.remedy) not in _warned:
+            _warned.add((name, refusal.remedy))
+            warnings.warn(f"anyattn uses {choice.backend}, not {name}: {explained(refusal)}", stacklevel=2)
