@@ -43,6 +43,14 @@ def hostile_gpu_memory(request):
 
 
 @pytest.fixture(autouse=True)
+def room_for_other_workers():
+    """Test processes share the card, and torch would keep the gigabytes that a large case took."""
+    yield
+    if torch.cuda.is_initialized() and torch.cuda.memory_reserved() > 1 << 30:
+        torch.cuda.empty_cache()
+
+
+@pytest.fixture(autouse=True)
 def no_tapes_from_other_tests():
     """A tape would repeat what a test's patches did to a pass."""
     replay.shelf.cache_clear()

@@ -44,7 +44,8 @@ def check_replay(case):
     """The tapes are made from other tensors, which are still alive and hold other values."""
     inputs, others = case.draw(DEVICE), case.draw(DEVICE)
     for tensor in (others.q, others.k, others.v):
-        tensor.detach().as_strided([tensor.untyped_storage().nbytes() // tensor.element_size()], [1], 0).mul_(0.5)
+        last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride()))
+        tensor.detach().as_strided([last + 1 if tensor.numel() else 0], [1]).mul_(0.5)  # it may be an expanded view
     planned = compare.run(attention, inputs)
     compare.run(attention, others)
     torch.testing.assert_close(compare.run(attention, inputs), planned, rtol=0, atol=0)
