@@ -1,8 +1,8 @@
 """Sets up a .venv beside this file, if need be, and runs a task in it.
 
-  python3 dev.py test [pytest arguments]   the tests
-  python3 dev.py lint                      ruff and mypy
-  python3 dev.py COMMAND [arguments]       anyattn's demo, doctor, explain, bench or run
+python3 dev.py test [pytest arguments]   the tests
+python3 dev.py lint                      ruff and mypy
+python3 dev.py COMMAND [arguments]       anyattn's demo, doctor, explain, bench or run
 """
 
 from __future__ import annotations

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import anyattn
-from anyattn._backends.triton import replay
+from anyattn._backends import replay
 from anyattn._testing import compare
 from anyattn._testing.hostile import hostile_memory
 

@@ -19,7 +19,7 @@ from anyattn._testing.cases import CASES
 from anyattn._testing.compare import run
 
 TOOLS = ("memcheck", "initcheck", "racecheck", "synccheck")
-_NO_API_ERRORS = "--report-api-errors=no"  # cuda-bindings asks the driver for functions that it may lack
+_NO_API_ERRORS = "--report-api-errors=no"  # the driver is asked for a kernel's parameters until it reports no more
 RAGGED = CASES["gaps"].at(q_lens=(9, 0, 290), kv_lens=(140, 3, 270), heads=2, kv_heads=1)
 WORK = {
     "hopper": [RAGGED.at(dim=dim) for dim in (128, 512, 64, 256)],
@@ -33,9 +33,9 @@ WORK = {
 }
 
 
-def with_poisoned_sums(call, result, upstream, config, stream, blank, zeros, run=prepare.run):
+def with_poisoned_sums(call, result, upstream, config, log, blank, zeros, run=prepare.run):
     """initcheck misses what the copy engine writes. So the sums of dQ start as NaN, and a stray read shows in dq."""
-    prepared = run(call, result, upstream, config, stream, blank, zeros)
+    prepared = run(call, result, upstream, config, log, blank, zeros)
     if config.kernel.name == "backward":
         prepared.scratch[:blank] = 0xFF
     return prepared

@@ -192,12 +192,6 @@ class Problem(NamedTuple):
 FEW_QUERIES = 16
 
 
-class Repeat(Call):
-    """A call like an earlier one that was not empty. It brings the problem of that one's forward pass."""
-
-    problem: Problem | None = None  # as `_replace` leaves it
-
-
 def stats_dtype(dtype: torch.dtype) -> torch.dtype:
     return torch.float64 if dtype == torch.float64 else torch.float32
 
@@ -223,8 +217,7 @@ def problem_of(call: Call, device: Device, bias_needs_grad: bool) -> Problem:
         sinks is not None,
         call.dropout > 0,
     )
-    tf32 = dtype is torch.float32 and q.is_cuda and _tf32_allowed()
-    few_queries = q_bound <= FEW_QUERIES
+    few_queries, tf32 = q_bound <= FEW_QUERIES, uses_tf32(q)
     return _problem(device, dtype, q.shape[3], v.shape[3], present, len(keeps), few_queries, call.deterministic, tf32)
 
 
@@ -236,7 +229,9 @@ def _problem(
     return Problem(device, dtype, dim, value_dim, features, *rest)
 
 
-def _tf32_allowed() -> bool:
+def uses_tf32(q: Tensor) -> bool:
+    if q.dtype is not torch.float32 or not q.is_cuda:
+        return False
     matmul = torch.backends.cuda.matmul
     # From torch 2.9 on, reading the old switch raises once the new one has been set.
     return matmul.fp32_precision == "tf32" if hasattr(torch.backends, "fp32_precision") else matmul.allow_tf32

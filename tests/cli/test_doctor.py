@@ -111,10 +111,12 @@ def test_a_driver_that_torch_cannot_use(monkeypatch, cuda, warning, visible, det
 
 
 @pytest.mark.parametrize("compiler, detail", [("no-such-cc", "not a program"), ("false", "cannot compile Python.h")])
-def test_a_compiler_matters_only_on_a_gpu(monkeypatch, compiler, detail):
+@pytest.mark.parametrize("hip, state", [("6.4", "problem"), (None, "unused")])
+def test_a_compiler_matters_only_on_rocm(monkeypatch, compiler, detail, hip, state):
     monkeypatch.setenv("CC", compiler)
+    monkeypatch.setattr(torch.version, "hip", hip)
     on_gpu, on_cpu = (probes.Probes(torch.device(kind)).examine("compiler") for kind in ("cuda", "cpu"))
-    assert (on_gpu.state, on_cpu.state) == ("problem", "unused")
+    assert (on_gpu.state, on_cpu.state) == (state, "unused")
     assert detail in on_gpu.detail
 
 

@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
+import torch
 
 import anyattn
 from anyattn._testing.race import cache_variables
@@ -56,17 +57,22 @@ def test_hopper_needs_no_triton_no_c_compiler_and_no_disk(tmp_path):
 
 
 @pytest.mark.gpu
+@pytest.mark.skipif(bool(torch.version.hip), reason="on ROCm, Triton's own launchers run")
+def test_triton_needs_no_c_compiler(tmp_path):
+    assert afflicted("triton", PATH="", CC=None, **cache_variables(tmp_path)) == (["triton"], [])
+
+
+@pytest.mark.gpu
 @pytest.mark.parametrize(
-    "faults, variables, cause",
+    "faults, cause",
     [
-        (["no_triton"], {}, "Triton is not installed"),
-        (["full_disk"], {}, "could not build"),
-        ([], {"PATH": "", "CC": None}, "C compiler"),
+        (["no_triton"], "Triton is not installed"),
+        (["full_disk"], "could not build"),
     ],
-    ids=["no_triton", "full_disk", "no_c_compiler"],
+    ids=["no_triton", "full_disk"],
 )
-def test_without_what_triton_needs_blocked_serves_and_warns_once(faults, variables, cause, tmp_path):
-    backends, warnings = afflicted("triton", *faults, **variables, **cache_variables(tmp_path))
+def test_without_what_triton_needs_blocked_serves_and_warns_once(faults, cause, tmp_path):
+    backends, warnings = afflicted("triton", *faults, **cache_variables(tmp_path))
     assert backends == ["blocked"]
     assert len(warnings) == 1 and cause in warnings[0] and "Remedy: " in warnings[0]
 

@@ -5,6 +5,7 @@ A few of the largest kernels stand for the rest. ANYATTN_TEST_ALL_CARDS=1 compil
 
 import functools
 import os
+import re
 
 import pytest
 import torch
@@ -45,18 +46,24 @@ EVERY_CARD = os.environ.get("ANYATTN_TEST_ALL_CARDS") == "1"
 PAIRS = [(card, name) for card in NAMES for name in _ALL] if EVERY_CARD else _FEW
 
 
-@pytest.mark.parametrize(("card", "name"), PAIRS)
-def test_kernels_fit(card, name, monkeypatch):
-    from triton.backends.compiler import GPUTarget
+def parameter_sizes(ptx):
+    entry = ptx.partition(".entry")[2].partition(")")[0]
+    declared = re.findall(r"\.param [^,]*?\.[ubf](\d+) [^,[]*(?:\[(\d+)\])?", entry)
+    return [int(bits) // 8 * int(count or 1) for bits, count in declared]
 
+
+@pytest.mark.parametrize(("card", "name"), PAIRS)
+def test_kernels_fit_and_take_the_parameters_as_they_are_packed(card, name, monkeypatch):
     from anyattn._backends.triton import launch
+    from anyattn._backends.triton.parameters import Parameters
 
     device, case, used = CARDS[card], _ALL[name], {}
-    target = GPUTarget("cuda", 10 * device.capability[0] + device.capability[1], 32)
 
     def load(kernel, _, facts, arguments):
         if hasattr(facts[0], "block_kv"):  # the others hold next to nothing
-            used[kernel.__name__] = launch.build(kernel, facts, arguments, target, device.shared_memory).metadata.shared
+            compiled = launch.build(kernel, facts, arguments, launch.target_of(device), device.shared_memory)
+            used[kernel.__name__] = compiled.metadata.shared
+            Parameters(compiled).check(parameter_sizes(compiled.asm["ptx"]))
         return lambda *_: None
 
     monkeypatch.setattr(_dispatch, "describe", lambda _: device)

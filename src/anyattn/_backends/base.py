@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 import torch
 
 from .._problem import Call, Feature, Gradients, Problem, Result, Stage, Upstream
+
+if TYPE_CHECKING:
+    from .replay import Log
 
 
 class Refusal(NamedTuple):
@@ -31,10 +34,13 @@ class Backend(Protocol):
     def configure(self, problem: Problem, stage: Stage) -> Any:
         """A hashable choice of kernel whose `str` is one line for people. Runs no kernel and needs no device."""
 
-    def forward(self, call: Call, config: Any) -> Result:
-        """Called with autocast and gradients off, and with q's device current."""
+    def forward(self, call: Call, config: Any, log: Log) -> Result:
+        """Called with autocast and gradients off, and with q's device current.
 
-    def backward(self, call: Call, result: Result, upstream: Upstream, config: Any) -> Gradients:
+        A pass that allocates and launches only through `log` is repeated without the backend.
+        """
+
+    def backward(self, call: Call, result: Result, upstream: Upstream, config: Any, log: Log) -> Gradients:
         """Likewise. `result` may come from another backend. Sinks need no work here: the statistics hold them."""
 
 

@@ -123,12 +123,12 @@ class Probes:
         return Finding("ok", version)
 
     def _compiler(self) -> Finding:
-        """Triton builds its launchers with the C compiler."""
+        """Triton builds its launchers with the C compiler. anyattn uses those only on ROCm."""
         compiler = os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")
-        state = "problem" if self._gpu else "unused"
+        state = "problem" if self._gpu and torch.version.hip else "unused"
         if compiler is None or shutil.which(compiler) is None:
             reason = "no gcc or clang on PATH" if compiler is None else f"CC is {compiler!r}, which is not a program"
-            return Finding(state, f"{reason}; Triton needs one on a GPU", "install gcc, or set CC")
+            return Finding(state, f"{reason}; anyattn needs one only on ROCm", "install gcc, or set CC")
         command = [compiler, "-fsyntax-only", "-I", sysconfig.get_paths()["include"], "-x", "c", "-"]
         run = subprocess.run(command, input="#include <Python.h>\n", capture_output=True, text=True, errors="replace")
         if run.returncode:

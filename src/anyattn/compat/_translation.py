@@ -10,13 +10,11 @@ from torch import Tensor
 
 from .. import _ops, _settings
 from .._api import attention
-from .._device import describe
-from .._dispatch import is_empty
 from .._features.autocast import autocast_for
 from .._features.dropout import draw_seed
 from .._features.tracing import is_compiling, untraced_on_old_torch
 from .._normalise import normalise
-from .._problem import Call, Keep, Problem, Repeat, problem_of
+from .._problem import Call, Keep
 
 Operands = tuple[Tensor, Tensor, Tensor]
 Options = dict[str, Any]
@@ -39,7 +37,6 @@ class _Known(NamedTuple):
     enter: Callable[[Tensor, Tensor, Tensor], Operands]
     leave: Callable[[Tensor], Tensor]
     rest: tuple[Any, ...]  # the fields of their `Call` after q, k and v, less the mask's tensor and the bias
-    problem: Problem | None
 
 
 _known: dict[tuple[Any, ...], _Known] = {}
@@ -97,12 +94,11 @@ def attend(translate: Callable[..., Translation], q: Tensor, k: Tensor, v: Tenso
         translation = translate(q, k, v, options, form)
         call, leave = _first_call(signature, translation, q, k, v, options), translation.leave
     else:
-        enter, leave, rest, problem = known
-        call = tuple.__new__(Repeat, enter(q, k, v) + rest)
+        enter, leave, rest = known
+        call = tuple.__new__(Call, enter(q, k, v) + rest)
         if not plain:
             mask = options.get("mask")
             call = call._replace(keeps=() if mask is None else (Keep(mask, 1, 1),), bias=options.get("bias"))
-        call.problem = problem
     if call.dropout:
         call = call._replace(seed=draw_seed(q.device))
     out, lse = _ops.attend(call, None, "return_lse" in options)
@@ -130,10 +126,8 @@ def _first_call(signature: Any, translation: Translation, q: Tensor, k: Tensor, 
     mask = call.keeps[0].tensor if call.keeps else None
     unaltered = all(map(is_, (*call[:3], mask, call.bias), (q, k, v, given.get("mask"), given.get("bias"))))
     always_checked = torch._C._len_torch_dispatch_stack() or ("seqs" in options and _settings.checking())
-    if unaltered and not (always_checked or is_empty(call)):
+    if unaltered and not always_checked:
         if len(_known) >= _MOST_KNOWN:
             _known.clear()
-        # The problem of a float32 call follows torch's switch for TF32.
-        problem = None if q.is_cuda and q.dtype is torch.float32 else problem_of(call, describe(q.device), False)
-        _known[signature] = _Known(enter, leave, call._replace(keeps=(), bias=None)[3:], problem)
+        _known[signature] = _Known(enter, leave, call._replace(keeps=(), bias=None)[3:])
     return call

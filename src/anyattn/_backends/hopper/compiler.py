@@ -1,4 +1,4 @@
-"""Kernel source -> machine code, by NVRTC, through a disk cache that many processes may share."""
+"""Kernel source -> a loaded kernel, by NVRTC, through a disk cache that many processes may share."""
 
 from __future__ import annotations
 
@@ -12,11 +12,13 @@ from typing import Any, NamedTuple
 
 from ..base import Unavailable
 from ..cache import private_folder
+from ..driver import Kernel
 
 INSTALL = "pip install cuda-bindings, in the major version of torch's CUDA (12 or later)"
 _SOURCES = Path(__file__).with_name("kernels")
 _FLAGS = ("-arch=sm_90a", "-std=c++17", "-default-device", "--ptxas-options=-v")
 _DIGEST_BYTES = 32
+_ALL_SHARED_MEMORY = 227 << 10
 
 
 class Build(NamedTuple):
@@ -28,6 +30,12 @@ class Build(NamedTuple):
     @property
     def flags(self) -> list[str]:
         return [*_FLAGS, *(f"-D{name}={int(value)}" for name, value in self.macros)]
+
+
+@cache
+def loaded(build: Build, device: int, shared: int = _ALL_SHARED_MEMORY) -> Kernel:
+    """`device` must be the current one."""
+    return Kernel(machine_code(build), build.name, shared)
 
 
 def machine_code(build: Build) -> bytes:

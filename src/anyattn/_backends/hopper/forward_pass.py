@@ -2,43 +2,40 @@
 
 from __future__ import annotations
 
-from struct import Struct
-
-import torch
-
 from ..._device import describe
 from ..._problem import Call, Result
-from . import driver, structs
-from .compiler import compile_together
+from ..driver import Format
+from ..replay import Log
+from . import structs
+from .compiler import compile_together, loaded
 from .config import Config
 
-_OUTPUTS = Struct("4Q")
+_OUTPUTS = Format("4Q")
 
 
-def run(call: Call, config: Config) -> Result:
+def run(call: Call, config: Config, log: Log) -> Result:
     q, k, v = call[:3]
     (batch, rows, heads, dim), (_, _, kv_heads, value_dim), device = q.shape, v.shape, q.device
-    stream = driver.current_stream(device.index)
     if q.requires_grad:
         compile_together(config.step)
-    kernel = driver.kernel(config.kernel, device.index)
-    out = q.new_empty((batch, rows, heads, value_dim))
-    stats = q.new_empty((2, batch, heads, rows), dtype=torch.float32)
-    counter, blocks = structs.ticket_counter(device.index, stream), describe(device).processors
+    kernel = loaded(config.kernel, device.index)
+    out = log.buffer((batch, rows, heads, value_dim), q.dtype)
+    stats = log.buffer((2, batch, heads, rows))
+    blocks = describe(device).processors
     if config.kernel.name == "forward_wide":
         blocks, q_box, k_box, v_box = blocks - blocks % 2, 64, config.block_kv // 2, 32
     else:
         q_box, k_box, v_box = config.block_q, config.block_kv, config.block_kv
     shift = stats.data_ptr()
-    kernel.launch(
+    log.launch(
+        kernel,
         blocks,
-        stream,
         structs.source(q, q_box),
         structs.source(k, k_box),
         structs.source(v, v_box),
         structs.layout(call),
         structs.scores(call.scale, call.softcap),
-        structs.schedule(counter, heads, heads // kv_heads, 2 * (dim + value_dim)),
-        _OUTPUTS.pack(out.data_ptr(), shift, shift + 4 * batch * heads * rows, structs.address(call.sinks)),
+        structs.schedule(log, heads, heads // kv_heads, 2 * (dim + value_dim)),
+        _OUTPUTS(out.data_ptr(), shift, shift + 4 * batch * heads * rows, structs.address(call.sinks)),
     )
     return Result(out, stats)

@@ -3,55 +3,55 @@
 from __future__ import annotations
 
 from functools import lru_cache
-from struct import Struct
 
 import torch
 
 from ..._device import describe
 from ..._problem import Call, Gradients, Result, Upstream
-from . import driver, prepare, structs
+from ..driver import Format
+from ..replay import Log
+from . import prepare, structs
+from .compiler import loaded
 from .config import Config
 
-_SUMS, _OUTPUTS, _FINISH = Struct("2Q2i"), Struct("4Q2i"), Struct("Qf")
+_SUMS, _OUTPUTS, _FINISH = Format("2Q2i"), Format("4Q2i"), Format("Qf")
 _SLOT, _SLOTS_A_BLOCK = 8, 8
 _TILES_A_PROCESSOR = 4  # with fewer, the last tiles leave much of the card idle
 
 
-def run(call: Call, result: Result, upstream: Upstream, config: Config) -> Gradients:
+def run(call: Call, result: Result, upstream: Upstream, config: Config, log: Log) -> Gradients:
     q, k, v = call[:3]
     (batch, rows, heads, dim), (_, columns, kv_heads, value_dim), device = q.shape, v.shape, q.device
-    stream, processors = driver.current_stream(device.index), describe(device).processors
-    kernel = driver.kernel(config.kernel, device.index)
-    finish = driver.kernel(config.finish, device.index)
+    processors = describe(device).processors
+    kernel, finish = loaded(config.kernel, device.index), loaded(config.finish, device.index, shared=0)
 
     slots = rows // _SLOT + call.sequences if call.q_side.packed else batch * -(-rows // _SLOT)
     sum_bytes = 4 * heads * slots * _SLOT * (dim + -dim % 64)
-    gradients, layout, terms, sums = prepare.run(call, result, upstream, config, stream, sum_bytes, 16 * heads * slots)
-    query_sums = _SUMS.pack(sums.data_ptr(), sums.data_ptr() + sum_bytes, call.deterministic, 0)
+    gradients, layout, terms, sums = prepare.run(call, result, upstream, config, log, sum_bytes, 16 * heads * slots)
+    query_sums = _SUMS(sums.data_ptr(), sums.data_ptr() + sum_bytes, call.deterministic, 0)
 
     group = heads // kv_heads
     parts = _parts(group, batch * kv_heads * -(-columns // config.block_kv), processors)
     dk_parts = dv_parts = None
-    if parts > 1:
+    if parts > 1:  # not from the log, since no tape would sum them
         dk_parts = q.new_zeros((batch, columns, kv_heads, parts, dim), dtype=torch.float32)
         dv_parts = q.new_zeros((batch, columns, kv_heads, parts, value_dim), dtype=torch.float32)
-    counter = structs.ticket_counter(device.index, stream)
-    kernel.launch(
+    log.launch(
+        kernel,
         processors,
-        stream,
         structs.source(q, config.block_q),
         structs.source(k, config.block_kv),
         structs.source(v, config.block_kv),
         structs.source(upstream.d_out, config.block_q),
         layout,
         structs.scores(call.scale, call.softcap),
-        structs.schedule(counter, kv_heads * parts, 1, group // parts * (6 * dim + 2 * value_dim)),
+        structs.schedule(log, kv_heads * parts, 1, group // parts * (6 * dim + 2 * value_dim)),
         terms,
         query_sums,
-        _OUTPUTS.pack(*map(structs.address, (gradients.dk, gradients.dv, dk_parts, dv_parts)), parts, group // parts),
+        _OUTPUTS(*map(structs.address, (gradients.dk, gradients.dv, dk_parts, dv_parts)), parts, group // parts),
     )
-    fields = _FINISH.pack(gradients.dq.data_ptr(), call.scale)
-    finish.launch(-(-heads * slots // _SLOTS_A_BLOCK), stream, layout, query_sums, fields, shared=0)
+    fields = _FINISH(gradients.dq.data_ptr(), call.scale)
+    log.launch(finish, -(-heads * slots // _SLOTS_A_BLOCK), layout, query_sums, fields)
     if dk_parts is not None and dv_parts is not None:
         gradients.dk.copy_(dk_parts.sum(3))
         gradients.dv.copy_(dv_parts.sum(3))

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from struct import Struct
 from typing import NamedTuple
 
 import torch
@@ -10,37 +9,38 @@ from torch import Tensor
 
 from ..._device import describe
 from ..._problem import Call, Gradients, Result, Upstream
-from . import driver, structs
+from ..driver import Field, Format
+from ..replay import Log
+from . import structs
+from .compiler import loaded
 from .config import Config
 
-_SHARED, _FIELDS = Struct("5Q"), Struct("3Q3qQ3q4Qq")
+_SHARED, _FIELDS = Format("5Q"), Format("3Q3qQ3q4Qq")
 _ROWS_A_BLOCK, _BLOCKS_A_PROCESSOR = 32, 8
 
 
 class Prepared(NamedTuple):
     gradients: Gradients  # with delta and the idle rows written
-    layout: bytes
-    terms: bytes  # `Statistics` and `Centres`
+    layout: Field
+    terms: Field  # `Statistics` and `Centres`
     scratch: Tensor
 
 
-def run(
-    call: Call, result: Result, upstream: Upstream, config: Config, stream: int, blank: int, zeros: int
-) -> Prepared:
+def run(call: Call, result: Result, upstream: Upstream, config: Config, log: Log, blank: int, zeros: int) -> Prepared:
     """The scratch starts with `blank` bytes and then `zeros` cleared ones for the caller, both multiples of 16."""
     (q, k, v), d_out, stats = call[:3], upstream.d_out, result.stats
     (batch, length, heads, dim), (_, columns, kv_heads, _), device = q.shape, k.shape, q.device
     rows = batch * heads * length
     centred = call.softcap is None and call.sinks is None and upstream.d_lse is None and not upstream.partial
     centre_bytes = 2 * call.sequences * kv_heads * (dim + -dim % 64) if centred else 0
-    scratch = torch.empty(blank + zeros + centre_bytes + 4 * rows, dtype=torch.uint8, device=device)
-    dq, dk, dv = [torch.empty_like(tensor, memory_format=torch.contiguous_format) for tensor in (q, k, v)]
-    delta = stats.new_empty(batch, heads, length)
+    scratch = log.buffer((blank + zeros + centre_bytes + 4 * rows,), torch.uint8)
+    dq, dk, dv = [log.buffer(tensor.shape, tensor.dtype) for tensor in (q, k, v)]
+    delta = log.buffer((batch, heads, length))
     shift, zeroed = stats.data_ptr(), scratch.data_ptr() + blank
     centres = zeroed + zeros
-    terms = _SHARED.pack(shift, shift + 4 * rows, centres + centre_bytes, delta.data_ptr(), centres if centred else 0)
+    terms = _SHARED(shift, shift + 4 * rows, centres + centre_bytes, delta.data_ptr(), centres if centred else 0)
     d_lse = None if upstream.d_lse is None else upstream.d_lse.contiguous()
-    fields = _FIELDS.pack(
+    fields = _FIELDS(
         *(result.out.data_ptr(), structs.address(d_lse)),
         *(d_out.data_ptr(), *d_out.stride()[:3], k.data_ptr(), *k.stride()[:3]),
         *(dq.data_ptr(), dk.data_ptr(), dv.data_ptr(), zeroed, zeros // 16),
@@ -48,5 +48,5 @@ def run(
     most = max(rows, batch * columns * kv_heads)
     blocks = min(-(-most // _ROWS_A_BLOCK), _BLOCKS_A_PROCESSOR * describe(device).processors)
     layout = structs.layout(call)
-    driver.kernel(config.prepare, device.index).launch(blocks, stream, layout, terms, fields, shared=0)
+    log.launch(loaded(config.prepare, device.index, shared=0), blocks, layout, terms, fields)
     return Prepared(Gradients(dq, dk, dv, None, delta), layout, terms, scratch)

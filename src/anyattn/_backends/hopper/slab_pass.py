@@ -2,48 +2,48 @@
 
 from __future__ import annotations
 
-from struct import Struct
-
 import torch
 
 from ..._device import describe
 from ..._problem import Call, Gradients, Result, Upstream
 from .. import scratch
-from . import driver, prepare, structs
+from ..driver import Format
+from ..replay import Log
+from . import prepare, structs
+from .compiler import loaded
 from .config import Config
 from .slabs import CELL_BYTES, Extent, carried_bytes
 
-_SLABS, _OUTPUTS = Struct("4Q6i"), Struct("3Q")
+_SLABS, _OUTPUTS = Format("4Q6i"), Format("3Q")
 
 
-def run(call: Call, result: Result, upstream: Upstream, config: Config) -> Gradients:
+def run(call: Call, result: Result, upstream: Upstream, config: Config, log: Log) -> Gradients:
     q, k, v = call[:3]
     device = q.device
-    stream = driver.current_stream(device.index)
-    kernel = driver.kernel(config.kernel, device.index)
-    gradients, layout, terms, counters = prepare.run(call, result, upstream, config, stream, 0, 16)
+    kernel = loaded(config.kernel, device.index)
+    gradients, layout, terms, counters = prepare.run(call, result, upstream, config, log, 0, 16)
 
     extent = Extent.of(call)
     slab = extent.slab(scratch.cap(device))
-    memory = scratch.allocate(device, slab.size, extent.slab(0).size)
+    memory = log.scratch(slab.size, extent.slab(0).size)
     if memory.numel() < slab.size:
         slab = extent.slab(memory.numel())
     # In float32, for the keys of one slab's heads: linear in the length, and not under the cap.
     ring, banks = extent.carried_blocks(slab)
     block_bytes = carried_bytes(k.shape[3]) + carried_bytes(v.shape[3])
-    key_carry = q.new_empty(banks * slab.kv_heads * ring * block_bytes, dtype=torch.uint8)
+    key_carry = log.buffer((banks * slab.kv_heads * ring * block_bytes,), torch.uint8)
     cells = memory.data_ptr()
-    kernel.launch(
+    log.launch(
+        kernel,
         describe(device).processors,
-        stream,
         *(structs.source(tensor, 64) for tensor in (q, k, v, upstream.d_out)),
         layout,
         structs.scores(call.scale, call.softcap),
         terms,
-        _SLABS.pack(
+        _SLABS(
             *(cells, cells + slab.cells * CELL_BYTES, key_carry.data_ptr(), counters.data_ptr()),
             *(slab.kv_heads, slab.tiles, slab.width, ring, banks, 0),
         ),
-        _OUTPUTS.pack(gradients.dq.data_ptr(), gradients.dk.data_ptr(), gradients.dv.data_ptr()),
+        _OUTPUTS(gradients.dq.data_ptr(), gradients.dk.data_ptr(), gradients.dv.data_ptr()),
     )
     return gradients

@@ -12,6 +12,7 @@ import torch
 
 from ..._problem import Call, Feature, Gradients, Problem, Result, Stage, Upstream
 from ..base import Refusal, Support, Unavailable
+from ..replay import Log
 from .config import Config, configure
 
 __all__ = ["SUPPORT", "backward", "configure", "forward", "refusals"]
@@ -35,12 +36,12 @@ def refusals(problem: Problem, stage: Stage) -> list[Refusal]:
     return found
 
 
-def forward(call: Call, config: Config) -> Result:
-    return _passes().run_forward(call, config)
+def forward(call: Call, config: Config, log: Log) -> Result:
+    return _passes().run_forward(call, config, log)
 
 
-def backward(call: Call, result: Result, upstream: Upstream, config: Config) -> Gradients:
-    return _passes().run_backward(call, result, upstream, config)
+def backward(call: Call, result: Result, upstream: Upstream, config: Config, log: Log) -> Gradients:
+    return _passes().run_backward(call, result, upstream, config, log)
 
 
 @cache

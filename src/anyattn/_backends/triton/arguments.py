@@ -11,6 +11,7 @@ from torch import Tensor
 from ... import _problem
 from ..._features import dropout
 from ..._problem import Call
+from ..replay import Log
 from .records import (
     LARGEST_TILE,
     QUAD,
@@ -27,7 +28,6 @@ from .records import (
     Traits,
     VectorGrid,
 )
-from .replay import Log
 
 
 class Job(NamedTuple):

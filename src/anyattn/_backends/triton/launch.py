@@ -12,28 +12,26 @@ from typing import Any, Callable
 import torch
 import triton
 import triton.language as tl
+from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 from triton.runtime.jit import mangle_type
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from ..._device import describe
+from ..._device import Device, describe
+from .. import driver
 from ..base import Unavailable
 from ..cache import private_folder
+from ..replay import Log
+from .parameters import Parameters
 from .records import Dims
-from .replay import Log
 
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 
-_loaded: dict[Hashable, Any] = {}
-_binaries: list[Any] = []  # Triton may unload one that nothing refers to
+Run = Callable[[Log, int, tuple[Any, ...]], None]  # with the number of programs, and the arguments
+
+_loaded: dict[Hashable, Run] = {}
 _compiling = threading.Lock()  # Triton's settings are global
-
-
-class _Thread(threading.local):
-    has_context = False
-
-
-_thread = _Thread()
+_FOR_LAUNCHERS = "a C compiler, Python's headers and "
 
 
 class Spec:
@@ -65,38 +63,48 @@ def launch(kernel: Any, log: Log, programs: int, facts: tuple[Any, ...], *argume
     run = _loaded.get(key)
     if run is None:
         run = _loaded[key] = load(kernel, device, facts, arguments)
-    if not _thread.has_context:
-        _bind_context(device)
-    run(programs, arguments)
-    log.launches.append((run, programs, arguments))
+    run(log, programs, arguments)
 
 
-def _bind_context(device: torch.device) -> None:
-    """Triton encodes descriptors before it looks for a context, and torch gives a thread one at its first launch."""
-    torch.ones(1, device=device)
-    _thread.has_context = True
-
-
-def load(kernel: Any, device: torch.device, facts: tuple[Any, ...], arguments: tuple[Any, ...]) -> Callable[..., None]:
+def load(kernel: Any, device: torch.device, facts: tuple[Any, ...], arguments: tuple[Any, ...]) -> Run:
     if INTERPRETED:
         return _interpreted(kernel, facts, arguments)
+    card = describe(device)
     try:
         with _compiling, triton.knobs.cache.scope():
             triton.knobs.cache.dir = str(private_folder("triton") or _temporary_folder().name)
-            driver = triton.runtime.driver.active
-            compiled = build(kernel, facts, arguments, driver.get_current_target(), describe(device).shared_memory)
-            start = compiled.run  # builds the launcher and loads the binary
+            compiled = build(kernel, facts, arguments, target_of(card), card.shared_memory)
+            return _by_driver(compiled) if card.kind == "cuda" else _by_triton(compiled, device.index)
+    except Unavailable:
+        raise
     except Exception as error:
         raise Unavailable(
             f"Triton {triton.__version__} could not build {kernel.__name__}: {_cause(error)}",
-            "install a C compiler, Python's headers and the Triton version that your torch requires, "
+            f"install {'' if card.kind == 'cuda' else _FOR_LAUNCHERS}the Triton version that your torch requires, "
             "and point ANYATTN_CACHE_DIR at an empty folder on a disk with room for the cache",
         ) from error
-    _binaries.append(compiled)
-    # As torch's compiler does it: `compiled[grid]` would first spend microseconds on the hooks of Triton's profiler.
-    stream, index = driver.get_current_stream, device.index
-    fixed = (compiled.function, compiled.packed_metadata, None, None, None)
-    return lambda programs, values: start(programs, 1, 1, stream(index), *fixed, *values, None)
+
+
+def target_of(card: Device) -> Any:
+    if card.kind == "cuda":
+        return GPUTarget("cuda", 10 * card.capability[0] + card.capability[1], 32)
+    return triton.runtime.driver.active.get_current_target()
+
+
+def _by_driver(compiled: Any) -> Run:
+    parameters, metadata = Parameters(compiled), compiled.metadata
+    kernel = driver.Kernel(compiled.kernel, metadata.name, metadata.shared, 32 * metadata.num_warps, parameters.starts)
+    if (sizes := kernel.parameter_sizes()) is not None:
+        parameters.check(sizes)
+    return lambda log, programs, values: log.launch(kernel, programs, *parameters.fields(values))
+
+
+def _by_triton(compiled: Any, device: int) -> Run:
+    """As torch's compiler does it: `compiled[grid]` would spend microseconds on the hooks of Triton's profiler."""
+    start, stream = compiled.run, triton.runtime.driver.active.get_current_stream  # builds the launcher
+    return lambda _, programs, values: start(
+        programs, 1, 1, stream(device), compiled.function, compiled.packed_metadata, None, None, None, *values, None
+    )
 
 
 @cache
@@ -148,12 +156,12 @@ def _signature(kernel: Any, arguments: tuple[Any, ...]) -> tuple[dict[str, Any],
     return {kernel.arg_names[n]: kind(value, None, (n,)) for n, value in enumerate(arguments)}, constants, attributes
 
 
-def _interpreted(kernel: Any, facts: tuple[Any, ...], arguments: tuple[Any, ...]) -> Callable[..., None]:
+def _interpreted(kernel: Any, facts: tuple[Any, ...], arguments: tuple[Any, ...]) -> Run:
     from .interpreter import interpret
 
     spec, signature = Spec(*facts, nvidia=False, interpreted=True), _signature(kernel, arguments)
 
-    def run(programs: int, values: tuple[Any, ...]) -> None:
+    def run(_: Log, programs: int, values: tuple[Any, ...]) -> None:
         assert _signature(kernel, values) == signature, "a compiled kernel would misread these arguments"
         interpret(kernel, programs, *values, spec)
 

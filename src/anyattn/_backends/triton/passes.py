@@ -2,15 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable
-
 import torch
 from torch import Tensor
 
-from ..._features.flat import numbers_of, tensors_of
 from ..._problem import NO_BAND, Call, Gradients, Result, Upstream
 from .. import scratch
-from . import replay
+from ..replay import Log
 from .arguments import Job, operand, output, planes, prepare
 from .config import Config, Method
 from .kernels import (
@@ -27,17 +24,16 @@ from .kernels import (
     split,
 )
 from .records import Inputs, Rows
-from .replay import Log
 from .stripes import stripes
 
 
-def run_forward(call: Call, config: Config) -> Result:
+def run_forward(call: Call, config: Config, log: Log) -> Result:
     rows = call.q.shape[1]
     if not (call.predicates or call.keeps or call.intervals is not None):
-        return _forward(call, 0, rows, config)
+        return _forward(prepare(call, config.parts, 0, rows, log), config)
     whole = None
     for cut, stripe in stripes(call):
-        part = _forward(stripe, cut.start, rows, config)
+        part = _forward(_job(call, stripe, cut.start, config, log), config)
         if cut.stop - cut.start == rows:
             return part
         whole = whole or _empty_result(call, Log(call.q.device))
@@ -46,19 +42,17 @@ def run_forward(call: Call, config: Config) -> Result:
     return whole
 
 
-def run_backward(call: Call, result: Result, upstream: Upstream, config: Config) -> Gradients:
+def run_backward(call: Call, result: Result, upstream: Upstream, config: Config, log: Log) -> Gradients:
     rows = call.q.shape[1]
     if call.pages is not None:
         return _paged_backward(call, call.pages, result, upstream, config)
     if not (call.predicates or call.keeps or call.intervals is not None):
-        return _backward(call, 0, rows, result, upstream, config)
+        return _backward(prepare(call, config.parts, 0, rows, log), result, upstream, config)
     dq = dk = dv = d_bias = delta = None
     for cut, stripe in stripes(call):
         d_lse = None if upstream.d_lse is None else upstream.d_lse[..., cut]
         part = _backward(
-            stripe,
-            cut.start,
-            rows,
+            _job(call, stripe, cut.start, config, log),
             Result(result.out[:, cut].contiguous(), result.stats[..., cut].contiguous()),
             upstream._replace(d_out=upstream.d_out[:, cut], d_lse=d_lse),
             config,
@@ -82,30 +76,9 @@ def run_backward(call: Call, result: Result, upstream: Upstream, config: Config)
     return Gradients(dq, dk.to(dq.dtype), dv.to(dq.dtype), d_bias, delta)
 
 
-def _forward(call: Call, origin: int, whole: int, config: Config) -> Result:
-    return replay.run(
-        (config, origin, whole, _facts(call)),
-        tensors_of(call),
-        lambda log: _launch_forward(prepare(call, config.parts, origin, whole, log), config),
-    )
-
-
-def _backward(call: Call, origin: int, whole: int, result: Result, upstream: Upstream, config: Config) -> Gradients:
-    return replay.run(
-        (config, origin, whole, _facts(call), upstream[2:]),
-        (*tensors_of(call), *result, *upstream[:2]),
-        lambda log: _launch_backward(prepare(call, config.parts, origin, whole, log), result, upstream, config),
-    )
-
-
-def _facts(call: Call) -> Hashable:
-    """What a pass depends on, beside the layout of its tensors."""
-    sizes, flags, *values = numbers_of(call)
-    facts: tuple[Hashable, ...] = (*sizes, *flags, *values, scratch.cap(call.q.device))
-    for grid in (call.bias, *[keep.tensor for keep in call.keeps]):
-        if grid is not None:  # vectors are read only where the storage has room for them
-            facts += (grid.storage_offset(), grid.untyped_storage().nbytes())
-    return facts
+def _job(call: Call, stripe: Call, origin: int, config: Config, log: Log) -> Job:
+    """A stripe that is not the whole call has a log of its own, which frees its buffers before the next."""
+    return prepare(stripe, config.parts, origin, call.q.shape[1], log if stripe is call else Log(log.device))
 
 
 def _empty_result(call: Call, log: Log) -> Result:
@@ -113,7 +86,7 @@ def _empty_result(call: Call, log: Log) -> Result:
     return Result(log.buffer((batch, rows, heads, call.v.shape[3]), call.q.dtype), log.buffer((2, batch, heads, rows)))
 
 
-def _launch_forward(job: Job, config: Config) -> Result:
+def _forward(job: Job, config: Config) -> Result:
     call, method = job.call, config.method
     result = _empty_result(call, job.log)
     q, k, v = operand(call.q), operand(call.k, call.pages), operand(call.v, call.pages)
@@ -132,7 +105,7 @@ def _launch_forward(job: Job, config: Config) -> Result:
     return result
 
 
-def _launch_backward(job: Job, result: Result, upstream: Upstream, config: Config) -> Gradients:
+def _backward(job: Job, result: Result, upstream: Upstream, config: Config) -> Gradients:
     call = job.call
     tensors = (call.q, call.k, call.v, upstream.d_out)
     x = Inputs(*map(operand, tensors))
@@ -192,7 +165,7 @@ def _paged_backward(call: Call, pages: Tensor, result: Result, upstream: Upstrea
     """Sequences may share pages, so their keys are gathered into rows, and the gradients summed back."""
     index = pages.flatten().long().clamp(0, call.k.shape[0] - 1)
     k, v = (x[index].view(pages.shape[0], -1, *x.shape[2:]) for x in (call.k.contiguous(), call.v.contiguous()))
-    found = run_backward(call._replace(k=k, v=v, pages=None), result, upstream, config)
+    found = run_backward(call._replace(k=k, v=v, pages=None), result, upstream, config, Log(k.device))
     dk, dv = (
         x.new_zeros(x.shape, dtype=torch.float32).index_put_((index,), rows.view(-1, *x.shape[1:]).float(), True)
         for x, rows in ((call.k, found.dk), (call.v, found.dv))

@@ -13,7 +13,6 @@ import torch
 from torch import Tensor
 
 from ..._device import describe
-from .. import scratch
 from .arguments import Job
 from .records import Slab
 
@@ -36,7 +35,7 @@ def cut(job: Job, block: int, planes: int, dtype: torch.dtype, key_slices: int =
     width = max(1, min(-(-max_len // block), -(-(call.band.width() + block - 1) // block) + 1))
     tile_bytes = planes * block * block * dtype.itemsize
     wanted = scene.heads * all_slots * width * tile_bytes
-    memory = scratch.allocate(job.log.device, wanted, tile_bytes)
+    memory = job.log.scratch(wanted, tile_bytes)
     room = memory.numel() // tile_bytes
     if scene.group * all_slots * width <= room:
         columns, slots = width, all_slots
@@ -61,10 +60,7 @@ def cut(job: Job, block: int, planes: int, dtype: torch.dtype, key_slices: int =
         for column in reversed(range(0, _reach(job, block, slot, count, width), columns))
     ]
     tiles = heads * slots * columns
-    in_full = memory.numel() >= min(wanted, scratch.cap(job.log.device))
     memory = memory[: tiles * tile_bytes].view(dtype).view(-1, block)
-    if in_full:  # what a nearly full card forced on this call is not for a tape
-        job.log.adopt(memory)
     return Cut(
         slabs,
         memory,

@@ -3,6 +3,7 @@
 // A block owns 64 queries for each of its WARPGROUPS and streams BLOCK_KV keys at a time, from the last to the first.
 // One more warpgroup holds the scheduler, the loader and two warps that fill idle rows. A computing warpgroup starts
 // S = Q K' of one block together with O += P V of the block before, and takes S's exponentials under the latter.
+// With HOLDS_Q it reads its queries into registers once, which spares shared memory a third of each S's reads.
 #include "forward.cuh"
 
 constexpr int BLOCK_Q = 64 * WARPGROUPS;
@@ -46,20 +47,23 @@ DEVICE void compute(const Forward& call, Shared& shared, int group) {
     int column = work.column + (blocks - 1) * BLOCK_KV;
 
     float out[round_up(VALUE_DIM, 16) / 2], s[BLOCK_KV / 2];
-    Pair p[BLOCK_KV / 4];
+    Pair q[4 * ceil_div(DIM, 16)], p[BLOCK_KV / 4];
     OnlineSoftmax softmax;
     const auto start_scores = [&](unsigned use) {
-      start_product<ceil_div(DIM, 16)>(s, shared.q[number].by_columns(64 * group), shared.k[use].by_columns(), false);
+      const auto keys = shared.k[use].by_columns();
+      if (HOLDS_Q) start_product(s, q, keys, false);
+      else start_product<ceil_div(DIM, 16)>(s, shared.q[number].by_columns(64 * group), keys, false);
     };
     const auto weigh_scores = [&](unsigned use, bool is_last) {
       shared.k_gate.release(use);
-      if (is_last) shared.q_gate.release(number);
+      if (is_last && !HOLDS_Q) shared.q_gate.release(number);
       call.scores.cap(s);
       hide(s, band, row, column);
       return softmax.advance(s, call.scores);
     };
 
     shared.q_gate.await_full(number);
+    if (HOLDS_Q) shared.q[number].read(q, 64 * group), shared.q_gate.release_own(number);
     shared.k_gate.await_full(use);
     start_scores(use);
     clear(out);
@@ -99,7 +103,8 @@ DEVICE void compute(const Forward& call, Shared& shared, int group) {
 extern "C" __global__ void __launch_bounds__(128 * WARPGROUPS + 128, 1) forward(const __grid_constant__ Forward call) {
   Shared& shared = shared_memory<Shared>();
   if (threadIdx.x == 0) {
-    shared.q_gate.init(WARPGROUPS), shared.k_gate.init(WARPGROUPS), shared.v_gate.init(WARPGROUPS);
+    shared.q_gate.init(HOLDS_Q ? 128 * WARPGROUPS : WARPGROUPS);
+    shared.k_gate.init(WARPGROUPS), shared.v_gate.init(WARPGROUPS);
     shared.queue.init(128 * WARPGROUPS + 1);
   }
   __syncthreads();

@@ -57,6 +57,16 @@ struct alignas(1024) Tile {
 
   // For a product that sums over the rows, from this panel on.
   DEVICE Operand<true, true, ROWS * 128, 1024, 2048> by_rows(int panel = 0) const { return panels[panel]; }
+
+  // Reads a warpgroup's 64 rows, from this one on, as a left operand.
+  template <int PAIRS>
+  DEVICE void read(Pair (&to)[PAIRS], int row) const {
+    const unsigned from = shared_address(panels[0][row + threadIdx.x % 128 / 32 * 16 + lane() % 16]);
+    UNROLL for (int k = 0; k < PAIRS / 4; k++)
+      asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+                   : "=r"(to[4 * k]), "=r"(to[4 * k + 1]), "=r"(to[4 * k + 2]), "=r"(to[4 * k + 3])
+                   : "r"(from + k / 4 * ROWS * 128 + 16 * ((k % 4 * 2 + lane() / 16) ^ lane() % 8)) : "memory");
+  }
 };
 
 // Loads a tile once its buffer is free.

@@ -13,9 +13,9 @@ import triton.language as tl
 from torch import Tensor
 
 from ...._features.cache import Append
+from ...replay import Log
 from ..launch import launch
 from ..records import Long, Pointer
-from ..replay import Log
 
 
 class _Tokens(NamedTuple):

@@ -1,0 +1,165 @@
+"""Repeating a pass without planning it again, which would take most of its host time.
+
+A pass writes a `Log`. If it touched only its inputs and the log's buffers, the log becomes a tape: the same launches,
+with their parameters packed. A later call that differs only in its addresses allocates, puts those in, and launches.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+from collections.abc import Hashable, Sequence
+from functools import lru_cache
+from typing import Any, Callable, NamedTuple
+
+import torch
+from torch import Tensor
+
+from . import scratch
+from .driver import Field, Kernel, Launch
+
+_ALIGNMENT = 512  # bytes, as torch's allocator gives
+_LARGEST_PART = 32 << 20  # of a workspace. A larger buffer keeps its size, and so the block that torch cached for it
+_MOST_LAUNCHES = 32  # a longer pass keeps the card busy anyway
+
+
+class Log:
+    """What a pass allocates and launches. Only launches may write to these buffers: a tape repeats nothing else."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+        self.buffers: list[tuple[Tensor, bool]] = []  # and whether it starts as zeros
+        self.launches: list[tuple[Launch, int]] = []  # and how many buffers there were by then
+        self.lasting: list[int] = []  # addresses of memory that is never freed
+
+    def buffer(self, shape: Sequence[int], dtype: torch.dtype = torch.float32, zeroed: bool = False) -> Tensor:
+        tensor = (torch.zeros if zeroed else torch.empty)(shape, dtype=dtype, device=self.device)
+        self.buffers.append((tensor, zeroed))
+        return tensor
+
+    def scratch(self, wanted: int, least: int) -> Tensor:
+        """As `scratch.allocate`. What a nearly full card forces on a pass is not for a tape."""
+        memory = scratch.allocate(self.device, wanted, least)
+        if memory.numel() >= min(wanted, scratch.cap(self.device)):
+            self.buffers.append((memory, False))
+        return memory
+
+    def launch(self, kernel: Kernel, blocks: int, *fields: Field) -> None:
+        if blocks:
+            launch = Launch(kernel, blocks, fields)
+            launch.start()
+            self.launches.append((launch, len(self.buffers)))
+
+
+class Entry:
+    """What is known of one kind of pass."""
+
+    runs = 0
+    tape: _Tape | None = None
+
+    def note(self, log: Log, inputs: Sequence[Tensor | None], found: tuple[Any, ...]) -> None:
+        self.runs += 1
+        if self.runs == 2 and 0 < len(log.launches) <= _MOST_LAUNCHES:  # one that comes once would not repay a tape
+            with contextlib.suppress(_Foreign):
+                self.tape = _Tape(log, [x for x in inputs if x is not None], found)
+
+
+class _Thread(threading.local):
+    def __init__(self) -> None:
+        self.name = object()  # its number may pass to a later thread, which has no CUDA context yet
+
+
+_thread = _Thread()
+
+
+def find(facts: Hashable, inputs: Sequence[Tensor | None]) -> tuple[Entry, list[int]]:
+    """For a pass that depends only on `facts` and on the layout of `inputs`: its entry, and their addresses."""
+    layouts: list[Hashable] = []
+    addresses = []
+    for x in inputs:
+        if x is None:
+            layouts.append(None)
+        else:
+            at = x.data_ptr()
+            addresses.append(at)
+            # A tape knows an input by its address, so it matters which inputs share one.
+            layouts += x.shape, x.stride(), x.dtype, at & 15, addresses.index(at)
+    return shelf(facts, _thread.name, *layouts), addresses
+
+
+@lru_cache(maxsize=256)
+def shelf(*key: Hashable) -> Entry:
+    return Entry()
+
+
+class _Foreign(Exception):
+    """The pass used a tensor that torch's operations made, such as a copy of an operand."""
+
+
+class _Stretch(NamedTuple):
+    """Memory from `first` to `last` now, which will start at `offset` from the tape's address number `base`."""
+
+    first: int
+    last: int
+    base: int
+    offset: int = 0
+
+
+def _stretches_of(inputs: list[Tensor]) -> list[_Stretch]:
+    """Of views that share their storage, only the first addresses: any other could have come from either."""
+    storages = [x.untyped_storage().data_ptr() for x in inputs]
+    return [
+        _Stretch(x.data_ptr(), x.data_ptr() + (x.nbytes - 1 if x.is_contiguous() and storages.count(at) == 1 else 0), n)
+        for n, (x, at) in enumerate(zip(inputs, storages))
+    ]
+
+
+class _Tape:
+    """Results and zeroed or large buffers are allocated one by one, and all others as parts of one workspace."""
+
+    def __init__(self, log: Log, inputs: list[Tensor], found: tuple[Any, ...]) -> None:
+        results, given = [id(x) for x in found], len(inputs)
+        apart = [(x, zeroed) for x, zeroed in log.buffers if zeroed or id(x) in results or x.nbytes > _LARGEST_PART]
+        numbers = {id(x): n for n, (x, _) in enumerate(apart)}
+        if any(x is not None and id(x) not in numbers for x in found):
+            raise _Foreign
+        self._device, self._kind = log.device, type(found)
+        self._results = [numbers.get(id(x)) for x in found]
+        self._buffers = [(tuple(x.shape), x.dtype, zeroed) for x, zeroed in apart]
+        stretches, size = _stretches_of(inputs), 0
+        for x, _ in log.buffers:
+            first, last = x.data_ptr(), x.data_ptr() + x.nbytes - 1
+            if id(x) in numbers:
+                stretches.append(_Stretch(first, last, given + numbers[id(x)]))
+            else:
+                stretches.append(_Stretch(first, last, given + len(apart), size))
+                size += x.nbytes + -x.nbytes % _ALIGNMENT
+        if size:
+            self._buffers.append(((size,), torch.uint8, False))
+        self._bases = [0] * (given + len(self._buffers))
+        self._places: list[list[tuple[Callable[[int], Any], int]]] = [[] for _ in self._bases]
+        self._launches = [launch for launch, _ in log.launches]
+        for launch, buffers in log.launches:
+            for at, put in launch.addresses():
+                # A later buffer may lie where a foreign tensor did.
+                home = next((each for each in stretches[: given + buffers] if each.first <= at <= each.last), None)
+                if home is not None:
+                    self._places[home.base].append((put, home.offset + at - home.first))
+                elif at not in log.lasting:
+                    raise _Foreign
+
+    def play(self, addresses: list[int]) -> Any:
+        device, bases = self._device, self._bases
+        buffers = [
+            (torch.zeros if zeroed else torch.empty)(shape, dtype=dtype, device=device)
+            for shape, dtype, zeroed in self._buffers
+        ]
+        for n, base in enumerate(addresses + [buffer.data_ptr() for buffer in buffers]):
+            if base != bases[n]:
+                bases[n] = 0  # in case of an interrupt
+                for put, offset in self._places[n]:
+                    put(base + offset)
+                bases[n] = base
+        for launch in self._launches:
+            launch.start()
+        return tuple.__new__(self._kind, [None if n is None else buffers[n] for n in self._results])

@@ -1,0 +1,81 @@
+"""A kernel's arguments -> the bytes that NVIDIA's driver takes, without Triton's launcher and its C compiler.
+
+Triton flattens tuples and drops constants. A descriptor becomes a tensor map, its shape and its strides.
+Addresses of scratch memory follow the last argument, and are null for these kernels.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from torch import Tensor
+
+from ..driver import MAP_BYTES, Field, Format, tensor_map
+
+_CODES = {"i32": "i4x", "i64": "q", "fp32": "f4x", "*": "Q"}  # 8 bytes each
+_SIZES = {"i32": 4, "i64": 8, "fp32": 4, "*": 8, "map": MAP_BYTES}
+_MOST_SCRATCH = 4  # addresses. Triton 3.4 has one, and later ones have two
+
+
+class Parameters:
+    """The tensor maps come first in the fields, and then all the other parameters."""
+
+    def __init__(self, compiled: Any) -> None:
+        metadata, kinds = compiled.metadata, list(_kinds(compiled.src.signature.values()))
+        self._maps = getattr(metadata, "tensordesc_meta", None) or []
+        if len(self._maps) != kinds.count("map"):
+            raise RuntimeError("it makes no tensor maps of the kernel's descriptors")
+        if metadata.global_scratch_size or getattr(metadata, "profile_scratch_size", 0):
+            raise RuntimeError("the kernel asks for scratch memory of Triton's, as under its instrumenting profiler")
+        self._sizes = [_SIZES[kind] for kind in kinds]
+        self._rest = Format("".join(_CODES[kind] for kind in kinds if kind != "map") + f"{8 * _MOST_SCRATCH}x")
+        self.starts: list[int] = []
+        map_at, at = 0, len(self._maps) * MAP_BYTES
+        for kind in (*kinds, *"*" * _MOST_SCRATCH):
+            self.starts.append(map_at if kind == "map" else at)
+            map_at, at = (map_at + MAP_BYTES, at) if kind == "map" else (map_at, at + 8)
+
+    def check(self, sizes: list[int]) -> None:
+        """Against the sizes of the kernel's own parameters: another Triton may lay them out anew."""
+        if sizes not in (self._sizes + [8] * scratch for scratch in range(_MOST_SCRATCH + 1)):
+            raise RuntimeError("it lays out a kernel's parameters in a way that anyattn does not know")
+
+    def fields(self, arguments: tuple[Any, ...]) -> list[Field]:
+        maps: list[Field] = []
+        numbers: list[float] = []
+        self._gather(arguments, maps, numbers)
+        return [*maps, self._rest(*numbers)]
+
+    def _gather(self, values: tuple[Any, ...], maps: list[Field], numbers: list[float]) -> None:
+        for value in values:
+            if type(value) is int:
+                numbers.append(value)
+            elif value is None:
+                pass
+            elif isinstance(value, tuple):
+                self._gather(value, maps, numbers)
+            elif isinstance(value, Tensor):
+                numbers.append(value.data_ptr())
+            elif isinstance(value, (int, float)):
+                numbers.append(value)
+            else:
+                maps.append(_encoded(value, self._maps[len(maps)]))
+                numbers += (*value.shape, *value.strides)
+
+
+def _encoded(descriptor: Any, how: dict[str, Any]) -> Field:
+    element, sizes, box = how["elem_size"], tuple(descriptor.shape[::-1]), tuple(how["block_size"][::-1])
+    strides = tuple([element * stride for stride in descriptor.strides[-2::-1]])
+    return tensor_map(descriptor.base.data_ptr(), element, sizes, strides, box, how["swizzle"])
+
+
+def _kinds(signature: Iterable[Any]) -> Iterator[str]:
+    for kind in signature:
+        if isinstance(kind, tuple):
+            yield from _kinds(kind)
+        elif kind.startswith("tensordesc"):
+            rank = kind[: kind.index("]")].count(",") + 1
+            yield from ("map", *["i32"] * rank, *["i64"] * rank)
+        elif kind != "constexpr":
+            yield "*" if kind[0] == "*" else kind

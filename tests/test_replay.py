@@ -1,0 +1,165 @@
+"""A pass that is played from its tape gives the bits of one that is planned."""
+
+import functools
+import threading
+import weakref
+
+import pytest
+import torch
+
+import anyattn
+from anyattn._backends import replay
+from anyattn._testing import compare
+from anyattn._testing.cases import CASES, Case
+
+pytestmark = pytest.mark.gpu
+HOPPER = pytest.mark.hopper
+ONE_HEAD = {"heads": 1, "kv_heads": 1, "dim": 32}
+TAPED = {
+    "triton": [
+        Case("fused", (20,), causal=True, sinks=True, alibi="h", dropout=0.2, lse_grad=True, **ONE_HEAD),
+        Case("float32", (9, 20), storage="gaps", dtype=torch.float32, **ONE_HEAD),
+        Case("masks", (24,), masks=("spans", "blocks"), bias="qk", bias_grad=False, **ONE_HEAD),
+        Case("decoding", (1,), (300,), storage="padded", **ONE_HEAD),
+    ],
+    "hopper": [
+        Case("narrow", (90, 200), causal=True, sinks=True, lse_grad=True, storage="gaps", heads=1, kv_heads=1, dim=128),
+        Case("wide", (200,), causal=True, heads=2, kv_heads=1, dim=512),
+    ],
+}
+
+
+@pytest.fixture(params=["triton", pytest.param("hopper", marks=HOPPER)])
+def attention(request):
+    return functools.partial(anyattn.attention, backend=request.param, deterministic=True)
+
+
+@pytest.fixture
+def played(monkeypatch):
+    tapes, play = [], replay._Tape.play
+    monkeypatch.setattr(replay._Tape, "play", lambda tape, *given: (tapes.append(tape), play(tape, *given))[1])
+    return tapes
+
+
+def normal(seed):
+    return torch.randn(1, 20, 1, 32, generator=torch.Generator().manual_seed(seed)).to("cuda", torch.bfloat16)
+
+
+def check_replay(case, backend):
+    """The tapes are made from other tensors, which are still alive and hold other values."""
+    attention = functools.partial(anyattn.attention, backend=backend, deterministic=backend == "hopper")
+    inputs, others = case.draw("cuda"), case.draw("cuda")
+    for tensor in (others.q, others.k, others.v):
+        last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride()))
+        tensor.detach().as_strided([last + 1 if tensor.numel() else 0], [1]).mul_(0.5)  # it may be an expanded view
+    planned = compare.run(attention, inputs)
+    compare.run(attention, others)
+    torch.testing.assert_close(compare.run(attention, inputs), planned, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    ("backend", "case"),
+    [
+        pytest.param(backend, case, id=case.name, marks=[HOPPER] * (backend == "hopper"))
+        for backend, cases in TAPED.items()
+        for case in cases
+    ],
+)
+def test_both_passes_are_played(backend, case, played):
+    check_replay(case, backend)
+    assert len(played) == 2
+
+
+@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize(("dtype", "dim"), [(torch.bfloat16, 64), (torch.float32, 128)], ids=["fused", "slab"])
+def test_named_cases(name, dtype, dim):
+    check_replay(CASES[name].at(dtype=dtype, dim=dim), "triton")
+
+
+@HOPPER
+@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("dim", [128, 512])
+def test_named_cases_on_hopper(name, dim):
+    case = CASES[name].at(dim=dim)
+    q, k, v, options, *_ = case.draw("cuda")
+    if anyattn.explain(q, k, v, **options).backward != "hopper":
+        pytest.skip("hopper refuses it")
+    check_replay(case, "hopper")
+
+
+def test_a_tape_serves_no_call_that_differs_in_more_than_addresses(attention, played):
+    q, k, v = map(normal, range(3))
+    unaligned = torch.cat((q.new_zeros(1), q.flatten()))[1:].view_as(q)
+    calls = [
+        lambda: attention(q, q, q),
+        lambda: attention(q, k, v),
+        lambda: attention(q, k, k),
+        lambda: attention(q, k, v, scale=0.5),
+        lambda: attention(q, k, v, causal=True),
+        lambda: attention(q[:, :19], k, v),
+        lambda: attention(unaligned, k, v),  # it is copied, which no tape would repeat
+    ]
+    planned = []
+    for call in calls:
+        replay.shelf.cache_clear()
+        planned.append(call())
+    for call, right in zip(calls, planned):
+        assert all(torch.equal(call(), right) for _ in range(3))
+    assert len(played) == len(calls) - 1
+
+
+@pytest.mark.plain_memory
+def test_a_tape_keeps_no_tensor_alive(attention, played):
+    q = normal(0)
+    outs = [attention(q, q, q) for _ in range(3)]
+    watched = [weakref.ref(x) for x in (q, *outs)]
+    del q, outs
+    assert played and not any(reference() is not None for reference in watched)
+
+
+def test_a_tape_without_room_leaves_the_call_to_the_plan(attention, monkeypatch):
+    def full(*_):
+        raise torch.cuda.OutOfMemoryError
+
+    q = normal(0)
+    planned, _ = attention(q, q, q), attention(q, q, q)
+    monkeypatch.setattr(replay._Tape, "play", full)
+    assert torch.equal(attention(q, q, q), planned)
+
+
+def test_streams_and_threads_have_their_own_tapes(attention, played):
+    q, found = normal(0), []
+
+    def thrice():
+        found.extend(attention(q, q, q) for _ in range(3))
+
+    thrice()
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        thrice()
+    for _ in range(2):  # the second may get the first one's number
+        (thread := threading.Thread(target=thrice)).start()
+        thread.join()
+    torch.cuda.synchronize()
+    assert len(set(played)) == 4 and len(found) == 12 and all(torch.equal(out, found[0]) for out in found)
+
+
+@pytest.mark.plain_memory
+def test_a_tape_plays_into_a_graph(attention, played):
+    q, graph = normal(0), torch.cuda.CUDAGraph()
+    attention(q, q, q)
+    with torch.cuda.graph(graph):
+        outs = [attention(q, q, q) for _ in range(4)]
+    q.copy_(normal(1))
+    graph.replay()
+    assert len(played) == 2 and all(torch.equal(out, attention(q, q, q)) for out in outs)
+
+
+def test_a_tape_follows_the_switch_for_tf32():
+    q, before = normal(0).float(), torch.get_float32_matmul_precision()
+    exact = [anyattn.attention(q / 3, q, q) for _ in range(3)]
+    torch.set_float32_matmul_precision("high")
+    try:
+        assert not torch.equal(anyattn.attention(q / 3, q, q), exact[-1])
+    finally:
+        torch.set_float32_matmul_precision(before)

@@ -1,0 +1,119 @@
+"""What becomes a tape, and which addresses it launches with. A stand-in for the driver runs a kernel that adds."""
+
+import ctypes
+import struct
+from types import SimpleNamespace
+from typing import NamedTuple
+
+import pytest
+import torch
+
+from anyattn._backends import driver, replay
+from anyattn._backends.driver import Field, Format
+
+SIZE = 8
+KERNEL = SimpleNamespace(function=None, threads=1, shared=0, starts=(0,))
+CPU = torch.device("cpu")
+
+
+class Found(NamedTuple):
+    out: torch.Tensor
+    nothing: None = None
+
+
+@pytest.fixture(autouse=True)
+def adder(monkeypatch):
+    """The kernel takes a tensor map of a, a number, and the addresses of b and their sum."""
+
+    def launch(config, function, starts, extra):
+        (start,) = struct.unpack("Q", starts)
+        assert start % 64 == 0
+        a, size, b, total = struct.unpack("Q120xi4x2Q", ctypes.string_at(start, 152))
+        a, b, total = ((ctypes.c_float * size).from_address(at) for at in (a, b, total))
+        total[:] = [x + y for x, y in zip(a, b)]
+
+    def replace(at, address):
+        ctypes.c_uint64.from_address(at).value = address
+
+    functions = {"cuLaunchKernelEx": launch, "cuTensorMapReplaceAddress": replace}
+    monkeypatch.setattr(driver, "_function", lambda name, *_: functions[name])
+    monkeypatch.setattr(driver, "_bind_context", lambda: None)
+    monkeypatch.setattr(driver, "current_stream", lambda: 0)
+
+
+def add(log, a, b, total):
+    mapped = Field(struct.pack("Q120x", a.data_ptr()), (), a.data_ptr())
+    log.launch(KERNEL, 1, mapped, Format("i2Q")(SIZE, b.data_ptr(), total.data_ptr()))
+    return total
+
+
+def tape_of(run, *inputs):
+    for _ in range(2):
+        entry, _ = replay.find(run, inputs)
+        log = replay.Log(CPU)
+        entry.note(log, inputs, Found(run(log, *inputs)))
+    return entry.tape
+
+
+def test_addresses_in_inputs_buffers_and_lasting_memory():
+    ones = torch.ones(SIZE)
+
+    def run(log, a, b):
+        log.lasting.append(ones.data_ptr())
+        first = add(log, a, b[1], log.buffer((3, SIZE))[2])
+        second = add(log, first, log.buffer((SIZE,), zeroed=True), log.buffer((SIZE,)))
+        return add(log, ones, second, log.buffer((SIZE,)))
+
+    tape = tape_of(run, torch.randn(SIZE), torch.randn(2, SIZE))
+    calls = [(torch.randn(SIZE), torch.randn(2, SIZE)) for _ in range(3)]
+    calls += [(calls[2][0], calls[0][1]), calls[0], calls[0]]
+    found = [tape.play([a.data_ptr(), b.data_ptr()]) for a, b in calls]
+    assert all(type(each) is Found and each.nothing is None for each in found)
+    torch.testing.assert_close([each.out for each in found], [a + b[1] + 1 for a, b in calls])
+
+
+def copies_an_input(log, a, b):
+    return add(log, a.clone(), b, log.buffer((SIZE,)))
+
+
+def returns_a_copy(log, a, b):
+    return add(log, a, b, log.buffer((SIZE,))).clone()
+
+
+def launches_nothing(log, a, b):
+    return log.buffer((SIZE,)).copy_(a)
+
+
+def gets_a_buffer_where_a_copy_was(log, a, b):
+    copy = a.clone()
+    out = add(log, copy, b, log.buffer((SIZE,)))
+    log.buffers.append((copy, False))
+    return out
+
+
+def reads_inside_a_view_of_shared_storage(log, a, b):
+    return add(log, a[1:], b, log.buffer((SIZE,)))
+
+
+@pytest.mark.parametrize(
+    "run",
+    [
+        copies_an_input,
+        returns_a_copy,
+        launches_nothing,
+        gets_a_buffer_where_a_copy_was,
+        reads_inside_a_view_of_shared_storage,
+    ],
+)
+def test_a_pass_that_no_tape_could_repeat(run):
+    a, b = torch.randn(2, SIZE)
+    assert tape_of(lambda log, a, b: add(log, a, b, log.buffer((SIZE,))), a, b) is not None
+    assert tape_of(run, a, b) is None
+
+
+def test_an_entry_is_for_one_layout():
+    a, b, flat = torch.zeros(4, 4), torch.zeros(4, 4), torch.zeros(17)
+    calls = [(a, b), (a, a), (a, b.T), (a, b.int()), (a, b[:3]), (a, flat[1:].view(4, 4)), (a, None), (None, a)]
+    entries = [replay.find("facts", inputs)[0] for inputs in calls]
+    assert len(set(entries)) == len(calls)
+    assert replay.find("facts", (b, a))[0] is entries[0] is not replay.find("others", (a, b))[0]
