@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import anyattn
+from anyattn import _routine
 from anyattn._backends import replay
 from anyattn._testing import compare
 from anyattn._testing.hostile import hostile_memory
@@ -54,6 +55,12 @@ def room_for_other_workers():
 def no_tapes_from_other_tests():
     """A tape would repeat what a test's patches did to a pass."""
     replay.shelf.cache_clear()
+
+
+@pytest.fixture
+def no_shortcuts(monkeypatch):
+    """Every call reaches `_ops.attend`, where a test can watch it."""
+    monkeypatch.setattr(_routine, "_TRIES", 0)
 
 
 class Target(NamedTuple):

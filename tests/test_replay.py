@@ -8,9 +8,11 @@ import pytest
 import torch
 
 import anyattn
+from anyattn import _ops
 from anyattn._backends import replay
 from anyattn._testing import compare
 from anyattn._testing.cases import CASES, Case
+from anyattn.compat import flash_attn, sdpa
 
 pytestmark = pytest.mark.gpu
 HOPPER = pytest.mark.hopper
@@ -36,8 +38,8 @@ def attention(request):
 
 @pytest.fixture
 def played(monkeypatch):
-    tapes, play = [], replay._Tape.play
-    monkeypatch.setattr(replay._Tape, "play", lambda tape, *given: (tapes.append(tape), play(tape, *given))[1])
+    tapes, play = [], replay.Tape.play
+    monkeypatch.setattr(replay.Tape, "play", lambda tape, *given: (tapes.append(tape), play(tape, *given))[1])
     return tapes
 
 
@@ -122,9 +124,42 @@ def test_a_tape_without_room_leaves_the_call_to_the_plan(attention, monkeypatch)
         raise torch.cuda.OutOfMemoryError
 
     q = normal(0)
-    planned, _ = attention(q, q, q), attention(q, q, q)
-    monkeypatch.setattr(replay._Tape, "play", full)
-    assert torch.equal(attention(q, q, q), planned)
+    monkeypatch.setattr(replay, "_allocator", lambda _: full)
+    planned, *later = (attention(q, q, q) for _ in range(4))
+    assert all(torch.equal(out, planned) for out in later)
+
+
+PACKED = anyattn.Sequences.from_lengths([13, 7])
+REPEATS = {
+    "lse": lambda q, k, v: anyattn.attention(q, k, v, causal=True, return_lse=True),
+    "packed": lambda q, k, v: (anyattn.attention(q[0], k[0], v[0], seqs=PACKED),),
+    "heads first": lambda *x: (sdpa.scaled_dot_product_attention(*(each.transpose(1, 2) for each in x)),),
+    "copied": lambda q, k, v: (
+        sdpa.scaled_dot_product_attention(
+            q.expand(6, 20, 1, 32).transpose(1, 2).view(2, 3, 1, 20, 32),
+            k.view(2, 1, 1, 10, 32),
+            v.view(2, 1, 1, 10, 32),
+        ),
+    ),
+    "flash_attn": lambda *x: (flash_attn.flash_attn_func(*x, window_size=(3, 1)),),
+}
+
+
+@pytest.mark.parametrize("trains", [False, True])
+@pytest.mark.parametrize("name", REPEATS)
+def test_a_repeated_call_gives_what_a_first_one_does(name, trains, monkeypatch):
+    def step(seed):
+        inputs = [normal(3 * seed + n).requires_grad_(trains) for n in range(3)]
+        outs = REPEATS[name](*inputs)
+        return inputs, outs, torch.autograd.grad(outs, inputs, [out.detach() for out in outs]) if trains else ()
+
+    first, calls, attend = [], [], _ops.attend
+    for seed in range(5):
+        first.append(step(seed))
+        replay.shelf.cache_clear()
+    monkeypatch.setattr(_ops, "attend", lambda *given: (calls.append(1), attend(*given))[1])
+    torch.testing.assert_close([step(seed) for seed in range(5)], first, rtol=0, atol=0)
+    assert len(calls) == (5 if name == "copied" else 2)
 
 
 def test_streams_and_threads_have_their_own_tapes(attention, played):

@@ -8,10 +8,10 @@ from typing import Any, Literal, overload
 import torch
 from torch import Tensor
 
-from . import _ops
+from . import _ops, _routine
 from ._device import CARDS, describe
 from ._features.sequences import Sequences
-from ._features.tracing import untraced_on_old_torch
+from ._features.tracing import is_compiling, untraced_on_old_torch
 from ._features.visibility import Mask
 from ._normalise import flag, normalise
 from ._plan import select
@@ -73,15 +73,30 @@ def attention(
     Returns:
         A contiguous tensor in q's layout with v's last dim, or that and the LSE.
     """
-    if backend is not None:
+    entry = None
+    if mask is None and bias is None and alibi is None and sinks is None and not is_compiling():
+        options = causal, window, seqs, scale, softcap, dropout, deterministic, return_lse, backend
+        entry, addresses = _routine.find(None, options, window, seqs, q, k, v)
+    if entry is not None and entry.routine is not None:
+        out, lse = entry.routine.attend(q, k, v, addresses)
+    else:
         check_backend(backend)
-    call = normalise(
-        q, k, v, causal, window, seqs, mask, bias, scale, softcap, alibi, sinks, dropout, deterministic, True
-    )
-    out, lse = _ops.attend(call, backend, flag("return_lse", return_lse))
+        call = normalise(
+            q, k, v, causal, window, seqs, mask, bias, scale, softcap, alibi, sinks, dropout, deterministic, True
+        )
+        return_lse = flag("return_lse", return_lse)
+        if entry is not None and q.dtype is k.dtype is v.dtype is call.q.dtype:  # or autocast has cast them
+            entry.routine = _routine.Routine(call, _with_batch, backend, return_lse)
+        out, lse = _ops.attend(call, backend, return_lse)
     if seqs is not None and seqs._flat[0]:
         out, lse = out.squeeze(0), None if lse is None else lse.squeeze(0)
     return out if lse is None else (out, lse)
+
+
+def _with_batch(q: Tensor, k: Tensor, v: Tensor) -> _routine.Operands:
+    if q.dim() == 3:
+        q = q.unsqueeze(0)
+    return (q, k.unsqueeze(0), v.unsqueeze(0)) if k.dim() == 3 else (q, k, v)
 
 
 _OPTIONS = frozenset(inspect.signature(attention).parameters)

@@ -1,4 +1,4 @@
-"""Runs one stage of a call from its tape, or on the backend that the plan names."""
+"""Runs one pass of a call: from its tape, or on the backend that the plan names."""
 
 from __future__ import annotations
 
@@ -7,24 +7,90 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from . import _settings
 from ._backends import replay, scratch
 from ._backends.base import Unavailable
 from ._device import describe
 from ._features.arguments import plain
 from ._features.autocast import autocast_for
-from ._features.flat import numbers_of, tensors_of
+from ._features.flat import BIAS, FIXED, SINKS, Form, Tensors, call_of, form_of, tensors_of
 from ._features.sequences import in_use
 from ._features.statistics import sink_gradient
 from ._plan import select
 from ._problem import Call, Gradients, Result, Stage, Upstream, problem_of, stats_dtype, uses_tf32
 
-_FORWARD, _BACKWARD = Stage.FORWARD, Stage.BACKWARD
-
 
 def forward(call: Call, forced: str | None) -> Result:
     """Gradients must be off, or no operand may require one."""
-    if not _is_empty(call):
-        return _run(_FORWARD, call, forced)
+    return run(tensors_of(call), form_of(call, forced))
+
+
+def backward(call: Call, result: Result, upstream: Upstream, forced: str | None) -> Gradients:
+    return run(tensors_of(call), form_of(call, forced), (*result, *_plain(*upstream[:2]), *upstream[2:]))
+
+
+def gradients(
+    tensors: Tensors, form: Form, out: Tensor, stats: Tensor, d_out: Tensor, d_lse: Tensor | None, bias_needs_grad: bool
+) -> tuple[Tensor, Tensor, Tensor, Tensor | None, Tensor | None]:
+    """Those of q, k, v, bias and sinks."""
+    if type(d_out) is not Tensor or d_lse is not None:
+        d_out, d_lse = _plain(d_out, d_lse)
+    dq, dk, dv, d_bias, delta = run(tensors, form, (out, stats, d_out, d_lse, bias_needs_grad, False))
+    return dq, dk, dv, d_bias, None if tensors[SINKS] is None else sink_gradient(tensors[SINKS], stats, delta)
+
+
+def run(tensors: Tensors, form: Form, given: tuple[Any, ...] = ()) -> Any:
+    """A backward is `given` the fields of a `Result` and of an `Upstream`."""
+    q, entry = tensors[0], None
+    if q.is_cuda:
+        if q.get_device() != torch._C._cuda_getDevice():
+            with torch.cuda.device(q.device):
+                return run(tensors, form, given)
+        if not form.predicates:
+            entry, addresses = entry_of(tensors, form, given)
+            if entry.tape is not None and (found := entry.tape.play(addresses)) is not None:
+                return found
+    call = call_of(tensors, form.numbers, form.predicates)
+    # A hook may have changed the strides of the result since it was saved.
+    more = (Result(given[0].contiguous(), given[1].contiguous()), Upstream(*given[2:])) if given else ()
+    if _is_empty(call):
+        return _no_gradients(call, *more) if more else _no_result(call)
+    found, log = _plan(call, form.forced, *more)
+    if entry is not None and log is not None:
+        entry.note(log, tensors + given[:4], found)
+    return found
+
+
+def entry_of(tensors: Tensors, form: Form, given: tuple[Any, ...] = ()) -> tuple[replay.Entry, list[int]]:
+    """Where the tape of a pass on the current GPU is kept, and the addresses to play it with."""
+    facts: tuple[Any, ...] = form, given[4:], conditions(tensors[0])
+    if tensors[BIAS] is not None or len(tensors) > FIXED:  # vectors are read only where the storage has room for them
+        grids = [x for x in (tensors[BIAS], *tensors[FIXED:]) if x is not None]
+        facts += tuple([(x.storage_offset(), x.untyped_storage().nbytes()) for x in grids])
+    return replay.find(facts, tensors + given[:4])
+
+
+def conditions(q: Tensor) -> tuple[Any, ...]:
+    """What a pass on a GPU depends on, beside its arguments."""
+    if not q.is_cuda:
+        return ()
+    device = torch._C._cuda_getDevice()
+    stream, capturing = torch._C._cuda_getCurrentRawStream(device), torch._C._cuda_isCurrentStreamCapturing()
+    return device, q.get_device(), stream, capturing, _settings.scratch_text(), uses_tf32(q)
+
+
+def _plain(d_out: Tensor, d_lse: Tensor | None) -> tuple[Tensor, Tensor | None]:
+    d_out = plain("the gradient of the output", d_out)
+    return d_out, None if d_lse is None else plain("the gradient of the LSE", d_lse)
+
+
+def _is_empty(call: Call) -> bool:
+    if not (call.q.numel() and call.k.numel()) or call.q.is_meta:
+        return True
+    return (call.q_side.packed and call.sequences == 0) or (call.pages is not None and call.columns == 0)
+
+
+def _no_result(call: Call) -> Result:
     batch, rows, heads, _ = call.q.shape
     stats = call.q.new_zeros((2, batch, heads, rows), dtype=stats_dtype(call.q.dtype))
     stats[1] = -torch.inf
@@ -34,81 +100,25 @@ def forward(call: Call, forced: str | None) -> Result:
     return Result(call.q.new_zeros((batch, rows, heads, call.v.shape[3])), stats)
 
 
-def backward(call: Call, result: Result, upstream: Upstream, forced: str | None) -> Gradients:
-    if type(upstream.d_out) is not Tensor:
-        upstream = upstream._replace(d_out=plain("the gradient of the output", upstream.d_out))
-    if upstream.d_lse is not None:
-        upstream = upstream._replace(d_lse=plain("the gradient of the LSE", upstream.d_lse))
-    if not _is_empty(call):
-        return _run(_BACKWARD, call, forced, result, upstream)
+def _no_gradients(call: Call, result: Result, upstream: Upstream) -> Gradients:
     dq, dk, dv = (tensor.new_zeros(tensor.shape) for tensor in (call.q, call.k, call.v))
     d_bias = call.bias.new_zeros(call.bias.shape) if call.bias is not None and upstream.bias_needs_grad else None
     delta = torch.zeros_like(result.stats[0]) if upstream.d_lse is None else -upstream.d_lse
     return Gradients(dq, dk, dv, d_bias, delta)
 
 
-def gradients(
-    call: Call, out: Tensor, stats: Tensor, upstream: Upstream, forced: str | None
-) -> tuple[Tensor, Tensor, Tensor, Tensor | None, Tensor | None]:
-    """Those of q, k, v, bias and sinks. `out` and `stats` may have been through a hook that changed their strides."""
-    dq, dk, dv, d_bias, delta = backward(call, Result(out.contiguous(), stats.contiguous()), upstream, forced)
-    return dq, dk, dv, d_bias, None if call.sinks is None else sink_gradient(call.sinks, stats, delta)
-
-
-def _is_empty(call: Call) -> bool:
-    if not (call.q.numel() and call.k.numel()) or call.q.is_meta:
-        return True
-    return (call.q_side.packed and call.sequences == 0) or (call.pages is not None and call.columns == 0)
-
-
-def _run(stage: Stage, call: Call, forced: str | None, *given: Any) -> Any:
-    """A backward is given the result and the upstream gradients."""
-    q = call.q
-    if not q.is_cuda:
-        return _plan(stage, call, forced, *given)[0]
-    device = q.device
-    if device.index != torch._C._cuda_getDevice():
-        with torch.cuda.device(device):
-            return _run(stage, call, forced, *given)
-    inputs, facts = tensors_of(call), _facts(call, forced, device)
-    if given:
-        result, upstream = given
-        inputs, facts = inputs + result + upstream[:2], facts + upstream[2:]
-    entry, addresses = replay.find(facts, inputs)
-    if entry.tape is not None:
-        try:
-            return entry.tape.play(addresses)
-        except torch.cuda.OutOfMemoryError:
-            pass  # the plan may get by with less
-    found, log = _plan(stage, call, forced, *given)
-    if log is not None:
-        entry.note(log, inputs, found)
-    return found
-
-
-def _facts(call: Call, forced: str | None, device: torch.device) -> tuple[Any, ...]:
-    """What a pass on a GPU depends on, beside the layout of its tensors."""
-    sizes, flags, *values = numbers_of(call)
-    stream = torch._C._cuda_getCurrentRawStream(device.index), torch._C._cuda_isCurrentStreamCapturing()
-    facts: tuple[Any, ...] = (forced, device, stream, scratch.cap(device), uses_tf32(call.q), not call.predicates)
-    for grid in (call.bias, *[keep.tensor for keep in call.keeps]):
-        if grid is not None:  # vectors are read only where the storage has room for them
-            facts += (grid.storage_offset(), grid.untyped_storage().nbytes())
-    return (*facts, *sizes, *flags, *values)
-
-
-def _plan(stage: Stage, call: Call, forced: str | None, *given: Any) -> tuple[Any, replay.Log | None]:
+def _plan(call: Call, forced: str | None, *more: Any) -> tuple[Any, replay.Log | None]:
     """What the planned backend returns, and its log unless it was short of memory."""
-    device = call.q.device
+    device, stage = call.q.device, Stage.BACKWARD if more else Stage.FORWARD
     if autocast_for(call.q) is not None:
         with torch.autocast(device.type, enabled=False):
-            return _plan(stage, call, forced, *given)
-    problem = problem_of(call, describe(device), stage is _BACKWARD and given[1].bias_needs_grad)
+            return _plan(call, forced, *more)
+    problem = problem_of(call, describe(device), bool(more) and more[1].bias_needs_grad)
 
     def attempt() -> tuple[Any, replay.Log]:
         backend, log = select.BACKENDS[choice.backend], replay.Log(device)
-        run: Any = backend.forward if stage is _FORWARD else backend.backward
-        return run(call, *given, choice.config, log), log
+        work: Any = backend.backward if more else backend.forward
+        return work(call, *more, choice.config, log), log
 
     while True:
         choice = select.choose(problem, stage, forced)

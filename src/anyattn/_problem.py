@@ -15,6 +15,9 @@ MAX_TOKENS = 1 << 29  # a position plus a band edge still fits in 32 bits
 MAX_ROWS = 1 << 30  # tokens times heads in one operand: kernels number their programs in 32 bits
 UNLIMITED = 1 << 30
 
+# From torch 2.9 on, reading the old switch for TF32 raises once the new one has been set.
+_HAS_NEW_SWITCH = hasattr(torch.backends, "fp32_precision")
+
 Predicate = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]
 
 
@@ -233,5 +236,4 @@ def uses_tf32(q: Tensor) -> bool:
     if q.dtype is not torch.float32 or not q.is_cuda:
         return False
     matmul = torch.backends.cuda.matmul
-    # From torch 2.9 on, reading the old switch raises once the new one has been set.
-    return matmul.fp32_precision == "tf32" if hasattr(torch.backends, "fp32_precision") else matmul.allow_tf32
+    return matmul.fp32_precision == "tf32" if _HAS_NEW_SWITCH else matmul.allow_tf32

@@ -12,9 +12,13 @@ MIB = 1 << 20
 LEAST_SCRATCH = 4 * MIB
 
 
+def scratch_text() -> str | None:
+    return os.environ.get("ANYATTN_SCRATCH_MB")
+
+
 def scratch_cap(device_memory: int) -> int:
     """Bytes of scratch that one call may hold on a device of that size."""
-    text = os.environ.get("ANYATTN_SCRATCH_MB")
+    text = scratch_text()
     if not text:
         return min(1024 * MIB, device_memory // 16)
     if not text.strip().isdecimal() or int(text) * MIB < LEAST_SCRATCH:

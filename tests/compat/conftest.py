@@ -4,7 +4,7 @@ from anyattn import _ops
 
 
 @pytest.fixture
-def calls(monkeypatch):
+def calls(monkeypatch, no_shortcuts):
     """Each `Call` that reaches anyattn."""
     seen, attend = [], _ops.attend
 

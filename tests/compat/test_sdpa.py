@@ -282,6 +282,33 @@ def test_on_a_gpu_torch_keeps_the_calls_that_it_runs_as_fast(shape, dtype, optio
     assert _torch_first.torch_is_better(x, x, x, **options) is stays
 
 
+@pytest.mark.gpu
+@pytest.mark.plain_memory
+@pytest.mark.parametrize("old_cudnn", [False, True])
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32])
+@pytest.mark.parametrize(("q_len", "kv_len", "dim"), [(1, 300, 64), (192, 192, 64), (256, 1024, 128)])
+def test_a_small_call_is_right_in_rows_that_a_bool_mask_hides(q_len, kv_len, dim, dtype, old_cudnn, monkeypatch):
+    """Unpatched, cuDNN averages the values there, and can give NaN gradients."""
+    if old_cudnn:
+        monkeypatch.setattr(_torch_first, "_cudnn_zeroes_empty_rows", lambda: False)
+    torch.manual_seed(0)
+    drawn = [torch.randn(2, 4, length, dim, dtype=dtype, device="cuda") for length in (q_len, kv_len, kv_len, q_len)]
+    mask = torch.rand(2, 1, q_len, kv_len, device="cuda") < 0.5
+    mask[0, :, 0] = False
+
+    def step(*tensors):
+        operands = [tensor.requires_grad_() for tensor in tensors[:3]]
+        out = F.scaled_dot_product_attention(*operands, mask)
+        return out, *torch.autograd.grad(out, operands, tensors[3])
+
+    exact = step(*(tensor.double() for tensor in drawn))
+    with anyattn.patch("sdpa"):
+        found = step(*drawn)
+    assert not found[0][0, :, 0].any()
+    for ours, right in zip(found, exact):
+        assert (ours - right).norm() <= max(torch.finfo(dtype).eps, 5e-6) * right.norm()
+
+
 @pytest.mark.hopper
 @pytest.mark.plain_memory
 @pytest.mark.parametrize("way", ["plain", "flash only", "compiled"])

@@ -58,7 +58,7 @@ def device(request):
 
 
 @pytest.fixture
-def calls(monkeypatch):
+def calls(monkeypatch, no_shortcuts):
     """The features of each attention call. Building a dense mask fails the test."""
     seen, attend = [], _ops.attend
 
@@ -165,7 +165,7 @@ def test_generation(kind, cache, side, device, calls):
 
 @pytest.mark.hopper
 @pytest.mark.parametrize("batch", ["packed", "left", "right"])
-def test_gemma4_trains_in_bfloat16_on_the_hopper_kernels(batch, monkeypatch):
+def test_gemma4_trains_in_bfloat16_on_the_hopper_kernels(batch, monkeypatch, no_shortcuts):
     attend = _ops.attend
     monkeypatch.setattr(_ops, "attend", lambda call, _, return_lse: attend(call, "hopper", return_lse))
     settings = dict(GEMMA4, head_dim=256, global_head_dim=512, sliding_window=100, initializer_range=0.1)

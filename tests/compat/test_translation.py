@@ -1,4 +1,4 @@
-"""A drop-in checks a repeated call once. Nothing that differs between two calls may be taken from the first."""
+"""A repeated call is checked once. Nothing that differs between two calls may be taken from the first."""
 
 import gc
 import weakref
@@ -8,6 +8,7 @@ import torch
 
 import anyattn
 from anyattn import Sequences
+from anyattn._backends import replay
 from anyattn.compat import _translation, sdpa
 from anyattn.compat._translation import Translation, as_given, unchanged
 
@@ -25,7 +26,6 @@ def attend(q, k, v, **options):
 @pytest.fixture(autouse=True)
 def checks(monkeypatch):
     seen, normalise = [], _translation.normalise
-    monkeypatch.setattr(_translation, "_known", {})
     monkeypatch.setattr(_translation, "normalise", lambda *args, **kwargs: seen.append(1) or normalise(*args, **kwargs))
     torch.manual_seed(0)
     return seen
@@ -63,15 +63,18 @@ def test_each_repeat_uses_its_own_tensors(name, checks):
         ({"v": torch.zeros(SHAPE, device="meta")}, "v is on meta"),
         ({"v": torch.zeros(2, 5, 2, 8)}, "only their last dims"),
         ({"q": torch.zeros(SHAPE).to_sparse()}, "sparse"),
+        ({"window": (1.0, 0)}, "must be an integer"),
         ({"scale": True}, "scale is True"),
         ({"bias": torch.zeros(1, 1, 6, 5)}, "must broadcast"),
     ],
 )
-def test_bad_input_raises_after_a_good_call(change, error):
-    good = dict(zip("qkv", torch.randn(3, *SHAPE)), scale=1.0, bias=torch.zeros(1, 1, 6, 6))
-    attend(**good)
+@pytest.mark.parametrize("function", [attend, anyattn.attention])
+@pytest.mark.parametrize("bias", [None, torch.zeros(1, 1, 6, 6)])
+def test_bad_input_raises_after_a_good_call(change, error, function, bias):
+    good = dict(zip("qkv", torch.randn(3, *SHAPE)), scale=1.0, window=(1, 0), bias=bias)
+    function(**good)
     with pytest.raises((TypeError, ValueError), match=error):
-        attend(**{**good, **change})
+        function(**{**good, **change})
 
 
 def test_torchs_switches_reach_a_repeat(calls):
@@ -109,7 +112,7 @@ def test_no_operand_or_mask_is_kept_alive(lead):
 
 
 def test_the_memory_of_signatures_is_bounded():
-    for length in range(1, 2 * _translation._MOST_KNOWN):
+    for length in range(1, 300):
         x = torch.zeros(1, length, 1, 1)
         attend(x, x, x)
-    assert 0 < len(_translation._known) <= _translation._MOST_KNOWN
+    assert 0 < replay.shelf.cache_info().currsize < 299

@@ -10,6 +10,7 @@ import contextlib
 import threading
 from collections.abc import Hashable, Sequence
 from functools import lru_cache
+from itertools import starmap
 from typing import Any, Callable, NamedTuple
 
 import torch
@@ -52,16 +53,17 @@ class Log:
 
 
 class Entry:
-    """What is known of one kind of pass."""
+    """What is known of one kind of pass or call."""
 
     runs = 0
-    tape: _Tape | None = None
+    tape: Tape | None = None
+    routine: Any = None  # of `_routine.py`, which keeps whole calls on the same shelf
 
     def note(self, log: Log, inputs: Sequence[Tensor | None], found: tuple[Any, ...]) -> None:
         self.runs += 1
         if self.runs == 2 and 0 < len(log.launches) <= _MOST_LAUNCHES:  # one that comes once would not repay a tape
             with contextlib.suppress(_Foreign):
-                self.tape = _Tape(log, [x for x in inputs if x is not None], found)
+                self.tape = Tape(log, [x for x in inputs if x is not None], found)
 
 
 class _Thread(threading.local):
@@ -114,7 +116,13 @@ def _stretches_of(inputs: list[Tensor]) -> list[_Stretch]:
     ]
 
 
-class _Tape:
+def _allocator(device: torch.device) -> Callable[..., Tensor]:
+    """It takes a shape, strides and a dtype. The one that torch's compiler uses goes past the dispatcher."""
+    quick = getattr(torch._C._dynamo.guards, "_empty_strided_cuda", None) if device.type == "cuda" else None
+    return quick or (lambda shape, strides, dtype: torch.empty_strided(shape, strides, dtype=dtype, device=device))
+
+
+class Tape:
     """Results and zeroed or large buffers are allocated one by one, and all others as parts of one workspace."""
 
     def __init__(self, log: Log, inputs: list[Tensor], found: tuple[Any, ...]) -> None:
@@ -123,9 +131,10 @@ class _Tape:
         numbers = {id(x): n for n, (x, _) in enumerate(apart)}
         if any(x is not None and id(x) not in numbers for x in found):
             raise _Foreign
-        self._device, self._kind = log.device, type(found)
+        self._empty, self._kind = _allocator(log.device), type(found)
         self._results = [numbers.get(id(x)) for x in found]
-        self._buffers = [(tuple(x.shape), x.dtype, zeroed) for x, zeroed in apart]
+        self._buffers = [(tuple(x.shape), x.stride(), x.dtype) for x, _ in apart]
+        self._zeroed = [n for n, (_, zeroed) in enumerate(apart) if zeroed]
         stretches, size = _stretches_of(inputs), 0
         for x, _ in log.buffers:
             first, last = x.data_ptr(), x.data_ptr() + x.nbytes - 1
@@ -135,7 +144,7 @@ class _Tape:
                 stretches.append(_Stretch(first, last, given + len(apart), size))
                 size += x.nbytes + -x.nbytes % _ALIGNMENT
         if size:
-            self._buffers.append(((size,), torch.uint8, False))
+            self._buffers.append(((size,), (1,), torch.uint8))
         self._bases = [0] * (given + len(self._buffers))
         self._places: list[list[tuple[Callable[[int], Any], int]]] = [[] for _ in self._bases]
         self._launches = [launch for launch, _ in log.launches]
@@ -149,12 +158,15 @@ class _Tape:
                     raise _Foreign
 
     def play(self, addresses: list[int]) -> Any:
-        device, bases = self._device, self._bases
-        buffers = [
-            (torch.zeros if zeroed else torch.empty)(shape, dtype=dtype, device=device)
-            for shape, dtype, zeroed in self._buffers
-        ]
-        for n, base in enumerate(addresses + [buffer.data_ptr() for buffer in buffers]):
+        """None if the card has no room: a plan may get by with less."""
+        try:
+            buffers = list(starmap(self._empty, self._buffers))
+        except torch.cuda.OutOfMemoryError:
+            return None
+        for n in self._zeroed:
+            buffers[n].zero_()
+        bases = self._bases
+        for n, base in enumerate((*addresses, *map(Tensor.data_ptr, buffers))):
             if base != bases[n]:
                 bases[n] = 0  # in case of an interrupt
                 for put, offset in self._places[n]:

@@ -3,16 +3,29 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
-
-from torch import Tensor
+from typing import Any, NamedTuple
 
 from .._problem import Band, Call, Keep, Predicate, Side
 
 FIXED = 13  # tensors before those of the masks. The first five may get gradients.
+BIAS, SINKS = 3, 4
+
+Tensors = tuple[Any, ...]  # None where the call has none
 
 
-def tensors_of(call: Call) -> tuple[Tensor | None, ...]:
+class Form(NamedTuple):
+    """A call without its tensors."""
+
+    numbers: tuple[Any, ...]
+    predicates: tuple[Predicate, ...]
+    forced: str | None  # the backend
+
+
+def form_of(call: Call, forced: str | None) -> Form:
+    return Form(numbers_of(call), call.predicates, forced)
+
+
+def tensors_of(call: Call) -> Tensors:
     q, k, v, q_side, kv_side, _, _, pages, intervals, keeps, _, _, bias, alibi, sinks, _, seed, _ = call
     fixed = (
         q,
@@ -32,12 +45,12 @@ def tensors_of(call: Call) -> tuple[Tensor | None, ...]:
     return (*fixed, *[keep.tensor for keep in keeps]) if keeps else fixed
 
 
-def numbers_of(call: Call) -> tuple[list[int], list[bool], float, float | None, float]:
+def numbers_of(call: Call) -> tuple[tuple[int, ...], tuple[bool, ...], float, float | None, float]:
     _, _, _, q_side, kv_side, scale, band, _, _, keeps, _, softcap, _, _, _, dropout, _, deterministic = call
     sizes = [q_side.max_len, kv_side.max_len, *band]
     for keep in keeps:
         sizes += [keep.block_q, keep.block_kv]
-    return sizes, [q_side.packed, kv_side.packed, deterministic], scale, softcap, dropout
+    return tuple(sizes), (q_side.packed, kv_side.packed, deterministic), scale, softcap, dropout
 
 
 def call_of(tensors: Sequence[Any], numbers: Sequence[Any], predicates: tuple[Predicate, ...] = ()) -> Call:

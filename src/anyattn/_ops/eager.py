@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from .. import _dispatch
-from .._features.flat import call_of, numbers_of, tensors_of
-from .._problem import Upstream
+from .._features.flat import Form, Tensors
+from .._problem import Result
 
 NO_SECOND_DERIVATIVE = "anyattn.attention has no second derivative"
 
@@ -17,11 +17,11 @@ NO_SECOND_DERIVATIVE = "anyattn.attention has no second derivative"
 class Attention(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, *arguments: Any) -> tuple[Tensor, Tensor | None]:
-        call, forced, return_lse = arguments[5]
-        out, stats = _dispatch.forward(call, forced)
+        tensors, form, return_lse, result = arguments[5]
+        out, stats = result or _dispatch.run(tensors, form)
         # All tensors are saved, so that checkpointing and offloading reach them and an edit in place is noticed.
-        ctx.save_for_backward(out, stats, *tensors_of(call))
-        ctx.rest = numbers_of(call), call.predicates, forced
+        ctx.save_for_backward(out, stats, *tensors)
+        ctx.form = form
         if not return_lse:
             return out, None
         ctx.set_materialize_grads(False)
@@ -29,14 +29,14 @@ class Attention(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, d_out: Tensor | None, d_lse: Tensor | None) -> tuple[Tensor | None, ...]:
-        (out, stats, *tensors), (numbers, predicates, forced) = ctx.saved_tensors, ctx.rest
-        call = call_of(tensors, numbers, predicates)
-        upstream = Upstream(torch.zeros_like(out) if d_out is None else d_out, d_lse, ctx.needs_input_grad[3])
+        saved = ctx.saved_tensors
+        d_out = torch.zeros_like(saved[0]) if d_out is None else d_out
+        given = saved[2:], ctx.form, saved[0], saved[1], d_out, d_lse, ctx.needs_input_grad[3]
         if not torch.is_grad_enabled():
-            return *_dispatch.gradients(call, out, stats, upstream, forced), None
+            return *_dispatch.gradients(*given), None
         with torch.no_grad():
-            gradients = _dispatch.gradients(call, out, stats, upstream, forced)
-        return *Final.apply(len(gradients), *gradients, *tensors[:5], d_out, d_lse), None
+            gradients = _dispatch.gradients(*given)
+        return *Final.apply(len(gradients), *gradients, *saved[2:7], d_out, d_lse), None
 
     @staticmethod
     def jvp(ctx: Any, *tangents: Tensor | None) -> None:
@@ -44,7 +44,14 @@ class Attention(torch.autograd.Function):
 
 
 # `Function.apply` spends microseconds in Python on torch.func transforms, which have been refused by now.
-attend = super(torch.autograd.Function, Attention).apply  # type: ignore[misc]
+_apply = super(torch.autograd.Function, Attention).apply  # type: ignore[misc]
+
+
+def attend(
+    tensors: Tensors, form: Form, return_lse: bool, result: Result | None = None
+) -> tuple[Tensor, Tensor | None]:
+    """With `result`, the forward pass has already run."""
+    return _apply(*tensors[:5], (tensors, form, return_lse, result))
 
 
 class Final(torch.autograd.Function):

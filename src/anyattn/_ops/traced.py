@@ -11,10 +11,10 @@ import torch
 from torch import Tensor
 
 from .. import _dispatch
-from .._features.flat import FIXED, call_of, numbers_of, tensors_of
+from .._features.flat import FIXED, call_of, form_of, numbers_of, tensors_of
 from .._features.sequences import check_placed
 from .._features.tracing import HAS_OPERATORS
-from .._problem import Call, Upstream, stats_dtype
+from .._problem import Call, stats_dtype
 from .eager import NO_SECOND_DERIVATIVE
 
 _CALL = (
@@ -30,8 +30,8 @@ def takes(call: Call) -> bool:
 
 
 def arguments_of(call: Call, forced: str | None) -> tuple[Any, ...]:
-    tensors = tensors_of(call)
-    return (*tensors[:FIXED], list(tensors[FIXED:]), *numbers_of(call), forced)
+    tensors, (sizes, flags, *values) = tensors_of(call), numbers_of(call)
+    return (*tensors[:FIXED], list(tensors[FIXED:]), list(sizes), list(flags), *values, forced)
 
 
 def attend(call: Call, forced: str | None, return_lse: bool) -> tuple[Tensor, Tensor | None]:
@@ -60,7 +60,7 @@ def _forward_shapes(q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> tuple[Tensor
 def _backward(*arguments: Any) -> tuple[Tensor, ...]:
     out, stats, d_out, d_lse, bias_needs_grad = arguments[-5:]
     call, forced = _call_of(arguments[:-5])
-    gradients = _dispatch.gradients(call, out, stats, Upstream(d_out, d_lse, bias_needs_grad), forced)
+    gradients = _dispatch.gradients(tensors_of(call), form_of(call, forced), out, stats, d_out, d_lse, bias_needs_grad)
     return tuple(out.new_empty(0) if gradient is None else gradient for gradient in gradients)
 
 

@@ -13,6 +13,11 @@ from torch import Tensor
 _GUARD = 1024  # bytes on each side; it keeps the allocator's alignment
 _POISON = 0xFF  # NaN in every float type, and -1 in integers
 _MOST_HELD = 1 << 28  # bytes of buffers kept for one check of their guards
+_ALLOCATORS = (
+    *((torch, name) for name in ("empty", "empty_like", "empty_strided")),
+    (Tensor, "new_empty"),
+    (torch._C._dynamo.guards, "_empty_strided_cuda"),
+)
 
 
 @contextlib.contextmanager
@@ -46,7 +51,8 @@ def hostile_memory(device_type: str) -> Iterator[None]:
     with torch.device("cpu"):  # its first use lists the functions that it serves, which must be torch's own
         empty(0)
     with contextlib.ExitStack() as stack:
-        for owner, name in ((torch, "empty"), (torch, "empty_like"), (torch, "empty_strided"), (Tensor, "new_empty")):
-            stack.enter_context(mock.patch.object(owner, name, guarded(getattr(owner, name))))
+        for owner, name in _ALLOCATORS:
+            if hasattr(owner, name):
+                stack.enter_context(mock.patch.object(owner, name, guarded(getattr(owner, name))))
         yield
     check()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import statistics
 import tempfile
 import warnings
 from collections.abc import Iterator, Sequence
@@ -23,6 +24,8 @@ from .workloads import Kind, Workload
 Cell = dict[str, Any]  # what is known of one contender on one workload, as JSON
 
 _MEMORY_A_JOB = 4 << 30  # of the card, while all compile at once
+_NOT_TIMED = ("skipped", "failed", "wrong")
+_GPU_ROUNDS = 3  # the speeds of the card and of its host change from one second to the next
 
 
 class Rules(NamedTuple):
@@ -89,7 +92,7 @@ def race(
         heats = _Heats(rules, scope, progress)
         heats.prepare(entries, threads)
         for work, contenders in entries.items():
-            yield work, [heats.measure(work, contender) for contender in contenders]
+            yield work, heats.measure(work, contenders)
 
 
 class _Heats:
@@ -124,7 +127,27 @@ class _Heats:
         for future in futures:
             future.result()
 
-    def measure(self, work: Workload, contender: str) -> Cell:
+    def measure(self, work: Workload, contenders: list[str]) -> list[Cell]:
+        """Contenders take turns, and each figure is the median of its rounds."""
+        cells = [self._judged(work, contender) for contender in contenders]
+        if work.kind is Kind.FIRST:
+            return cells
+        rounds: list[list[Cell]] = [[] for _ in cells]
+        for _ in range(_GPU_ROUNDS if self._rules.device.type == "cuda" else 1):
+            for cell, found in zip(cells, rounds):
+                if cell["status"] not in _NOT_TIMED:
+                    try:
+                        found.append(self._workers[work, cell["contender"]][0].ask("timings", work, self._rules.budget))
+                    except Failure as failure:
+                        cell.update(status="failed", reason=str(failure))
+        for cell, found in zip(cells, rounds):
+            if cell["status"] not in _NOT_TIMED:
+                cell.update({name: statistics.median(each[name] for each in found) for name in found[0]})
+                cell.update(_rates(work, cell))
+        return cells
+
+    def _judged(self, work: Workload, contender: str) -> Cell:
+        """The checked answer. For a first step, also its times."""
         cell: Cell = {"contender": contender}
         if (reason := peers.refusal(contender, work)) is not None:
             return {**cell, "status": "skipped", "reason": reason}
@@ -135,15 +158,12 @@ class _Heats:
         cell.update({"status": "ok", **answer})
         if (samples := cell.pop("samples", None)) is not None:
             cell.update(sampled.report(self._referee(work).judge(samples)))
-        if cell["status"] in ("failed", "wrong"):
+        if cell["status"] in _NOT_TIMED or work.kind is not Kind.FIRST:
             return cell
         try:
-            if work.kind is Kind.FIRST:
-                return {**cell, "cold_s": cell["first_s"], "warm_s": others[0].ask("answer", work)["first_s"]}
-            cell.update(worker.ask("timings", work, self._rules.budget))
+            return {**cell, "cold_s": cell["first_s"], "warm_s": others[0].ask("answer", work)["first_s"]}
         except Failure as failure:
             return {**cell, "status": "failed", "reason": str(failure)}
-        return {**cell, **_rates(work, cell)}
 
     def _worker(self, contender: str, environment: dict[str, str] | None = None) -> Worker:
         # Inductor's pool of compilers in each of many processes would only slow their start.

@@ -12,29 +12,38 @@ from torch.autograd import forward_ad
 
 from .._patching import Patcher
 from ._function import scaled_dot_product_attention
-from ._torch_first import torch_is_better
+from ._torch_first import additive, torch_is_better
 from ._varlen import varlen_attn, varlen_attn_out
 
-_OPERATOR = torch.ops.aten.scaled_dot_product_attention.default
+_run_kernel = torch.ops.aten.scaled_dot_product_attention.default._op_dk  # `decompose`, less its host time
+_transforming = torch._C._are_functorch_transforms_active
 _TORCHS_KERNEL = torch._C.DispatchKey.CompositeImplicitAutograd
 
 
-def _kernel(*args: Any, **kwargs: Any) -> Tensor:
+def _kernel(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    **keywords: Any,
+) -> Tensor:
     """What the operator runs once it is patched. A program that leans on torch's plain operators keeps them."""
-    query = args[0]
-    if (
-        (type(query) is not Tensor and hasattr(query, "__tensor_flatten__"))  # DTensor and the like
-        or torch._C._are_functorch_transforms_active()
-        or torch_is_better(*args, **kwargs)
-        or forward_ad._current_level >= 0
-        or ((query.requires_grad or args[1].requires_grad or args[2].requires_grad) and _asks_for_second_derivatives())
-    ):
-        return _OPERATOR._op_dk(_TORCHS_KERNEL, *args, **kwargs)  # `decompose`, less its host time
-    return scaled_dot_product_attention(*args, **kwargs)
+    wrapped = type(query) is not Tensor and hasattr(query, "__tensor_flatten__")  # DTensor and the like
+    if not (wrapped or _transforming()):
+        if torch_is_better(query, key, value, attn_mask, dropout_p, is_causal, **keywords):
+            if attn_mask is not None and attn_mask.dtype is torch.bool and query.is_cuda:
+                attn_mask = additive(attn_mask, query)
+        elif forward_ad._current_level < 0 and not _asks_for_second_derivatives(query, key, value):
+            return scaled_dot_product_attention(query, key, value, attn_mask, dropout_p, is_causal, **keywords)
+    return _run_kernel(_TORCHS_KERNEL, query, key, value, attn_mask, dropout_p, is_causal, **keywords)
 
 
-def _asks_for_second_derivatives() -> bool:
+def _asks_for_second_derivatives(query: Tensor, key: Tensor, value: Tensor) -> bool:
     """A program does that by choosing the math backend alone."""
+    if not (query.requires_grad or key.requires_grad or value.requires_grad):
+        return False
     fused = torch._C._get_flash_sdp_enabled() or torch._C._get_mem_efficient_sdp_enabled()
     return not fused and torch._C._get_math_sdp_enabled()
 

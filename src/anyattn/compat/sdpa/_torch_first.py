@@ -6,6 +6,8 @@ checks torch's results, which on a GPU means waiting for them.
 
 from __future__ import annotations
 
+from functools import cache
+
 import torch
 from torch import Tensor
 
@@ -13,7 +15,7 @@ from ..._device import describe
 from ..._plan import select
 from ..._problem import Feature, Problem, Stage
 
-_MATH, _FLASH, _EFFICIENT = 0, 1, 2  # torch's SDPBackend; the rest, such as cuDNN, are like flash
+_MATH, _FLASH, _EFFICIENT, _CUDNN = 0, 1, 2, 3  # torch's SDPBackend. From cuDNN on, they are as fast as flash
 _HAS_GROUPED_HEADS = _ZEROES_EMPTY_ROWS = torch.__version__ >= "2.5"
 
 # The forward FLOPs that keep each kernel busy on an H100 for longer than anyattn's host time.
@@ -37,6 +39,8 @@ def torch_is_better(
 ) -> bool:
     """Only shapes are read. With the values that are hard for torch, the result is what it was without the patch."""
     fallback = torch._C._get_math_sdp_enabled()
+    # Asking for torch's choice raises if no enabled kernel fits, and a tracer's tensors always get the answer "math".
+    may_ask = fallback and type(query) is Tensor
     if not (fallback or (torch._C._get_flash_sdp_enabled() and query.dim() == 4)):
         return False
     shape, kv_shape = query.shape, key.shape
@@ -52,7 +56,7 @@ def torch_is_better(
             and query.dtype is torch.float32
             and kv_shape[-2] >= _FEWEST_CPU_KEYS
             and shape[-3:-2] == kv_shape[-3:-2]  # `blocked` is faster on grouped heads
-            and _choice(query, key, value, mask, dropout_p, is_causal, enable_gqa, fallback) == _FLASH
+            and _choice(query, key, value, mask, dropout_p, is_causal, enable_gqa, may_ask) == _FLASH
         )
     device = describe(query.device)
     if query.dtype is torch.bfloat16 and device.capability < (8, 0):
@@ -61,12 +65,13 @@ def torch_is_better(
     products = query.numel() * kv_len
     flops = products * (2 if is_causal else 4)
     # Even the slowest kernel is quick enough for these, which saves the time of asking for torch's choice.
-    may_fall_back = fallback and type(query) is Tensor
-    if may_fall_back and flops < _OUTLASTS[_MATH] and max(products // dim, key.numel()) <= _MOST_MATH_ELEMENTS:
+    small = flops < _OUTLASTS[_MATH] and max(products // dim, key.numel()) <= _MOST_MATH_ELEMENTS
+    cudnn_fails = mask is not None and mask.dtype is torch.bool and not _cudnn_zeroes_empty_rows()
+    if small and may_ask and not cudnn_fails:
         return True
-    choice = _choice(query, key, value, mask, dropout_p, is_causal, enable_gqa, fallback)
-    if choice is None or choice == _MATH:
-        return False
+    choice = _choice(query, key, value, mask, dropout_p, is_causal, enable_gqa, may_ask)
+    if choice is None or choice == _MATH or (choice == _CUDNN and cudnn_fails):
+        return small and choice == _MATH
     if flops < _OUTLASTS.get(choice, _OUTLASTS[_FLASH]):
         return True
     features = {Feature.DROPOUT} if dropout_p else set()
@@ -77,6 +82,17 @@ def torch_is_better(
     if choice == _EFFICIENT or Feature.DENSE_MASK in features:  # our kernels skip the tiles that a bool mask hides
         return backend == "blocked"
     return backend != "hopper" or dim <= 64 or kv_len < _FEWEST_HOPPER_KEYS
+
+
+def additive(mask: Tensor, query: Tensor) -> Tensor:
+    """0 and -inf, in one kernel. For cuDNN torch would write a finite number, and a hidden row would come out wrong."""
+    return torch.log(mask, out=query.new_empty(mask.shape))
+
+
+@cache
+def _cudnn_zeroes_empty_rows() -> bool:
+    """Rows of -inf. 9.19 is the oldest version on which that was measured."""
+    return hasattr(torch._C, "_cudnn") and torch._C._cudnn.getVersionInt() >= 91900
 
 
 def _ordinary(tensor: Tensor, shape: torch.Size) -> bool:
@@ -90,11 +106,10 @@ def _ordinary(tensor: Tensor, shape: torch.Size) -> bool:
 
 
 def _choice(
-    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, dropout: float, causal: bool, grouped: bool, fallback: bool
+    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, dropout: float, causal: bool, grouped: bool, may_ask: bool
 ) -> int | None:
-    """The kernel that torch would run, or None if that is not known. `fallback` says that the math kernel is on."""
-    # Asking raises if no enabled kernel fits, and a tracer's tensors always get the answer "math".
-    if type(q) is Tensor and fallback:
+    """The kernel that torch would run, or None if that is not known."""
+    if may_ask:
         if grouped:
             return torch._fused_sdp_choice(q, k, v, mask, dropout, causal, enable_gqa=True)
         return torch._fused_sdp_choice(q, k, v, mask, dropout, causal)
