@@ -22,10 +22,13 @@ TAPED = {
         Case("fused", (20,), causal=True, sinks=True, alibi="h", dropout=0.2, lse_grad=True, **ONE_HEAD),
         Case("float32", (9, 20), storage="gaps", dtype=torch.float32, **ONE_HEAD),
         Case("masks", (24,), masks=("spans", "blocks"), bias="qk", bias_grad=False, **ONE_HEAD),
+        Case("bias gradient", (24, 24), bias="qk", **ONE_HEAD),
+        Case("gradient of a row of bias", (24, 24), bias="k", **ONE_HEAD),
         Case("decoding", (1,), (300,), storage="padded", **ONE_HEAD),
     ],
     "hopper": [
         Case("narrow", (90, 200), causal=True, sinks=True, lse_grad=True, storage="gaps", heads=1, kv_heads=1, dim=128),
+        Case("split group", (200,), causal=True, heads=4, kv_heads=1, dim=128),
         Case("wide", (200,), causal=True, heads=2, kv_heads=1, dim=512),
     ],
 }

@@ -62,14 +62,16 @@ def test_addresses_in_inputs_buffers_and_lasting_memory():
         log.lasting.append(ones.data_ptr())
         first = add(log, a, b[1], log.buffer((3, SIZE))[2])
         second = add(log, first, log.buffer((SIZE,), zeroed=True), log.buffer((SIZE,)))
-        return add(log, ones, second, log.buffer((SIZE,)))
+        third, out = add(log, ones, second, log.buffer((SIZE,))), log.buffer((SIZE,))
+        log.afterwards(lambda x, doubled: torch.mul(x, 2, out=doubled), third, out)
+        return out
 
     tape = tape_of(run, torch.randn(SIZE), torch.randn(2, SIZE))
     calls = [(torch.randn(SIZE), torch.randn(2, SIZE)) for _ in range(3)]
     calls += [(calls[2][0], calls[0][1]), calls[0], calls[0]]
     found = [tape.play([a.data_ptr(), b.data_ptr()]) for a, b in calls]
     assert all(type(each) is Found and each.nothing is None for each in found)
-    torch.testing.assert_close([each.out for each in found], [a + b[1] + 1 for a, b in calls])
+    torch.testing.assert_close([each.out for each in found], [2 * (a + b[1] + 1) for a, b in calls])
 
 
 def copies_an_input(log, a, b):
@@ -78,6 +80,12 @@ def copies_an_input(log, a, b):
 
 def returns_a_copy(log, a, b):
     return add(log, a, b, log.buffer((SIZE,))).clone()
+
+
+def ends_with_a_step_on_an_input(log, a, b):
+    out = add(log, a, b, log.buffer((SIZE,)))
+    log.afterwards(torch.Tensor.add_, out, a)
+    return out
 
 
 def launches_nothing(log, a, b):
@@ -100,6 +108,7 @@ def reads_inside_a_view_of_shared_storage(log, a, b):
     [
         copies_an_input,
         returns_a_copy,
+        ends_with_a_step_on_an_input,
         launches_nothing,
         gets_a_buffer_where_a_copy_was,
         reads_inside_a_view_of_shared_storage,

@@ -22,6 +22,7 @@ Operands = tuple[Tensor, Tensor, Tensor]
 Enter = Callable[[Tensor, Tensor, Tensor], Operands]
 
 _TRIES = 3  # a pass gets its tape at its second run, or never
+_address = Tensor.data_ptr
 
 
 def find(
@@ -68,7 +69,7 @@ class Routine:
         bias: Tensor | None = None,
     ) -> tuple[Tensor, Tensor | None]:
         """As `_ops.attend`."""
-        if self._tape is not None and (result := self._tape.play(addresses + self._addresses)) is not None:
+        if self._tape is not None and (result := self._tape.play([*addresses, *map(_address, self._held)])) is not None:
             if torch.is_grad_enabled() and (q.requires_grad or k.requires_grad or v.requires_grad):
                 return _ops.eager.attend(self._enter(q, k, v) + self._others, self._form, self._return_lse, result)
             return result.out, result.stats.sum(0) if self._return_lse else None
@@ -86,4 +87,5 @@ class Routine:
         tensors, self._form = tensors_of(call), form_of(call, self._forced)
         entry, found = _dispatch.entry_of(tensors, self._form)
         if entry.tape is not None and found[:3] == addresses:  # or `enter` copies
-            self._others, self._addresses, self._tape, self._tries = tensors[3:], found[3:], entry.tape, 0
+            self._others, self._held = tensors[3:], [x for x in tensors[3:] if x is not None]
+            self._tape, self._tries = entry.tape, 0

@@ -25,13 +25,14 @@ _MOST_LAUNCHES = 32  # a longer pass keeps the card busy anyway
 
 
 class Log:
-    """What a pass allocates and launches. Only launches may write to these buffers: a tape repeats nothing else."""
+    """What a pass allocates and launches. Its buffers are written only through it: a tape repeats nothing else."""
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
         self.buffers: list[tuple[Tensor, bool]] = []  # and whether it starts as zeros
         self.launches: list[tuple[Launch, int]] = []  # and how many buffers there were by then
         self.lasting: list[int] = []  # addresses of memory that is never freed
+        self.last_steps: list[tuple[Callable[..., object], tuple[Tensor, ...]]] = []
 
     def buffer(self, shape: Sequence[int], dtype: torch.dtype = torch.float32, zeroed: bool = False) -> Tensor:
         tensor = (torch.zeros if zeroed else torch.empty)(shape, dtype=dtype, device=self.device)
@@ -50,6 +51,11 @@ class Log:
             launch = Launch(kernel, blocks, fields)
             launch.start()
             self.launches.append((launch, len(self.buffers)))
+
+    def afterwards(self, step: Callable[..., object], *buffers: Tensor) -> None:
+        """After the last launch: torch's operations on whole buffers. `step` must hold no tensor."""
+        step(*buffers)
+        self.last_steps.append((step, buffers))
 
 
 class Entry:
@@ -107,13 +113,15 @@ class _Stretch(NamedTuple):
     offset: int = 0
 
 
+def _bytes(x: Tensor) -> int:
+    return x.numel() * x.element_size()
+
+
 def _stretches_of(inputs: list[Tensor]) -> list[_Stretch]:
     """Of views that share their storage, only the first addresses: any other could have come from either."""
     storages = [x.untyped_storage().data_ptr() for x in inputs]
-    return [
-        _Stretch(x.data_ptr(), x.data_ptr() + (x.nbytes - 1 if x.is_contiguous() and storages.count(at) == 1 else 0), n)
-        for n, (x, at) in enumerate(zip(inputs, storages))
-    ]
+    sizes = [_bytes(x) if x.is_contiguous() and storages.count(at) == 1 else 1 for x, at in zip(inputs, storages)]
+    return [_Stretch(x.data_ptr(), x.data_ptr() + size - 1, n) for n, (x, size) in enumerate(zip(inputs, sizes))]
 
 
 def _allocator(device: torch.device) -> Callable[..., Tensor]:
@@ -123,26 +131,27 @@ def _allocator(device: torch.device) -> Callable[..., Tensor]:
 
 
 class Tape:
-    """Results and zeroed or large buffers are allocated one by one, and all others as parts of one workspace."""
+    """Buffers that torch sees, and large ones, are allocated one by one, and all others as parts of one workspace."""
 
     def __init__(self, log: Log, inputs: list[Tensor], found: tuple[Any, ...]) -> None:
-        results, given = [id(x) for x in found], len(inputs)
-        apart = [(x, zeroed) for x, zeroed in log.buffers if zeroed or id(x) in results or x.nbytes > _LARGEST_PART]
-        numbers = {id(x): n for n, (x, _) in enumerate(apart)}
-        if any(x is not None and id(x) not in numbers for x in found):
+        seen = {id(x) for x in (*found, *(x for _, buffers in log.last_steps for x in buffers)) if x is not None}
+        apart = [(x, zeroed) for x, zeroed in log.buffers if zeroed or id(x) in seen or _bytes(x) > _LARGEST_PART]
+        numbers, given = {id(x): n for n, (x, _) in enumerate(apart)}, len(inputs)
+        if not seen <= numbers.keys():
             raise _Foreign
+        self._last_steps = [(step, [numbers[id(x)] for x in buffers]) for step, buffers in log.last_steps]
         self._empty, self._kind = _allocator(log.device), type(found)
         self._results = [numbers.get(id(x)) for x in found]
         self._buffers = [(tuple(x.shape), x.stride(), x.dtype) for x, _ in apart]
         self._zeroed = [n for n, (_, zeroed) in enumerate(apart) if zeroed]
         stretches, size = _stretches_of(inputs), 0
         for x, _ in log.buffers:
-            first, last = x.data_ptr(), x.data_ptr() + x.nbytes - 1
+            first, last = x.data_ptr(), x.data_ptr() + _bytes(x) - 1
             if id(x) in numbers:
                 stretches.append(_Stretch(first, last, given + numbers[id(x)]))
             else:
                 stretches.append(_Stretch(first, last, given + len(apart), size))
-                size += x.nbytes + -x.nbytes % _ALIGNMENT
+                size += _bytes(x) + -_bytes(x) % _ALIGNMENT
         if size:
             self._buffers.append(((size,), (1,), torch.uint8))
         self._bases = [0] * (given + len(self._buffers))
@@ -174,4 +183,6 @@ class Tape:
                 bases[n] = base
         for launch in self._launches:
             launch.start()
+        for step, numbers in self._last_steps:
+            step(*[buffers[n] for n in numbers])
         return tuple.__new__(self._kind, [None if n is None else buffers[n] for n in self._results])

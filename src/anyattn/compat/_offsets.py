@@ -11,14 +11,24 @@ from torch import Tensor
 from .._features.sequences import Sequences
 from .._features.tracing import is_compiling
 
+_latest: tuple[Any, ...] = (object(),) * 5  # the arguments and result of `packed`. Even hashing a tensor takes time
+
 
 def packed(q_offsets: Tensor, kv_offsets: Tensor, max_q_len: Any, max_kv_len: Any) -> Sequences:
-    if not is_compiling() and (q_key := _key(q_offsets)) is not None:
+    global _latest
+    if not is_compiling():
+        q_last, kv_last, max_q_last, max_kv_last, seqs = _latest
+        if q_offsets is q_last and kv_offsets is kv_last and max_q_len is max_q_last and max_kv_len is max_kv_last:
+            return seqs
+        q_key = _key(q_offsets)
         kv_key = q_key if kv_offsets is q_offsets else _key(kv_offsets)
-        if kv_key is not None:
+        if q_key is not None and kv_key is not None:
             if not (type(max_q_len) is type(max_kv_len) is int):
-                max_q_len, max_kv_len = _bound(max_q_len), _bound(max_kv_len)
-            return _remembered(q_key, kv_key, max_q_len, max_kv_len)
+                return _remembered(q_key, kv_key, _bound(max_q_len), _bound(max_kv_len))
+            seqs = _remembered(q_key, kv_key, max_q_len, max_kv_len)
+            if q_key is q_offsets and kv_key is kv_offsets:
+                _latest = q_offsets, kv_offsets, max_q_len, max_kv_len, seqs
+            return seqs
     return Sequences.from_offsets(q_offsets, kv_offsets, max_q_len=max_q_len, max_kv_len=max_kv_len)
 
 

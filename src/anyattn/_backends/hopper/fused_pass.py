@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from functools import lru_cache
 
-import torch
+from torch import Tensor
 
 from ..._device import describe
 from ..._problem import Call, Gradients, Result, Upstream
@@ -33,9 +33,9 @@ def run(call: Call, result: Result, upstream: Upstream, config: Config, log: Log
     group = heads // kv_heads
     parts = _parts(group, batch * kv_heads * -(-columns // config.block_kv), processors)
     dk_parts = dv_parts = None
-    if parts > 1:  # not from the log, since no tape would sum them
-        dk_parts = q.new_zeros((batch, columns, kv_heads, parts, dim), dtype=torch.float32)
-        dv_parts = q.new_zeros((batch, columns, kv_heads, parts, value_dim), dtype=torch.float32)
+    if parts > 1:
+        dk_parts = log.buffer((batch, columns, kv_heads, parts, dim), zeroed=True)
+        dv_parts = log.buffer((batch, columns, kv_heads, parts, value_dim), zeroed=True)
     log.launch(
         kernel,
         processors,
@@ -53,9 +53,13 @@ def run(call: Call, result: Result, upstream: Upstream, config: Config, log: Log
     fields = _FINISH(gradients.dq.data_ptr(), call.scale)
     log.launch(finish, -(-heads * slots // _SLOTS_A_BLOCK), layout, query_sums, fields)
     if dk_parts is not None and dv_parts is not None:
-        gradients.dk.copy_(dk_parts.sum(3))
-        gradients.dv.copy_(dv_parts.sum(3))
+        log.afterwards(_sum_parts, dk_parts, gradients.dk)
+        log.afterwards(_sum_parts, dv_parts, gradients.dv)
     return gradients
+
+
+def _sum_parts(parts: Tensor, total: Tensor) -> None:
+    total.copy_(parts.sum(3))
 
 
 @lru_cache(maxsize=1024)

@@ -130,14 +130,22 @@ def _backward(job: Job, result: Result, upstream: Upstream, config: Config) -> G
         padding.run(job, gradient, of_keys)
     d_bias = None
     if upstream.bias_needs_grad and call.bias is not None:
-        if d_scores is not None:
-            d_bias = d_scores.sum_to_size(call.bias.shape)
-        elif call.bias.shape[3] == call.columns:
-            d_bias = bias_gradient.run(job, config.tiles[2], x, terms, call.bias)
-        else:
-            d_bias = _row_bias_gradient(job, result, upstream, delta).sum_to_size(call.bias.shape)
-        d_bias = d_bias.to(call.bias.dtype)
+        if d_scores is None and call.bias.shape[3] == call.columns:
+            d_scores = bias_gradient.run(job, config.tiles[2], x, terms, call.bias)
+        elif d_scores is None:
+            d_scores = _row_bias_gradient(job, result, upstream, delta)
+        d_bias = d_scores
+        if (d_scores.shape, d_scores.dtype) != (call.bias.shape, call.bias.dtype):
+            d_bias = job.log.buffer(call.bias.shape, call.bias.dtype)
+            job.log.afterwards(_sum_into, d_scores, d_bias)
     return Gradients(dq, dk, dv, d_bias, delta)
+
+
+def _sum_into(parts: Tensor, total: Tensor) -> None:
+    if parts.dtype != total.dtype:
+        total.copy_(parts.sum_to_size(total.shape))
+    else:
+        torch.sum(parts, [n for n in range(4) if parts.shape[n] != total.shape[n]], keepdim=True, out=total)
 
 
 def _room_for_d_scores(job: Job) -> Tensor | None:
@@ -149,7 +157,7 @@ def _room_for_d_scores(job: Job) -> Tensor | None:
     if bias.shape != shape and shape.numel() * bias.element_size() > scratch.cap(job.log.device):
         return None
     hidden = call.band != NO_BAND or call.keeps or call.intervals is not None
-    return (bias.new_zeros if hidden or not (call.q_side.plain and call.kv_side.plain) else bias.new_empty)(shape)
+    return job.log.buffer(shape, bias.dtype, zeroed=bool(hidden) or not (call.q_side.plain and call.kv_side.plain))
 
 
 def _row_bias_gradient(job: Job, result: Result, upstream: Upstream, delta: Tensor) -> Tensor:

@@ -7,7 +7,6 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -112,13 +111,13 @@ def bias_gradient(
 
 
 def run(job: Job, tiles: Tiles, x: Inputs, terms: PerToken, bias: Tensor) -> Tensor:
-    """In the bias's dtype; or in float32, where the bias has one row."""
+    """Like the bias; or where that has one row, in float32 and for each batch row and head."""
     scene, batch = job.scene, job.call.q.shape[0]
     over_rows = bias.shape[2] == 1
     if over_rows:  # a sum for each batch row and head keeps the card busy, and is linear in length
-        found = bias.new_empty((batch, scene.heads, 1, scene.kv.size), dtype=torch.float32)
+        found = job.log.buffer((batch, scene.heads, 1, scene.kv.size))
     else:
-        found = bias.new_empty(bias.shape)
+        found = job.log.buffer(bias.shape, bias.dtype)
     programs = (
         found.shape[0] * found.shape[1] * -(-found.shape[2] // tiles.block_q) * -(-scene.kv.size // tiles.block_kv)
     )
@@ -130,4 +129,4 @@ def run(job: Job, tiles: Tiles, x: Inputs, terms: PerToken, bias: Tensor) -> Ten
     )
     arguments = (x, *fetchers, terms, Target(found, *found.shape[:2]), scene)
     launch(bias_gradient, job.log, programs, (tiles, job.traits, _Summing(over_rows)), *arguments)
-    return found.sum_to_size(bias.shape)
+    return found
