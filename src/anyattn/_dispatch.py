@@ -13,7 +13,7 @@ from ._backends.base import Unavailable
 from ._device import describe
 from ._features.arguments import plain
 from ._features.autocast import autocast_for
-from ._features.flat import BIAS, FIXED, SINKS, Form, Tensors, call_of, form_of, tensors_of
+from ._features.flat import Form, Tensors, flatten, unflatten
 from ._features.sequences import in_use
 from ._features.statistics import sink_gradient
 from ._plan import select
@@ -22,21 +22,22 @@ from ._problem import Call, Gradients, Result, Stage, Upstream, problem_of, stat
 
 def forward(call: Call, forced: str | None) -> Result:
     """Gradients must be off, or no operand may require one."""
-    return run(tensors_of(call), form_of(call, forced))
+    return run(*flatten(call, forced))
 
 
 def backward(call: Call, result: Result, upstream: Upstream, forced: str | None) -> Gradients:
-    return run(tensors_of(call), form_of(call, forced), (*result, *_plain(*upstream[:2]), *upstream[2:]))
+    return run(*flatten(call, forced), (*result, *_plain(*upstream[:2]), *upstream[2:]))
 
 
 def gradients(
     tensors: Tensors, form: Form, out: Tensor, stats: Tensor, d_out: Tensor, d_lse: Tensor | None, bias_needs_grad: bool
-) -> tuple[Tensor, Tensor, Tensor, Tensor | None, Tensor | None]:
-    """Those of q, k, v, bias and sinks."""
+) -> tuple[Any, ...]:
+    """Those of q, k and v, and of the bias and the sinks if the call has them."""
     if type(d_out) is not Tensor or d_lse is not None:
         d_out, d_lse = _plain(d_out, d_lse)
-    dq, dk, dv, d_bias, delta = run(tensors, form, (out, stats, d_out, d_lse, bias_needs_grad, False))
-    return dq, dk, dv, d_bias, None if tensors[SINKS] is None else sink_gradient(tensors[SINKS], stats, delta)
+    found = run(tensors, form, (out, stats, d_out, d_lse, bias_needs_grad, False))
+    count = 3 + form.has_bias
+    return (*found[:count], sink_gradient(tensors[count], stats, found.delta)) if form.has_sinks else found[:count]
 
 
 def run(tensors: Tensors, form: Form, given: tuple[Any, ...] = ()) -> Any:
@@ -50,7 +51,7 @@ def run(tensors: Tensors, form: Form, given: tuple[Any, ...] = ()) -> Any:
             entry, addresses = entry_of(tensors, form, given)
             if entry.tape is not None and (found := entry.tape.play(addresses)) is not None:
                 return found
-    call = call_of(tensors, form.numbers, form.predicates)
+    call = unflatten(tensors, form)
     # A hook may have changed the strides of the result since it was saved.
     more = (Result(given[0].contiguous(), given[1].contiguous()), Upstream(*given[2:])) if given else ()
     if _is_empty(call):
@@ -64,8 +65,8 @@ def run(tensors: Tensors, form: Form, given: tuple[Any, ...] = ()) -> Any:
 def entry_of(tensors: Tensors, form: Form, given: tuple[Any, ...] = ()) -> tuple[replay.Entry, list[int]]:
     """Where the tape of a pass on the current GPU is kept, and the addresses to play it with."""
     facts: tuple[Any, ...] = form, given[4:], conditions(tensors[0])
-    if tensors[BIAS] is not None or len(tensors) > FIXED:  # vectors are read only where the storage has room for them
-        grids = [x for x in (tensors[BIAS], *tensors[FIXED:]) if x is not None]
+    if form.has_bias or form.masks:  # vectors are read only where the storage has room for them
+        grids = tensors[3 : 3 + form.has_bias] + tensors[len(tensors) - form.masks :]
         facts += tuple([(x.storage_offset(), x.untyped_storage().nbytes()) for x in grids])
     return replay.find(facts, tensors + given[:4])
 

@@ -15,7 +15,7 @@ from . import _dispatch, _ops, _settings
 from ._backends import replay
 from ._features.autocast import autocast_for
 from ._features.dropout import draw_seed
-from ._features.flat import form_of, tensors_of
+from ._features.flat import flatten
 from ._problem import Call, Keep
 
 Operands = tuple[Tensor, Tensor, Tensor]
@@ -69,7 +69,10 @@ class Routine:
         bias: Tensor | None = None,
     ) -> tuple[Tensor, Tensor | None]:
         """As `_ops.attend`."""
-        if self._tape is not None and (result := self._tape.play([*addresses, *map(_address, self._held)])) is not None:
+        if (
+            self._tape is not None
+            and (result := self._tape.play([*addresses, *map(_address, self._others)])) is not None
+        ):
             if torch.is_grad_enabled() and (q.requires_grad or k.requires_grad or v.requires_grad):
                 return _ops.eager.attend(self._enter(q, k, v) + self._others, self._form, self._return_lse, result)
             return result.out, result.stats.sum(0) if self._return_lse else None
@@ -84,8 +87,7 @@ class Routine:
 
     def _look_for_tape(self, call: Call, addresses: list[int]) -> None:
         self._tries -= 1
-        tensors, self._form = tensors_of(call), form_of(call, self._forced)
+        tensors, self._form = flatten(call, self._forced)
         entry, found = _dispatch.entry_of(tensors, self._form)
         if entry.tape is not None and found[:3] == addresses:  # or `enter` copies
-            self._others, self._held = tensors[3:], [x for x in tensors[3:] if x is not None]
-            self._tape, self._tries = entry.tape, 0
+            self._others, self._tape, self._tries = tensors[3:], entry.tape, 0

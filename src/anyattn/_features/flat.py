@@ -5,27 +5,44 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from torch import Tensor
+
 from .._problem import Band, Call, Keep, Predicate, Side
 
 FIXED = 13  # tensors before those of the masks. The first five may get gradients.
-BIAS, SINKS = 3, 4
+_BIAS, _SINKS = 3, 4
 
-Tensors = tuple[Any, ...]  # None where the call has none
+Tensors = tuple[Tensor, ...]
 
 
 class Form(NamedTuple):
     """A call without its tensors."""
 
+    places: tuple[int, ...]  # in `tensors_of`, of those that it has
     numbers: tuple[Any, ...]
     predicates: tuple[Predicate, ...]
     forced: str | None  # the backend
+    has_bias: bool
+    has_sinks: bool
+    masks: int
 
 
-def form_of(call: Call, forced: str | None) -> Form:
-    return Form(numbers_of(call), call.predicates, forced)
+def flatten(call: Call, forced: str | None) -> tuple[Tensors, Form]:
+    """Only the tensors that it has: q, k, v, the bias, the sinks, and so on to those of its masks."""
+    tensors = tensors_of(call)
+    places = tuple([n for n, tensor in enumerate(tensors) if tensor is not None])
+    kinds = _BIAS in places, _SINKS in places, len(call.keeps)
+    return tuple([tensors[n] for n in places]), Form(places, numbers_of(call), call.predicates, forced, *kinds)
 
 
-def tensors_of(call: Call) -> Tensors:
+def unflatten(tensors: Tensors, form: Form) -> Call:
+    spread: list[Tensor | None] = [None] * (FIXED + form.masks)
+    for place, tensor in zip(form.places, tensors):
+        spread[place] = tensor
+    return call_of(spread, form.numbers, form.predicates)
+
+
+def tensors_of(call: Call) -> tuple[Any, ...]:
     q, k, v, q_side, kv_side, _, _, pages, intervals, keeps, _, _, bias, alibi, sinks, _, seed, _ = call
     fixed = (
         q,

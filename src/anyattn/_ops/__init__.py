@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from .. import _dispatch
-from .._features.flat import form_of, tensors_of
+from .._features.flat import flatten
 from .._features.tracing import is_compiling
 from .._problem import Call
 from . import eager, traced
@@ -45,6 +45,6 @@ def _attend_now(call: Call, forced: str | None, return_lse: bool) -> tuple[Tenso
     learned = (bias is not None and bias.requires_grad) or (sinks is not None and sinks.requires_grad)
     wanted = torch.is_grad_enabled() and (q.requires_grad or k.requires_grad or v.requires_grad or learned)
     if wanted or forward_ad._current_level >= 0:  # in forward mode it raises, where a kernel would drop the tangents
-        return eager.attend(tensors_of(call), form_of(call, forced), return_lse)
+        return eager.attend(*flatten(call, forced), return_lse)
     out, stats = _dispatch.forward(call, forced)
     return out, stats.sum(0) if return_lse else None

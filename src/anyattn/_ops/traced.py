@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from .. import _dispatch
-from .._features.flat import FIXED, call_of, form_of, numbers_of, tensors_of
+from .._features.flat import FIXED, call_of, flatten, numbers_of, tensors_of
 from .._features.sequences import check_placed
 from .._features.tracing import HAS_OPERATORS
 from .._problem import Call, stats_dtype
@@ -60,8 +60,9 @@ def _forward_shapes(q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> tuple[Tensor
 def _backward(*arguments: Any) -> tuple[Tensor, ...]:
     out, stats, d_out, d_lse, bias_needs_grad = arguments[-5:]
     call, forced = _call_of(arguments[:-5])
-    gradients = _dispatch.gradients(tensors_of(call), form_of(call, forced), out, stats, d_out, d_lse, bias_needs_grad)
-    return tuple(out.new_empty(0) if gradient is None else gradient for gradient in gradients)
+    dq, dk, dv, *rest = _dispatch.gradients(*flatten(call, forced), out, stats, d_out, d_lse, bias_needs_grad)
+    d_bias = rest[0] if bias_needs_grad else out.new_empty(0)
+    return dq, dk, dv, d_bias, out.new_empty(0) if call.sinks is None else rest[-1]
 
 
 def _backward_shapes(*arguments: Any) -> tuple[Tensor, ...]:
