@@ -7,6 +7,7 @@ A table ahead of the times gives the errors of torch's fused kernels on hard mas
 from __future__ import annotations
 
 import argparse
+import contextlib
 import statistics
 from collections.abc import Iterator
 from typing import Callable, NamedTuple
@@ -19,6 +20,8 @@ from torch.nn.functional import scaled_dot_product_attention
 import anyattn
 from anyattn import _ops
 from anyattn._testing.timing import wall_time
+
+ROUNDS = 7
 
 
 class Shape(NamedTuple):
@@ -86,15 +89,23 @@ def call_of(shape: Shape, device: torch.device) -> Callable[[], object]:
     return call
 
 
-def microseconds(call: Callable[[], object], device: torch.device, seconds: float) -> float:
+def microseconds(call: Callable[[], object], device: torch.device, seconds: float) -> tuple[float, float]:
+    """Without and with the patch: medians of rounds in which the two take turns, since the host's speed wanders."""
     call()
-    count = max(1, int(seconds / 5 / wall_time(call, device)))
+    count = max(1, int(seconds / ROUNDS / wall_time(call, device)))
 
     def run() -> None:
         for _ in range(count):
             call()
 
-    return statistics.median(wall_time(run, device) for _ in range(5)) / count * 1e6
+    def once(patched: bool) -> float:
+        with anyattn.patch("sdpa") if patched else contextlib.nullcontext():
+            for _ in range(3):  # until anyattn has its tapes
+                call()
+            return wall_time(run, device) / count * 1e6
+
+    plain, patched = zip(*[(once(False), once(True)) for _ in range(ROUNDS)])
+    return statistics.median(plain), statistics.median(patched)
 
 
 def hard_masks() -> Iterator[tuple[str, list[torch.Tensor], torch.Tensor]]:
@@ -161,11 +172,9 @@ def main(arguments: list[str] | None = None) -> None:
     for name in names:
         shape = SHAPES[name] if device.type == "cuda" else for_a_cpu(SHAPES[name])
         call = call_of(shape, device)
-        plain = microseconds(call, device, options.seconds)
-        with anyattn.patch("sdpa"):
-            patched = microseconds(call, device, options.seconds)
-            with mock.patch.object(_ops, "attend", wraps=_ops.attend) as ours:
-                call()
+        with anyattn.patch("sdpa"), mock.patch.object(_ops, "attend", wraps=_ops.attend) as ours:
+            call()
+        plain, patched = microseconds(call, device, options.seconds)
         times = f"{plain:>10.0f}{patched:>10.0f}{plain / patched:>7.2f}"
         print(f"{name:<18}{str(shape[:5])[1:-1]:<34}{times}  {'anyattn' if ours.called else 'torch'}", flush=True)
 

@@ -56,7 +56,10 @@ def test_decoding_host_time_and_first_step(tmp_path, monkeypatch, capfd):
     ]
     monkeypatch.setitem(workloads.GROUPS, "tiny", group)
     path = tmp_path / "results.json"
-    assert main([*"bench tiny --device cpu --peers none --seconds 0.001 --jobs 2 --json".split(), str(path)]) == 0
+    assert (
+        main([*"bench tiny --device cpu --peers none --seconds 0.001 --rounds 2 --jobs 2 --json".split(), str(path)])
+        == 0
+    )
     decode, first, host = (row["results"] for row in json.loads(path.read_text())["workloads"])
     cache = 2 * 64 * 16 * 4
     assert [cell["gb_per_s"] * cell["forward_ms"] * 1e6 for cell in decode] == pytest.approx([cache, 2 * cache])

@@ -2,6 +2,8 @@
 
 import functools
 import random
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -53,6 +55,18 @@ def test_200_shapes_need_only_the_kernels_of_the_first(builds, dim, packed):
         torch.autograd.grad(attention(q, k, k, causal=True, seqs=seqs), (q, k), q)
         counts.add(len(found))
     assert len(counts) == 1 and 0 < len(found) < 10
+
+
+def test_a_kernel_has_one_key_in_the_cache_whichever_were_compiled_before_it():
+    program = """
+import importlib, pkgutil, sys, triton
+from anyattn._backends.triton import kernels, launch
+modules = [importlib.import_module("." + x.name, kernels.__name__) for x in pkgutil.iter_modules(kernels.__path__)]
+found = [each for module in modules for each in vars(module).values() if isinstance(each, triton.JITFunction)]
+print(*sorted(launch.settle_hash(each) for each in found[:: int(sys.argv[1])]))
+"""
+    forwards, backwards = (subprocess.check_output([sys.executable, "-c", program, step]) for step in ("1", "-1"))
+    assert len(forwards.split()) > 20 and forwards == backwards
 
 
 def test_head_dim_512_fits_the_64_kib_of_an_amd_card(builds):

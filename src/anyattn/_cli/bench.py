@@ -34,6 +34,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--json", metavar="FILE", help="also write JSON, after each workload; - prints it in place of the tables")
     add("--plans", action="store_true", help="print anyattn's plan under each table")
     add("--seconds", type=shape.positive, metavar="S", help="of each measurement (0.1 on a GPU, otherwise 1)")
+    add("--rounds", type=shape.count, metavar="N", help="of measurements, for a median (3 on a GPU, otherwise 1)")
     add("--timeout", type=shape.positive, metavar="S", help="for one library on one workload (300)")
     add("--jobs", type=shape.count, metavar="N", help="processes that compile at once (one a core)")
     add("--ranks", type=shape.count, metavar="N", help="time each rank of a ring of N, in place of the workloads")
@@ -47,12 +48,14 @@ def main(arguments: argparse.Namespace) -> int:
         return 0
     device = shape.present_device(arguments.device)
     if arguments.ranks:
-        if arguments.workloads or arguments.peers or arguments.plans or "," in arguments.backend:
-            raise ArgumentTypeError("--ranks takes shape flags and one backend; no workloads, --peers or --plans")
+        if arguments.workloads or arguments.peers or arguments.plans or arguments.rounds or "," in arguments.backend:
+            raise ArgumentTypeError(
+                "--ranks takes shape flags and one backend; no workloads, --peers, --plans or --rounds"
+            )
         return ranks.main(arguments, device, _ours(arguments.backend).partition(":")[2] or None)
     entries = _entries(arguments, device.type == "cuda")
-    _, budget, timeout, jobs = Rules.usual(device)
-    rules = Rules(device, arguments.seconds or budget, arguments.timeout or timeout, arguments.jobs or jobs)
+    given = device, arguments.seconds, arguments.timeout, arguments.jobs, arguments.rounds
+    rules = Rules._make(value or usual for value, usual in zip(given, Rules.usual(device)))
     return report.run(entries, rules, arguments.json, arguments.plans)
 
 

@@ -25,7 +25,6 @@ Cell = dict[str, Any]  # what is known of one contender on one workload, as JSON
 
 _MEMORY_A_JOB = 4 << 30  # of the card, while all compile at once
 _NOT_TIMED = ("skipped", "failed", "wrong")
-_GPU_ROUNDS = 3  # the speeds of the card and of its host change from one second to the next
 
 
 class Rules(NamedTuple):
@@ -33,12 +32,13 @@ class Rules(NamedTuple):
     budget: float  # seconds for one measurement
     timeout: float  # seconds for one contender on one workload
     jobs: int  # processes that compile at once
+    rounds: int  # of measurements: the speeds of a card and of its host change from one second to the next
 
     @classmethod
     def usual(cls, device: torch.device) -> Rules:
         if device.type != "cuda":
-            return cls(device, 1.0, 300.0, 1)
-        return cls(device, 0.1, 300.0, max(1, min(os.cpu_count() or 1, describe(device).memory // _MEMORY_A_JOB)))
+            return cls(device, 1.0, 300.0, 1, 1)
+        return cls(device, 0.1, 300.0, max(1, min(os.cpu_count() or 1, describe(device).memory // _MEMORY_A_JOB)), 3)
 
 
 class Lane:
@@ -133,7 +133,7 @@ class _Heats:
         if work.kind is Kind.FIRST:
             return cells
         rounds: list[list[Cell]] = [[] for _ in cells]
-        for _ in range(_GPU_ROUNDS if self._rules.device.type == "cuda" else 1):
+        for _ in range(self._rules.rounds):
             for cell, found in zip(cells, rounds):
                 if cell["status"] not in _NOT_TIMED:
                     try:

@@ -35,7 +35,7 @@ def _forward(problem: Problem) -> Config:
         return _config(problem, "forward_wide", 128, block_kv, BLOCK_KV=block_kv)
     warpgroups = 3 if max(dim, value_dim) <= 64 else 2
     block_kv = 80 if value_dim > 192 or dim + value_dim > 384 else 96 if dim + value_dim > 320 else 128
-    # At 128, queries in registers give an H100 near its power limit 750 TFLOP/s against 690. At 96 they gain nothing.
+    # On an H100, queries in registers gain a few percent at 128, and next to nothing at 64, 96 or (in part) 256.
     holds_q = 96 < problem.dim <= 128 and value_dim <= 128
     return _config(
         problem,

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ast
 import os
 import tempfile
 import threading
@@ -75,8 +76,6 @@ def load(kernel: Any, device: torch.device, facts: tuple[Any, ...], arguments: t
             triton.knobs.cache.dir = str(private_folder("triton") or _temporary_folder().name)
             compiled = build(kernel, facts, arguments, target_of(card), card.shared_memory)
             return _by_driver(compiled) if card.kind == "cuda" else _by_triton(compiled, device.index)
-    except Unavailable:
-        raise
     except Exception as error:
         raise Unavailable(
             f"Triton {triton.__version__} could not build {kernel.__name__}: {_cause(error)}",
@@ -120,6 +119,7 @@ def _cause(error: BaseException) -> str:
 
 def build(kernel: Any, facts: tuple[Any, ...], arguments: tuple[Any, ...], target: Any, shared_memory: int) -> Any:
     """Compile for a target, which need not be present, with as many of the pipeline's stages as fit."""
+    settle_hash(kernel)
     signature, constants, attributes = _signature(kernel, arguments)
     signature["spec"] = "constexpr"
     constants[(len(arguments),)] = Spec(*facts, nvidia=target.backend == "cuda", interpreted=False)
@@ -130,6 +130,22 @@ def build(kernel: Any, facts: tuple[Any, ...], arguments: tuple[Any, ...], targe
         if compiled.metadata.shared <= shared_memory:
             return compiled
     raise RuntimeError(f"it needs {compiled.metadata.shared} bytes of shared memory, and the card has {shared_memory}")
+
+
+def settle_hash(function: Any) -> str:
+    """Callees first. Triton's hash depends on which it has seen, so another order of use would miss the cache."""
+    if function.hash is None:
+        for node in ast.walk(function.parse()):
+            callee = _named(node, function.__globals__)
+            if isinstance(callee, triton.JITFunction) and callee is not function:
+                settle_hash(callee)
+    return str(function.cache_key)
+
+
+def _named(node: ast.AST, names: dict[str, Any]) -> Any:
+    if isinstance(node, ast.Attribute):
+        return getattr(_named(node.value, names), node.attr, None)
+    return names.get(node.id) if isinstance(node, ast.Name) else None
 
 
 def _signature(kernel: Any, arguments: tuple[Any, ...]) -> tuple[dict[str, Any], dict[Any, Any], dict[Any, Any]]:
