@@ -20,24 +20,19 @@ _transforming = torch._C._are_functorch_transforms_active
 _TORCHS_KERNEL = torch._C.DispatchKey.CompositeImplicitAutograd
 
 
-def _kernel(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    attn_mask: Tensor | None = None,
-    dropout_p: float = 0.0,
-    is_causal: bool = False,
-    **keywords: Any,
-) -> Tensor:
-    """What the operator runs once it is patched. A program that leans on torch's plain operators keeps them."""
+def _kernel(query: Tensor, key: Tensor, value: Tensor, *rest: Any, **keywords: Any) -> Tensor:
+    """What the operator runs once it is patched. A program that leans on torch's plain operators keeps them.
+
+    `rest` is `attn_mask`, `dropout_p` and `is_causal`, less trailing defaults, which would take time to hand back.
+    """
     wrapped = type(query) is not Tensor and hasattr(query, "__tensor_flatten__")  # DTensor and the like
     if not (wrapped or _transforming()):
-        if torch_is_better(query, key, value, attn_mask, dropout_p, is_causal, **keywords):
-            if attn_mask is not None and attn_mask.dtype is torch.bool and query.is_cuda:
-                attn_mask = additive(attn_mask, query)
+        if torch_is_better(query, key, value, *rest, **keywords):
+            if rest and rest[0] is not None and rest[0].dtype is torch.bool and query.is_cuda:
+                rest = additive(rest[0], query), *rest[1:]
         elif forward_ad._current_level < 0 and not _asks_for_second_derivatives(query, key, value):
-            return scaled_dot_product_attention(query, key, value, attn_mask, dropout_p, is_causal, **keywords)
-    return _run_kernel(_TORCHS_KERNEL, query, key, value, attn_mask, dropout_p, is_causal, **keywords)
+            return scaled_dot_product_attention(query, key, value, *rest, **keywords)
+    return _run_kernel(_TORCHS_KERNEL, query, key, value, *rest, **keywords)
 
 
 def _asks_for_second_derivatives(query: Tensor, key: Tensor, value: Tensor) -> bool:
