@@ -77,6 +77,32 @@ def test_bad_input_raises_after_a_good_call(change, error, function, bias):
         function(**{**good, **change})
 
 
+LEAVES = {
+    "transposed": lambda out: out.transpose(1, 2),
+    "merged": lambda out: out.flatten(2),
+    "copied": lambda out: out.transpose(1, 2).contiguous(),
+    "cut short": lambda out: out[..., :3],
+    "cut at the start": lambda out: out[..., 3:],
+}
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("first", [torch.no_grad, torch.enable_grad, torch.inference_mode])
+@pytest.mark.parametrize("name", LEAVES)
+def test_a_repeat_has_the_layout_and_gradient_of_a_first_call(name, first, device):
+    def translate(q, k, v, options, form):
+        return Translation(as_given, options, LEAVES[name])
+
+    for mode in (first, *[torch.no_grad, torch.inference_mode, torch.enable_grad] * 2):
+        x = torch.randn(SHAPE, device=device, requires_grad=True)
+        with mode():
+            found, right = _translation.attend(translate, x, x, x, {}, None), LEAVES[name](anyattn.attention(x, x, x))
+        torch.testing.assert_close(found, right, check_stride=True)
+        assert (found.requires_grad, found.is_inference()) == (right.requires_grad, right.is_inference())
+        if found.requires_grad:
+            torch.testing.assert_close(*(torch.autograd.grad(out.square().sum(), x) for out in (found, right)))
+
+
 def test_torchs_switches_reach_a_repeat(calls):
     x = torch.randn(SHAPE)
     attend(x, x, x)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from operator import is_
 from typing import Any, Callable, NamedTuple
 
+import torch
 from torch import Tensor
 
 from .. import _ops, _routine
@@ -18,6 +19,7 @@ from .._routine import Operands as Operands
 Options = dict[str, Any]
 
 _HOLD_NO_DATA = frozenset(("causal", "window", "seqs", "scale", "softcap", "dropout", "deterministic", "return_lse"))
+_alias = getattr(torch._C._dynamo.guards, "_reinterpret_tensor", None)  # as torch's compiler makes views
 
 
 class Translation(NamedTuple):
@@ -70,12 +72,24 @@ def attend(translate: Callable[..., Translation], q: Tensor, k: Tensor, v: Tenso
         return run(translate(q, k, v, options, form), q, k, v, attention)
     if entry.routine is None:
         translation = translate(q, k, v, options, form)
-        call, entry.routine = _first_call(translation, q, k, v, options)
-        leave, (out, lse) = translation.leave, _ops.attend(call, None, "return_lse" in options)
+        call, routine = _first_call(translation, q, k, v, options)
+        out, lse = _ops.attend(call, None, "return_lse" in options)
+        result = translation.leave(out)
+        if routine is not None:
+            entry.routine = routine, _past_the_dispatcher(translation.leave, out, result)
     else:
         routine, leave = entry.routine
         out, lse = routine.attend(q, k, v, addresses, options.get("mask"), options.get("bias"))
-    return leave(out) if lse is None else (leave(out), lse)
+        result = leave(out)
+    return result if lse is None else (result, lse)
+
+
+def _past_the_dispatcher(leave: Callable[[Tensor], Tensor], out: Tensor, result: Tensor) -> Callable[[Tensor], Tensor]:
+    """If `leave` only made a view of `out`, later outputs that autograd does not follow get it in less time."""
+    if _alias is None or result is out or result.data_ptr() != out.data_ptr():
+        return leave
+    shape, strides = tuple(result.shape), result.stride()
+    return lambda out: leave(out) if out.requires_grad else _alias(out, shape, strides)
 
 
 def _described(options: Options) -> Any:
@@ -92,11 +106,11 @@ def _described(options: Options) -> Any:
 
 
 def _first_call(translation: Translation, q: Tensor, k: Tensor, v: Tensor, given: Options) -> tuple[Call, Any]:
-    """The checked call. With its routine and `leave`, if the checks handed on its tensors as they came."""
-    enter, options, leave = translation
+    """The checked call. With its routine, if the checks handed on its tensors as they came."""
+    enter, options, _ = translation
     q, k, v = enter(q, k, v)
     call = normalise(q, k, v, seeded=True, **{name: value for name, value in options.items() if name != "return_lse"})
     mask = call.keeps[0].tensor if call.keeps else None
     if not all(map(is_, (*call[:3], mask, call.bias), (q, k, v, given.get("mask"), given.get("bias")))):
         return call, None
-    return call, (_routine.Routine(call, enter, None, "return_lse" in given), leave)
+    return call, _routine.Routine(call, enter, None, "return_lse" in given)

@@ -9,9 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..._api import attention
 from .._patching import Patcher
-from .._translation import Options, Translation, attend, from_heads_first, unchanged
+from .._translation import Operands, Options, Translation, attend, from_heads_first, unchanged
 from ._layout import Frame, Layout, lay_out, real_keys
 from ._mask import ModelMask, attention_mask, stated_documents
 from ._pattern import Pattern
@@ -65,17 +64,19 @@ def attention_forward(
         ours.update(mask=mask, bias=bias, sinks=s_aux)
     if options.get("deterministic"):
         ours["deterministic"] = True
-    if not flat:
-        return attend(_translate, query, key, value, ours, None), None
-    q, k, v = from_heads_first(query, key, value)
-    if batch != 1:
-        q, k, v = (tensor.flatten(0, 1)[None] for tensor in (q, k, v))
-    out = attention(q, k, v, return_lse=False, **ours)
-    return out if batch == 1 else out.view(batch, q_len, *out.shape[2:]), None
+    return attend(_translate, query, key, value, ours, flat and batch != 1), None
 
 
-def _translate(query: Tensor, key: Tensor, value: Tensor, options: Options, form: None) -> Translation:
-    return Translation(from_heads_first, options, unchanged)
+def _translate(query: Tensor, key: Tensor, value: Tensor, options: Options, join_rows: bool) -> Translation:
+    if not join_rows:
+        return Translation(from_heads_first, options, unchanged)
+    batch, heads, q_len, dim = *query.shape[:3], value.shape[3]
+    return Translation(_as_one_row, options, lambda out: out.view(batch, q_len, heads, dim))
+
+
+def _as_one_row(query: Tensor, key: Tensor, value: Tensor) -> Operands:
+    q, k, v = (tensor.flatten(0, 1)[None] for tensor in from_heads_first(query, key, value))
+    return q, k, v
 
 
 def _without_structure(
