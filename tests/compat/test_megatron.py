@@ -199,6 +199,12 @@ def test_gemmas_windows_in_megatron_bridge(pattern):
         core(config=config)
 
 
+@pytest.mark.parametrize("ranks", [(0, 4, 4), (4, 0, 4), (4, 4, 0)])
+def test_a_wrong_rank_is_named(ranks):
+    with pytest.raises(ValueError, match="a letter for each dim"):
+        core()(*(torch.ones((2,) * rank) for rank in ranks), None)
+
+
 def test_sharded_checkpoints_have_the_originals_entries():
     def entries(model):
         state = model.decoder.layers[0].self_attention.sharded_state_dict(metadata={"dp_cp_group": dist.group.WORLD})

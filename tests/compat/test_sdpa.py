@@ -173,6 +173,12 @@ def test_the_patch_reaches_every_caller_and_is_undone(device, calls):
     assert len(calls) == 4
 
 
+@pytest.mark.parametrize("ranks", [(1, 2, 2), (2, 1, 2), (2, 2, 1), (2, 2, 0)])
+def test_the_patch_names_a_rank_that_is_too_low(ranks, device):
+    with anyattn.patch("sdpa"), pytest.raises(RuntimeError, match="rank of 2 or more"):
+        F.scaled_dot_product_attention(*(torch.ones((8,) * rank, device=device) for rank in ranks))
+
+
 def test_autocast(device):
     x = torch.randn(1, 2, 5, 8, device=device)
     with patched_alone(), torch.autocast(device, torch.bfloat16):
@@ -243,7 +249,7 @@ def test_layouts_that_break_torchs_kernels_are_not_left_to_them(layout):
         "rows far apart": x.new_empty(64, 1 << 26)[None, None, :, :8],
         "no queries": x[:, :, :0],
     }[layout]
-    assert _torch_first._ordinary(x, x.shape) and not _torch_first._ordinary(odd, odd.shape)
+    assert _torch_first._ordinary(x, 64) and not _torch_first._ordinary(odd, odd.shape[-2])
 
 
 HALF, SMALL, LARGE = torch.bfloat16, (2, 4, 128, 128), (1, 32, 4096, 128)

@@ -151,3 +151,10 @@ X = torch.zeros(4, 1, 2, 8)
 def test_bad_input_is_named(error, words, options):
     with pytest.raises(error, match=words):
         DotProductAttention(2, 8)(X, X, X, **options)
+
+
+@pytest.mark.parametrize("layout", ["sbhd", "bshd"])
+@pytest.mark.parametrize("ranks", [(0, 4, 4), (4, 0, 4), (4, 4, 0), (1, 1, 1), (3, 3, 3)])
+def test_a_wrong_rank_is_named(ranks, layout):
+    with pytest.raises(ValueError, match="a letter for each dim"):
+        DotProductAttention(8, 8, qkv_format=layout)(*(torch.ones((8,) * rank) for rank in ranks))

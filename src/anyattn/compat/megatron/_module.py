@@ -67,7 +67,7 @@ class CoreAttention(nn.Module):
         """`[s, b, heads, dim]` gives `[s, b, heads * dim]`; packed, `[t, heads, dim]` gives `[t, heads * dim]`."""
         name = (attn_mask_type or self.attn_mask_type).name
         if packed_seq_params is None:
-            same_lengths = query.shape[0] == key.shape[0]
+            same_lengths = query.shape[:1] == key.shape[:1]
         else:
             same_lengths = packed_seq_params.cu_seqlens_q is packed_seq_params.cu_seqlens_kv is not None
         top_left = name in ("causal", "padding_causal") and not (same_lengths or self._always_masks)

@@ -93,9 +93,9 @@ def _rank_4(
 def _any_rank(
     q: Shape, k: Shape, v: Shape, options: Options, band: masks.Mask | None, grouped: bool, contiguous: bool
 ) -> Translation:
-    rank, mask, value_dim = max(len(q), len(k), len(v)), _dense(options), v[-1]
     if min(len(q), len(k), len(v)) < (3 if grouped else 2):
         raise ValueError("query, key and value need a rank of 2 or more, and with enable_gqa 3 or more")
+    rank, mask, value_dim = max(len(q), len(k), len(v)), _dense(options), v[-1]
     if mask is not None and mask.dim() > rank:
         raise ValueError(f"attn_mask has shape {tuple(mask.shape)}; it must broadcast to the scores, of rank {rank}")
     options, contiguous = dict(options), contiguous and q[:-2] == k[:-2] == v[:-2]

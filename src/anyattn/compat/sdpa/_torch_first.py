@@ -25,6 +25,7 @@ _FEWEST_HOPPER_KEYS = 2048  # below this, and at head dims up to 64, cuDNN is ab
 _FEWEST_CPU_KEYS = 64  # with fewer keys than a vector holds, the CPU kernel hides NaN
 _OFFSETS = 1 << 31
 _GRID = 65535  # the most blocks on the axes of the batch and the heads
+_math_enabled, _flash_enabled = torch._C._get_math_sdp_enabled, torch._C._get_flash_sdp_enabled
 
 
 def torch_is_better(
@@ -38,34 +39,37 @@ def torch_is_better(
     enable_gqa: bool = False,
 ) -> bool:
     """Only shapes are read. With the values that are hard for torch, the result is what it was without the patch."""
-    fallback = torch._C._get_math_sdp_enabled()
+    fallback = _math_enabled()
     # Asking for torch's choice raises if no enabled kernel fits, and a tracer's tensors always get the answer "math".
     may_ask = fallback and type(query) is Tensor
-    if not (fallback or (torch._C._get_flash_sdp_enabled() and query.dim() == 4)):
+    if not (fallback or (_flash_enabled() and query.dim() == 4)):
         return False
     shape, kv_shape = query.shape, key.shape
     if (scale is not None and not scale > 0) or (len(shape) == 4 and (shape[0] > _GRID or shape[1] > _GRID)):
         return False
-    if not (_ordinary(query, shape) and _ordinary(key, kv_shape) and _ordinary(value, value.shape)):
-        return False
-    if mask is not None and (is_causal or not _ZEROES_EMPTY_ROWS or not _ordinary(mask, mask.shape)):
+    try:
+        q_len, kv_len, dim = shape[-2], kv_shape[-2], shape[-1]
+        if not (_ordinary(query, q_len) and _ordinary(key, kv_len) and _ordinary(value, kv_len)):
+            return False
+        if mask is not None and (is_causal or not _ZEROES_EMPTY_ROWS or not _ordinary(mask, mask.shape[-2])):
+            return False
+    except IndexError:  # a rank below 2
         return False
     if not query.is_cuda:
         return (
             not (is_causal or dropout_p or query.requires_grad or key.requires_grad or value.requires_grad)
             and query.dtype is torch.float32
-            and kv_shape[-2] >= _FEWEST_CPU_KEYS
+            and kv_len >= _FEWEST_CPU_KEYS
             and shape[-3:-2] == kv_shape[-3:-2]  # `blocked` is faster on grouped heads
             and _choice(query, key, value, mask, dropout_p, is_causal, enable_gqa, may_ask) == _FLASH
         )
     device = describe(query.device)
-    if query.dtype is torch.bfloat16 and device.capability < (8, 0):
+    if device.capability[0] < 8 and query.dtype is torch.bfloat16:
         return False
-    kv_len, dim = kv_shape[-2], shape[-1]
     products = query.numel() * kv_len
     flops = products * (2 if is_causal else 4)
     # Even the slowest kernel is quick enough for these, which saves the time of asking for torch's choice.
-    small = flops < _OUTLASTS[_MATH] and max(products // dim, key.numel()) <= _MOST_MATH_ELEMENTS
+    small = flops < _OUTLASTS[_MATH] and products // dim <= _MOST_MATH_ELEMENTS and key.numel() <= _MOST_MATH_ELEMENTS
     cudnn_fails = mask is not None and mask.dtype is torch.bool and not _cudnn_zeroes_empty_rows()
     if small and may_ask and not cudnn_fails:
         return True
@@ -95,14 +99,9 @@ def _cudnn_zeroes_empty_rows() -> bool:
     return hasattr(torch._C, "_cudnn") and torch._C._cudnn.getVersionInt() >= 91900
 
 
-def _ordinary(tensor: Tensor, shape: torch.Size) -> bool:
+def _ordinary(tensor: Tensor, rows: int) -> bool:
     """torch's kernels fail on empty or misaligned tensors, and on offsets past 32 bits."""
-    return (
-        len(shape) > 1
-        and 0 < tensor.numel() < _OFFSETS
-        and tensor.storage_offset() % 8 == 0
-        and tensor.stride()[-2] * shape[-2] < _OFFSETS
-    )
+    return 0 < tensor.numel() < _OFFSETS and tensor.storage_offset() % 8 == 0 and tensor.stride()[-2] * rows < _OFFSETS
 
 
 def _choice(

@@ -26,12 +26,16 @@ def attend(q: Tensor, k: Tensor, v: Tensor, layout: str, options: Options, conte
     return _translation.run(translation, q, k, v, context.attention)
 
 
-def _translate(q: Tensor, k: Tensor, v: Tensor, options: Options, layout: str) -> Translation:
+def check_ranks(q: Tensor, k: Tensor, v: Tensor, layout: str) -> None:
     if not q.dim() == k.dim() == v.dim() == _RANKS.get(layout):
         raise ValueError(
             f"qkv_format is {layout!r}, and query, key and value have shapes {tuple(q.shape)}, {tuple(k.shape)} and"
             f" {tuple(v.shape)}; it must be 'sbhd', 'bshd' or 'thd', with a letter for each dim"
         )
+
+
+def _translate(q: Tensor, k: Tensor, v: Tensor, options: Options, layout: str) -> Translation:
+    check_ranks(q, k, v, layout)
     shape = q.shape
     first, second, width = shape[0], shape[1], shape[-2] * v.shape[-1]
     if layout == "thd":

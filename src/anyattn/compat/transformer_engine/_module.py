@@ -154,6 +154,8 @@ class DotProductAttention(nn.Module):
             q, k, v = _unpack(q, k, v, qkv_layer, kv_layer, qkv_interleave_dim)
         settings = self.__dict__  # older releases lack some
         layout = qkv_format or self.qkv_format
+        if q.ndim < 3 or k.ndim < 3:  # before their sizes are read
+            _layouts.check_ranks(q, k, v, layout)
         attn_mask_type = attn_mask_type or self.attn_mask_type
         padding, causal, bottom_right = _MASK_TYPES.get(attn_mask_type) or _mask_type(attn_mask_type)
         if bottom_right is None:
