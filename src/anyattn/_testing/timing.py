@@ -47,22 +47,30 @@ def wall_time(call: Callable[[], object], device: torch.device) -> float:
 
 def device_time(call: Callable[[], object], device: torch.device, budget: float) -> Timing:
     """Repeats a warm call for about `budget` seconds. On a GPU each run starts with a cold L2 cache."""
-    first = wall_time(call, device)
-    runs = min(max(int(budget / first), _LEAST_RUNS), _MOST_RUNS)
     if device.type != "cuda":
-        return _summary([first, *(wall_time(call, device) for _ in range(runs - 1))])
-    time.sleep(budget)  # a card at its power limit slows down: no contender pays for the one before it
+        first = wall_time(call, device)
+        return _summary([first, *(wall_time(call, device) for _ in range(_runs(budget, first) - 1))])
+    # A busy card slows to its power limit within about 50 ms. So every contender starts from rest and holds it equally
+    # long. The time of a lone call would not give that: it includes the host's, which a queue of calls hides.
+    runs = _runs(budget, min(_queued_times(call, device, _LEAST_RUNS)))
+    time.sleep(budget)
+    return _summary(_queued_times(call, device, runs // 5 + runs)[-runs:])
+
+
+def _runs(budget: float, seconds: float) -> int:
+    return min(max(int(budget / seconds), _LEAST_RUNS), _MOST_RUNS)
+
+
+def _queued_times(call: Callable[[], object], device: torch.device, runs: int) -> list[float]:
     flush = torch.empty(_L2_FLUSH_BYTES, dtype=torch.uint8, device=device)
     events = [[torch.cuda.Event(enable_timing=True) for _ in range(2)] for _ in range(runs)]
-    for _ in range(runs // 5):
-        call()
     for start, stop in events:
         flush.zero_()
         start.record()
         call()
         stop.record()
     synchronize(device)
-    return _summary([start.elapsed_time(stop) / 1e3 for start, stop in events])
+    return [start.elapsed_time(stop) / 1e3 for start, stop in events]
 
 
 def host_time(call: Callable[[], object], device: torch.device, budget: float) -> Timing:
