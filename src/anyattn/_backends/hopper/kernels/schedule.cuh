@@ -24,7 +24,7 @@ struct Schedule {
   DEVICE int2 place(int index, int units, int tiles, int streamed, int workers) const {
     const int section = min(ceil_div(units, sharers), max(1, cached_tokens / streamed)) * sharers;
     // The last section must be large enough for its short tiles to even out the blocks.
-    const int last = min(units, max(section, ceil_div(2 * workers, tiles)));
+    const int last = min(units, max(section, ceil_div(3 * workers, tiles)));
     const int from_end = units - 1 - index / tiles;
     const int stop = from_end < last ? units : units - last - (from_end - last) / section * section;
     const int start = max(0, stop - (from_end < last ? last : section));
