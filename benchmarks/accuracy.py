@@ -9,10 +9,10 @@ from __future__ import annotations
 import argparse
 import sys
 
+from anyattn._bench import peers, sampled, workloads
+from anyattn._bench.trial import Trial
 from anyattn._cli import shape, tables, versions
 from anyattn._device import describe
-from anyattn._testing import peers, sampled, workloads
-from anyattn._testing.trial import Trial
 
 USUAL = ["gemma-32k-512", "gemma-packed-512", "gemma-window-256", "mistral-packed"]
 TENSORS = ("out", "dq", "dk", "dv")

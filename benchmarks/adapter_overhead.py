@@ -20,7 +20,7 @@ from torch.nn.functional import scaled_dot_product_attention
 
 import anyattn
 from anyattn import Sequences, attention, masks
-from anyattn._testing.timing import synchronize
+from anyattn._bench.timing import synchronize
 from anyattn.compat import flash_attn, infllm, megatron, sdpa, transformer_engine, transformers, xformers
 
 BUDGET = 15.0

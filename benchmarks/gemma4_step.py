@@ -16,8 +16,8 @@ import torch
 import transformers
 
 import anyattn
-from anyattn._testing.timing import peak_memory, wall_time
-from anyattn._testing.workloads import DOCUMENTS
+from anyattn._bench.timing import peak_memory, wall_time
+from anyattn._bench.workloads import DOCUMENTS
 from anyattn.compat import transformers as adapter
 
 VOCABULARY = 1024

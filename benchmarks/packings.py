@@ -16,10 +16,10 @@ from pathlib import Path
 import torch
 
 import anyattn
+from anyattn._bench import timing
+from anyattn._bench.race import cache_variables
 from anyattn._cli import shape, versions
 from anyattn._device import describe
-from anyattn._testing import timing
-from anyattn._testing.race import cache_variables
 
 LAYERS = ((512, None), (256, (1023, 0)), (128, None))  # head dim, window
 HEADS = ((16, 2), (16, 8), (2, 1), (7, 7), (1, 1))

@@ -8,8 +8,8 @@ import math
 from pathlib import Path
 from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
+from anyattn._bench.peers import is_ours
 from anyattn._cli.tables import Row, number
-from anyattn._testing.peers import is_ours
 
 PANELS = (("forward_tflops", "Forward"), ("step_tflops", "Forward and backward"))
 NAMES = {

@@ -17,9 +17,9 @@ import torch
 
 import anyattn
 from anyattn import _dispatch
+from anyattn._bench.timing import device_time, peak_memory, wall_time
 from anyattn._device import CARDS, describe
 from anyattn._plan import select
-from anyattn._testing.timing import device_time, peak_memory, wall_time
 
 PROGRAMS = {path.stem: path for path in sorted((Path(__file__).parents[1] / "examples/reports").glob("*.py"))}
 

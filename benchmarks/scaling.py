@@ -10,12 +10,12 @@ import argparse
 import sys
 
 from anyattn._backends import scratch
+from anyattn._bench import peers
+from anyattn._bench.operands import forward_flop
+from anyattn._bench.trial import Trial
+from anyattn._bench.workloads import WORKLOADS, Workload
 from anyattn._cli import shape, tables, versions
 from anyattn._device import describe
-from anyattn._testing import peers
-from anyattn._testing.operands import forward_flop
-from anyattn._testing.trial import Trial
-from anyattn._testing.workloads import WORKLOADS, Workload
 
 SHORT = tuple(1 + n * 37 % 64 for n in range(1024))
 

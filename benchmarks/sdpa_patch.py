@@ -19,7 +19,7 @@ from torch.nn.functional import scaled_dot_product_attention
 
 import anyattn
 from anyattn import _ops
-from anyattn._testing.timing import wall_time
+from anyattn._bench.timing import wall_time
 
 ROUNDS = 7
 

@@ -8,9 +8,9 @@ import torch
 
 import anyattn
 from anyattn import _routine
-from anyattn._backends import replay
-from anyattn._testing import compare
-from anyattn._testing.hostile import hostile_memory
+from anyattn._backends import tape as replay
+from harness import compare
+from harness.hostile import hostile_memory
 
 
 def pytest_addoption(parser):
@@ -19,6 +19,10 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "plain_memory: leave torch's allocation functions alone")
+    if os.environ.get("TRITON_INTERPRET") == "1":
+        from harness import interpreter
+
+        interpreter.install()
 
 
 def pytest_collection_modifyitems(items):

@@ -15,8 +15,8 @@ from anyattn._append import append
 from anyattn._backends.hopper import forward_pass, fused_pass, prepare, slab_pass
 from anyattn._device import describe
 from anyattn._features.cache import Append, Rotary
-from anyattn._testing.cases import CASES
-from anyattn._testing.compare import run
+from harness.cases import CASES
+from harness.compare import run
 
 TOOLS = ("memcheck", "initcheck", "racecheck", "synccheck")
 _NO_API_ERRORS = "--report-api-errors=no"  # the driver is asked for a kernel's parameters until it reports no more
@@ -33,9 +33,9 @@ WORK = {
 }
 
 
-def with_poisoned_sums(call, result, upstream, config, log, blank, zeros, run=prepare.run):
+def with_poisoned_sums(call, result, upstream, config, recorder, blank, zeros, run=prepare.run):
     """initcheck misses what the copy engine writes. So the sums of dQ start as NaN, and a stray read shows in dq."""
-    prepared = run(call, result, upstream, config, log, blank, zeros)
+    prepared = run(call, result, upstream, config, recorder, blank, zeros)
     if config.kernel.name == "backward":
         prepared.scratch[:blank] = 0xFF
     return prepared

@@ -10,8 +10,8 @@ import torch
 
 import anyattn
 from anyattn._backends import hopper
-from anyattn._testing.cases import CASES, HEAD_DIMS, Case
-from anyattn._testing.compare import check, run
+from harness.cases import CASES, HEAD_DIMS, Case
+from harness.compare import check, run
 
 DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32, "float64": torch.float64}
 INTERPRETING = os.environ.get("TRITON_INTERPRET") == "1"

@@ -12,9 +12,9 @@ import anyattn
 from anyattn import Sequences, masks
 from anyattn._normalise import normalise
 from anyattn._ops import traced
-from anyattn._testing.cases import CASES
-from anyattn._testing.compare import run
-from anyattn._testing.drawing import Inputs
+from harness.cases import CASES
+from harness.compare import run
+from harness.drawing import Inputs
 
 needs_operators = pytest.mark.skipif(torch.__version__ < "2.4", reason="custom operators came with torch 2.4")
 

@@ -11,13 +11,13 @@ import torch
 
 import anyattn
 from anyattn import Sequences, _dispatch
+from anyattn._bench.timing import peak_memory
 from anyattn._device import CARDS
-from anyattn._testing import reference
-from anyattn._testing.cases import CASES, Case
-from anyattn._testing.compare import check, errors, run
-from anyattn._testing.drawing import Inputs
-from anyattn._testing.hostile import hostile_memory
-from anyattn._testing.timing import peak_memory
+from harness import reference
+from harness.cases import CASES, Case
+from harness.compare import check, errors, run
+from harness.drawing import Inputs
+from harness.hostile import hostile_memory
 
 dtypes = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
 

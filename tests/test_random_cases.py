@@ -10,8 +10,8 @@ import sys
 import pytest
 import torch
 
-from anyattn._testing.cases import random_case
-from anyattn._testing.compare import check
+from harness.cases import random_case
+from harness.compare import check
 
 HALVES = (torch.float16, torch.bfloat16)
 ALIKE = 50

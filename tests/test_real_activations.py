@@ -11,8 +11,8 @@ import pytest
 import torch
 
 import anyattn
-from anyattn._testing.compare import run
-from anyattn._testing.drawing import Inputs
+from harness.compare import run
+from harness.drawing import Inputs
 
 MODEL, LAYERS, TOKENS = "HuggingFaceTB/SmolLM2-135M", (0, 12, 29), 160
 

@@ -9,10 +9,10 @@ import torch
 
 import anyattn
 from anyattn import _ops
-from anyattn._backends import replay
-from anyattn._testing import compare
-from anyattn._testing.cases import CASES, Case
+from anyattn._backends import tape as replay
 from anyattn.compat import flash_attn, sdpa
+from harness import compare
+from harness.cases import CASES, Case
 
 pytestmark = pytest.mark.gpu
 HOPPER = pytest.mark.hopper

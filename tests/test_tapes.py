@@ -8,7 +8,8 @@ from typing import NamedTuple
 import pytest
 import torch
 
-from anyattn._backends import driver, replay
+from anyattn._backends import driver
+from anyattn._backends import tape as replay
 from anyattn._backends.driver import Field, Format
 
 SIZE = 8
@@ -41,29 +42,29 @@ def adder(monkeypatch):
     monkeypatch.setattr(driver, "current_stream", lambda: 0)
 
 
-def add(log, a, b, total):
+def add(recorder, a, b, total):
     mapped = Field(struct.pack("Q120x", a.data_ptr()), (), a.data_ptr())
-    log.launch(KERNEL, 1, mapped, Format("i2Q")(SIZE, b.data_ptr(), total.data_ptr()))
+    recorder.launch(KERNEL, 1, mapped, Format("i2Q")(SIZE, b.data_ptr(), total.data_ptr()))
     return total
 
 
 def tape_of(run, *inputs):
     for _ in range(2):
         entry, _ = replay.find(run, inputs)
-        log = replay.Log(CPU)
-        entry.note(log, inputs, Found(run(log, *inputs)))
+        recorder = replay.Recorder(CPU)
+        entry.note(recorder, inputs, Found(run(recorder, *inputs)))
     return entry.tape
 
 
 def test_addresses_in_inputs_buffers_and_lasting_memory():
     ones = torch.ones(SIZE)
 
-    def run(log, a, b):
-        log.lasting.append(ones.data_ptr())
-        first = add(log, a, b[1], log.buffer((3, SIZE))[2])
-        second = add(log, first, log.buffer((SIZE,), zeroed=True), log.buffer((SIZE,)))
-        third, out = add(log, ones, second, log.buffer((SIZE,))), log.buffer((SIZE,))
-        log.afterwards(lambda x, doubled: torch.mul(x, 2, out=doubled), third, out)
+    def run(recorder, a, b):
+        recorder.lasting.append(ones.data_ptr())
+        first = add(recorder, a, b[1], recorder.buffer((3, SIZE))[2])
+        second = add(recorder, first, recorder.buffer((SIZE,), zeroed=True), recorder.buffer((SIZE,)))
+        third, out = add(recorder, ones, second, recorder.buffer((SIZE,))), recorder.buffer((SIZE,))
+        recorder.afterwards(lambda x, doubled: torch.mul(x, 2, out=doubled), third, out)
         return out
 
     tape = tape_of(run, torch.randn(SIZE), torch.randn(2, SIZE))
@@ -74,33 +75,33 @@ def test_addresses_in_inputs_buffers_and_lasting_memory():
     torch.testing.assert_close([each.out for each in found], [2 * (a + b[1] + 1) for a, b in calls])
 
 
-def copies_an_input(log, a, b):
-    return add(log, a.clone(), b, log.buffer((SIZE,)))
+def copies_an_input(recorder, a, b):
+    return add(recorder, a.clone(), b, recorder.buffer((SIZE,)))
 
 
-def returns_a_copy(log, a, b):
-    return add(log, a, b, log.buffer((SIZE,))).clone()
+def returns_a_copy(recorder, a, b):
+    return add(recorder, a, b, recorder.buffer((SIZE,))).clone()
 
 
-def ends_with_a_step_on_an_input(log, a, b):
-    out = add(log, a, b, log.buffer((SIZE,)))
-    log.afterwards(torch.Tensor.add_, out, a)
+def ends_with_a_step_on_an_input(recorder, a, b):
+    out = add(recorder, a, b, recorder.buffer((SIZE,)))
+    recorder.afterwards(torch.Tensor.add_, out, a)
     return out
 
 
-def launches_nothing(log, a, b):
-    return log.buffer((SIZE,)).copy_(a)
+def launches_nothing(recorder, a, b):
+    return recorder.buffer((SIZE,)).copy_(a)
 
 
-def gets_a_buffer_where_a_copy_was(log, a, b):
+def gets_a_buffer_where_a_copy_was(recorder, a, b):
     copy = a.clone()
-    out = add(log, copy, b, log.buffer((SIZE,)))
-    log.buffers.append((copy, False))
+    out = add(recorder, copy, b, recorder.buffer((SIZE,)))
+    recorder.buffers.append((copy, False))
     return out
 
 
-def reads_inside_a_view_of_shared_storage(log, a, b):
-    return add(log, a[1:], b, log.buffer((SIZE,)))
+def reads_inside_a_view_of_shared_storage(recorder, a, b):
+    return add(recorder, a[1:], b, recorder.buffer((SIZE,)))
 
 
 @pytest.mark.parametrize(
@@ -116,7 +117,7 @@ def reads_inside_a_view_of_shared_storage(log, a, b):
 )
 def test_a_pass_that_no_tape_could_repeat(run):
     a, b = torch.randn(2, SIZE)
-    assert tape_of(lambda log, a, b: add(log, a, b, log.buffer((SIZE,))), a, b) is not None
+    assert tape_of(lambda recorder, a, b: add(recorder, a, b, recorder.buffer((SIZE,))), a, b) is not None
     assert tape_of(run, a, b) is None
 
 

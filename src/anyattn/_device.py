@@ -17,7 +17,7 @@ class Device(NamedTuple):
     kind: str  # "cuda", "rocm", or torch's device type
     capability: tuple[int, int] = (0, 0)
     shared_memory: int = 0  # bytes a block
-    processors: int = 0
+    processors: int = 4
     memory: int = 16 * _GIB
 
     def __str__(self) -> str:

@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from . import _settings
-from ._backends import replay, scratch
+from ._backends import scratch
+from ._backends import tape as replay
 from ._backends.base import Unavailable
 from ._device import describe
 from ._features.arguments import plain
@@ -56,9 +57,9 @@ def run(tensors: Tensors, form: Form, given: tuple[Any, ...] = ()) -> Any:
     more = (Result(given[0].contiguous(), given[1].contiguous()), Upstream(*given[2:])) if given else ()
     if _is_empty(call):
         return _no_gradients(call, *more) if more else _no_result(call)
-    found, log = _plan(call, form.forced, *more)
-    if entry is not None and log is not None:
-        entry.note(log, tensors + given[:4], found)
+    found, recorder = _plan(call, form.forced, *more)
+    if entry is not None and recorder is not None:
+        entry.note(recorder, tensors + given[:4], found)
     return found
 
 
@@ -108,18 +109,18 @@ def _no_gradients(call: Call, result: Result, upstream: Upstream) -> Gradients:
     return Gradients(dq, dk, dv, d_bias, delta)
 
 
-def _plan(call: Call, forced: str | None, *more: Any) -> tuple[Any, replay.Log | None]:
-    """What the planned backend returns, and its log unless it was short of memory."""
+def _plan(call: Call, forced: str | None, *more: Any) -> tuple[Any, replay.Recorder | None]:
+    """What the planned backend returns, and its recorder unless it was short of memory."""
     device, stage = call.q.device, Stage.BACKWARD if more else Stage.FORWARD
     if autocast_for(call.q) is not None:
         with torch.autocast(device.type, enabled=False):
             return _plan(call, forced, *more)
     problem = problem_of(call, describe(device), bool(more) and more[1].bias_needs_grad)
 
-    def attempt() -> tuple[Any, replay.Log]:
-        backend, log = select.BACKENDS[choice.backend], replay.Log(device)
+    def attempt() -> tuple[Any, replay.Recorder]:
+        backend, recorder = select.BACKENDS[choice.backend], replay.Recorder(device)
         work: Any = backend.backward if more else backend.forward
-        return work(call, *more, choice.config, log), log
+        return work(call, *more, choice.config, recorder), recorder
 
     while True:
         choice = select.choose(problem, stage, forced)

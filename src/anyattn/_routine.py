@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from . import _dispatch, _ops, _settings
-from ._backends import replay
+from ._backends import tape as replay
 from ._features.autocast import autocast_for
 from ._features.dropout import draw_seed
 from ._features.flat import flatten

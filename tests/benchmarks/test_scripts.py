@@ -21,7 +21,7 @@ def test_accuracy_passes_anyattn_and_fails_a_wrong_scale(capsys, monkeypatch):
     words = "gemma-packed-512 --tokens 40,9 --heads 2/1 --device cpu".split()
     assert run("accuracy.py", *words) == 0
     monkeypatch.setattr(
-        "anyattn._testing.peers.attention", lambda *qkv, scale=None, **options: anyattn.attention(*qkv, **options)
+        "anyattn._bench.peers.attention", lambda *qkv, scale=None, **options: anyattn.attention(*qkv, **options)
     )
     assert run("accuracy.py", *words) == 1
     verdicts = [line.split()[-1] for line in capsys.readouterr().out.splitlines() if line.startswith("gemma")]

@@ -2,9 +2,9 @@ import json
 
 import pytest
 
+from anyattn._bench import workloads
+from anyattn._bench.workloads import Kind, Workload
 from anyattn._cli import main, tables
-from anyattn._testing import workloads
-from anyattn._testing.workloads import Kind, Workload
 
 # Stands in for FlashAttention 4, with a fault at each of three lengths.
 FAULTY_PEER = """

@@ -6,8 +6,8 @@ from unittest import mock
 import pytest
 import torch
 
+from anyattn._bench.worker import Failure
 from anyattn._cli import doctor, main, probes, versions
-from anyattn._testing.worker import Failure
 
 CPU = torch.device("cpu")
 
@@ -85,7 +85,7 @@ def test_a_bad_setting_fails_with_its_name(in_process, monkeypatch, capsys):
 
 
 def test_a_wrong_answer_fails(in_process, monkeypatch, capsys):
-    monkeypatch.setattr("anyattn._testing.peers.attention", lambda q, k, v, **options: q + k.sum() + v.sum())
+    monkeypatch.setattr("anyattn._bench.peers.attention", lambda q, k, v, **options: q + k.sum() + v.sum())
     assert main(["doctor", "--device", "cpu"]) == 1
     assert "(WRONG)" in capsys.readouterr().out
 

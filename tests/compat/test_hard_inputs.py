@@ -8,8 +8,7 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 from anyattn import Sequences, _ops
-from anyattn._testing import reference
-from anyattn._testing.timing import peak_memory
+from anyattn._bench.timing import peak_memory
 from anyattn.compat.flash_attn import fa3, flash_attn_func, flash_attn_varlen_func, flash_attn_with_kvcache
 from anyattn.compat.infllm import MultiStageDotProductionAttention
 from anyattn.compat.megatron import CoreAttention
@@ -18,6 +17,7 @@ from anyattn.compat.transformer_engine import DotProductAttention
 from anyattn.compat.transformers import attention_forward
 from anyattn.compat.xformers.ops import memory_efficient_attention
 from anyattn.compat.xformers.ops.fmha import attn_bias
+from harness import reference
 
 on_each_device = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 

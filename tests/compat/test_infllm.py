@@ -6,7 +6,7 @@ import torch
 from torch.testing import assert_close
 
 import anyattn
-from anyattn._testing.timing import peak_memory
+from anyattn._bench.timing import peak_memory
 from anyattn.compat.infllm import MultiStageDotProductionAttention, get_multi_stage_dot_production_attention
 
 # Each stage: kv_len, sliding_window, complement

@@ -8,7 +8,7 @@ import torch
 
 import anyattn
 from anyattn import Sequences
-from anyattn._backends import replay
+from anyattn._backends import tape as replay
 from anyattn.compat import _translation, sdpa
 from anyattn.compat._translation import Translation, as_given, unchanged
 

@@ -14,7 +14,7 @@ import torch
 from torch.testing import assert_close
 
 import anyattn
-from anyattn._testing.timing import peak_memory
+from anyattn._bench.timing import peak_memory
 from anyattn.compat.xformers import ops
 from anyattn.compat.xformers.ops import fmha
 from anyattn.compat.xformers.ops.fmha import attn_bias as ours

@@ -13,7 +13,7 @@ import torch
 import anyattn
 from anyattn import _dispatch
 from anyattn._device import CARDS
-from anyattn._testing import reference
+from harness import reference
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*sdp_kernel:FutureWarning")
 

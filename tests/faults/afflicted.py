@@ -14,8 +14,8 @@ if "no_triton" in faults:
 import torch  # noqa: E402
 
 import anyattn  # noqa: E402
-from anyattn._testing.cases import CASES  # noqa: E402
-from anyattn._testing.compare import check  # noqa: E402
+from harness.cases import CASES  # noqa: E402
+from harness.compare import check  # noqa: E402
 
 case = CASES["causal"].at(dim=32, alibi="h" if kind == "triton" else None)  # hopper leaves ALiBi to triton
 torch.zeros(1, device=device)

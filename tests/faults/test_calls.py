@@ -12,8 +12,8 @@ import anyattn
 from anyattn._backends import blocked, scratch
 from anyattn._backends.base import Unavailable
 from anyattn._plan import select
-from anyattn._testing.cases import CASES
-from anyattn._testing.compare import check
+from harness.cases import CASES
+from harness.compare import check
 
 CASE = CASES["packed"].at(dtype=torch.float32)
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]

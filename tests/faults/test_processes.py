@@ -11,7 +11,7 @@ import pytest
 import torch
 
 import anyattn
-from anyattn._testing.race import cache_variables
+from anyattn._bench.race import cache_variables
 
 pytestmark = pytest.mark.skipif(os.name != "posix", reason="the faults are made with POSIX calls")
 each_compiler = pytest.mark.parametrize(
@@ -21,7 +21,8 @@ each_compiler = pytest.mark.parametrize(
 
 def afflicted(backend, *faults, **variables):
     """The backends that served a call meant for `backend`, and anyattn's warnings. None unsets a variable."""
-    environment = {**os.environ, "PYTHONPATH": str(Path(anyattn.__file__).parents[1]), **variables}
+    paths = [str(Path(anyattn.__file__).parents[1]), str(Path(__file__).parents[1])]
+    environment = {**os.environ, "PYTHONPATH": os.pathsep.join(paths), **variables}
     environment = {name: value for name, value in environment.items() if value is not None}
     device = "cpu" if backend == "blocked" else "cuda"
     command = [sys.executable, "-B", Path(__file__).with_name("afflicted.py"), device, backend, *faults]

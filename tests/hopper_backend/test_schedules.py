@@ -6,8 +6,8 @@ import pytest
 import torch
 
 import anyattn
-from anyattn._testing.cases import Case
-from anyattn._testing.compare import check, run
+from harness.cases import Case
+from harness.compare import check, run
 
 pytestmark = pytest.mark.hopper
 

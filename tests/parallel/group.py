@@ -22,8 +22,8 @@ import torch.distributed as dist
 
 import anyattn
 from anyattn import parallel
-from anyattn._testing.compare import errors
-from anyattn._testing.drawing import Case
+from harness.compare import errors
+from harness.drawing import Case
 
 STRATEGIES, LAYOUTS = ("ring", "all_to_all", "all_gather"), ("contiguous", "zigzag")
 BASE = Case("", (48, 48), heads=12, kv_heads=2, dim=8, dtype=torch.float64)

@@ -5,8 +5,8 @@ import json
 import pytest
 
 from anyattn import _cli
-from anyattn._testing.ranks import Measured, Pass, model
-from anyattn._testing.workloads import Workload
+from anyattn._bench.ranks import Measured, Pass, model
+from anyattn._bench.workloads import Workload
 
 
 def test_the_ranks_together_give_one_calls_result_and_their_bytes_are_counted(capsys):

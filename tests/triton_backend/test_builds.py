@@ -11,8 +11,8 @@ import torch
 import anyattn
 from anyattn import _dispatch
 from anyattn._device import CARDS, Device
-from anyattn._testing import compare
-from anyattn._testing.cases import CASES
+from harness import compare
+from harness.cases import CASES
 
 pytest.importorskip("triton")
 

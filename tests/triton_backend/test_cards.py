@@ -14,8 +14,8 @@ import anyattn
 from anyattn import _dispatch
 from anyattn._device import CARDS
 from anyattn._plan import select
-from anyattn._testing import compare
-from anyattn._testing.cases import CASES, Case
+from harness import compare
+from harness.cases import CASES, Case
 
 pytest.importorskip("triton")
 
@@ -55,7 +55,7 @@ def parameter_sizes(ptx):
 @pytest.mark.parametrize(("card", "name"), PAIRS)
 def test_kernels_fit_and_take_the_parameters_as_they_are_packed(card, name, monkeypatch):
     from anyattn._backends.triton import launch
-    from anyattn._backends.triton.parameters import Parameters
+    from anyattn._backends.triton.packing import Packing
 
     device, case, used = CARDS[card], _ALL[name], {}
 
@@ -63,7 +63,7 @@ def test_kernels_fit_and_take_the_parameters_as_they_are_packed(card, name, monk
         if hasattr(facts[0], "block_kv"):  # the others hold next to nothing
             compiled = launch.build(kernel, facts, arguments, launch.target_of(device), device.shared_memory)
             used[kernel.__name__] = compiled.metadata.shared
-            Parameters(compiled).check(parameter_sizes(compiled.asm["ptx"]))
+            Packing(compiled).check(parameter_sizes(compiled.asm["ptx"]))
         return lambda *_: None
 
     monkeypatch.setattr(_dispatch, "describe", lambda _: device)

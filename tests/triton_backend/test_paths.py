@@ -11,10 +11,10 @@ import torch
 import anyattn
 from anyattn import Sequences, masks
 from anyattn._backends import scratch
-from anyattn._testing import compare, reference
-from anyattn._testing.cases import CASES, Case
-from anyattn._testing.drawing import Inputs
-from anyattn._testing.hostile import hostile_memory
+from harness import compare, reference
+from harness.cases import CASES, Case
+from harness.drawing import Inputs
+from harness.hostile import hostile_memory
 
 pytest.importorskip("triton")
 

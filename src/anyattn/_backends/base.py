@@ -9,7 +9,7 @@ import torch
 from .._problem import Call, Feature, Gradients, Problem, Result, Stage, Upstream
 
 if TYPE_CHECKING:
-    from .replay import Log
+    from .tape import Recorder
 
 
 class Refusal(NamedTuple):
@@ -34,13 +34,13 @@ class Backend(Protocol):
     def configure(self, problem: Problem, stage: Stage) -> Any:
         """A hashable choice of kernel whose `str` is one line for people. Runs no kernel and needs no device."""
 
-    def forward(self, call: Call, config: Any, log: Log) -> Result:
+    def forward(self, call: Call, config: Any, recorder: Recorder) -> Result:
         """Called with autocast and gradients off, and with q's device current.
 
-        A pass that allocates and launches only through `log` is repeated without the backend.
+        A pass that allocates and launches only through `recorder` is repeated without the backend.
         """
 
-    def backward(self, call: Call, result: Result, upstream: Upstream, config: Any, log: Log) -> Gradients:
+    def backward(self, call: Call, result: Result, upstream: Upstream, config: Any, recorder: Recorder) -> Gradients:
         """Likewise. `result` may come from another backend. Sinks need no work here: the statistics hold them."""
 
 

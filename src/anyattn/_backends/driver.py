@@ -1,4 +1,4 @@
-"""NVIDIA's driver: loading kernels, describing tensors to the copy engine, and launches that can be repeated."""
+"""NVIDIA's driver: loading kernels, describing tensors to TMA, and launches that can be repeated."""
 
 from __future__ import annotations
 

@@ -10,10 +10,10 @@ import argparse
 from argparse import ArgumentTypeError
 from collections.abc import Sequence
 
+from .._bench import peers, workloads
+from .._bench.race import Rules
+from .._bench.workloads import GROUPS, Kind, Workload
 from .._plan.select import BACKENDS
-from .._testing import peers, workloads
-from .._testing.race import Rules
-from .._testing.workloads import GROUPS, Kind, Workload
 from . import ranks, report, shape, tables
 
 _YARDSTICKS = {Kind.DECODE: "copy", Kind.HOST: "sdpa"}

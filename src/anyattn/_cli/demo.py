@@ -7,9 +7,9 @@ from __future__ import annotations
 
 import argparse
 
-from .._testing import peers
-from .._testing.race import Rules
-from .._testing.workloads import WORKLOADS
+from .._bench import peers
+from .._bench.race import Rules
+from .._bench.workloads import WORKLOADS
 from . import report, shape
 
 _LAYERS = {"sliding layer": "gemma-window-256", "full layer": "gemma-packed-512"}

@@ -15,9 +15,9 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any, Callable
 
+from .._bench.worker import Failure, Worker
+from .._bench.workloads import Workload
 from .._plan.select import BACKENDS
-from .._testing.worker import Failure, Worker
-from .._testing.workloads import Workload
 from . import model_config, probes, shape, tables, versions
 from .probes import Finding, Probes
 

@@ -8,9 +8,9 @@ from argparse import ArgumentTypeError
 
 import torch
 
+from .._bench.operands import Pattern
 from .._device import CARDS
 from .._plan.select import BACKENDS
-from .._testing.operands import Pattern
 from . import model_config, shape
 
 

@@ -7,7 +7,7 @@ from argparse import ArgumentTypeError
 from pathlib import Path
 from typing import Any
 
-from .._testing.workloads import Workload
+from .._bench.workloads import Workload
 from .shape import DTYPES
 
 Config = dict[str, Any]

@@ -18,14 +18,14 @@ import torch
 
 from .. import _settings
 from .._backends.cache import private_folder
+from .._bench import peers, sampled
+from .._bench.operands import Pattern
+from .._bench.trial import Trial
+from .._bench.worker import describe_error
+from .._bench.workloads import Workload
 from .._device import describe
 from .._plan.select import BACKENDS
 from .._problem import Stage
-from .._testing import peers, sampled
-from .._testing.operands import Pattern
-from .._testing.trial import Trial
-from .._testing.worker import describe_error
-from .._testing.workloads import Workload
 from . import versions
 
 REPORT_IT = "mend any problem above, or report this with the output of `anyattn doctor --json`"

@@ -10,9 +10,9 @@ from typing import Any
 
 import torch
 
-from .._testing import ranks
-from .._testing.operands import forward_flop
-from .._testing.workloads import Workload
+from .._bench import ranks
+from .._bench.operands import forward_flop
+from .._bench.workloads import Workload
 from . import report, shape, tables, versions
 
 _LONG = (Workload("ring-128", (262144,), 8, 2, 128), Workload("ring-512", (262144,), 4, 1, 512))

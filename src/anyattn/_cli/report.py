@@ -10,10 +10,10 @@ from typing import Any
 
 import torch
 
+from .._bench import peers, timing
+from .._bench.race import Rules, race
+from .._bench.workloads import Workload
 from .._device import describe
-from .._testing import peers, timing
-from .._testing.race import Rules, race
-from .._testing.workloads import Workload
 from . import tables, versions
 
 

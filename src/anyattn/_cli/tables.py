@@ -7,8 +7,8 @@ import textwrap
 from collections.abc import Sequence
 from typing import Any
 
-from .._testing.peers import is_ours
-from .._testing.race import Cell
+from .._bench.peers import is_ours
+from .._bench.race import Cell
 
 Row = dict[str, Any]  # a workload and its cells, as JSON
 

@@ -13,7 +13,7 @@ import torch
 from ..._features.statistics import add_sinks
 from ..._problem import Call, Feature, Gradients, Problem, Result, Stage, Upstream, stats_dtype
 from ..base import Refusal, dtype_name
-from ..replay import Log
+from ..tape import Recorder
 from . import fused, unfused
 from .groups import Given, groups
 
@@ -43,7 +43,7 @@ def configure(problem: Problem, stage: Stage) -> Config:
     return Config(operands, dtype if device.kind == "cpu" else operands)
 
 
-def forward(call: Call, config: Config, log: Log) -> Result:
+def forward(call: Call, config: Config, recorder: Recorder) -> Result:
     q, (batch, rows, heads, _) = call.q, call.q.shape
     whole = _is_one_group(call)
     if not whole:
@@ -63,7 +63,7 @@ def forward(call: Call, config: Config, log: Log) -> Result:
     return Result(out, stats)
 
 
-def backward(call: Call, result: Result, upstream: Upstream, config: Config, log: Log) -> Gradients:
+def backward(call: Call, result: Result, upstream: Upstream, config: Config, recorder: Recorder) -> Gradients:
     q, k, v, bias, wide = call.q, call.k, call.v, call.bias, stats_dtype(call.q.dtype)
     d_bias = bias.new_zeros(bias.shape, dtype=wide) if bias is not None and upstream.bias_needs_grad else None
     delta = torch.zeros_like(result.stats[0])

@@ -8,7 +8,7 @@ import torch
 
 from ..._problem import Call, Feature, Gradients, Problem, Result, Stage, Upstream
 from ..base import Refusal, Support
-from ..replay import Log
+from ..tape import Recorder
 from . import config, forward_pass, fused_pass, operands, slab_pass
 from .compiler import INSTALL
 from .config import Config
@@ -34,18 +34,18 @@ def configure(problem: Problem, stage: Stage) -> Config:
     return config.forward(problem) if stage is Stage.FORWARD else config.backward(problem)
 
 
-def forward(call: Call, config: Config, log: Log) -> Result:
+def forward(call: Call, config: Config, recorder: Recorder) -> Result:
     taken = operands.prepared(call)
-    result = forward_pass.run(taken, config, log)
+    result = forward_pass.run(taken, config, recorder)
     return result if taken is call else Result(operands.trimmed(result.out, call.v), result.stats)
 
 
-def backward(call: Call, result: Result, upstream: Upstream, config: Config, log: Log) -> Gradients:
+def backward(call: Call, result: Result, upstream: Upstream, config: Config, recorder: Recorder) -> Gradients:
     run = fused_pass.run if config.kernel.name == "backward" else slab_pass.run
     taken, out, d_out = operands.prepared(call), operands.readable(result.out), operands.readable(upstream.d_out)
     if taken is call and out is result.out and d_out is upstream.d_out:
-        return run(call, result, upstream, config, log)
-    dq, dk, dv, _, delta = run(taken, Result(out, result.stats), upstream._replace(d_out=d_out), config, log)
+        return run(call, result, upstream, config, recorder)
+    dq, dk, dv, _, delta = run(taken, Result(out, result.stats), upstream._replace(d_out=d_out), config, recorder)
     factor = operands.q_factor(call.scale)
     if factor != 1:
         dq *= factor

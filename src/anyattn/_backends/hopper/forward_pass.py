@@ -5,7 +5,7 @@ from __future__ import annotations
 from ..._device import describe
 from ..._problem import Call, Result
 from ..driver import Format
-from ..replay import Log
+from ..tape import Recorder
 from . import structs
 from .compiler import compile_together, loaded
 from .config import Config
@@ -13,21 +13,21 @@ from .config import Config
 _OUTPUTS = Format("4Q")
 
 
-def run(call: Call, config: Config, log: Log) -> Result:
+def run(call: Call, config: Config, recorder: Recorder) -> Result:
     q, k, v = call[:3]
     (batch, rows, heads, dim), (_, _, kv_heads, value_dim), device = q.shape, v.shape, q.device
     if q.requires_grad:
         compile_together(config.step)
     kernel = loaded(config.kernel, device.index)
-    out = log.buffer((batch, rows, heads, value_dim), q.dtype)
-    stats = log.buffer((2, batch, heads, rows))
+    out = recorder.buffer((batch, rows, heads, value_dim), q.dtype)
+    stats = recorder.buffer((2, batch, heads, rows))
     blocks = describe(device).processors
     if config.kernel.name == "forward_wide":
         blocks, q_box, k_box, v_box = blocks - blocks % 2, 64, config.block_kv // 2, 32
     else:
         q_box, k_box, v_box = config.block_q, config.block_kv, config.block_kv
     shift = stats.data_ptr()
-    log.launch(
+    recorder.launch(
         kernel,
         blocks,
         structs.source(q, q_box),
@@ -35,7 +35,7 @@ def run(call: Call, config: Config, log: Log) -> Result:
         structs.source(v, v_box),
         structs.layout(call),
         structs.scores(call.scale, call.softcap),
-        structs.schedule(log, heads, heads // kv_heads, 2 * (dim + value_dim)),
+        structs.schedule(recorder, heads, heads // kv_heads, 2 * (dim + value_dim)),
         _OUTPUTS(out.data_ptr(), shift, shift + 4 * batch * heads * rows, structs.address(call.sinks)),
     )
     return Result(out, stats)

@@ -9,7 +9,7 @@ from torch import Tensor
 from ..._device import describe
 from ..._problem import Call, Gradients, Result, Upstream
 from ..driver import Format
-from ..replay import Log
+from ..tape import Recorder
 from . import prepare, structs
 from .compiler import loaded
 from .config import Config
@@ -19,7 +19,7 @@ _SLOT, _SLOTS_A_BLOCK = 8, 8
 _TILES_A_PROCESSOR = 4  # with fewer, the last tiles leave much of the card idle
 
 
-def run(call: Call, result: Result, upstream: Upstream, config: Config, log: Log) -> Gradients:
+def run(call: Call, result: Result, upstream: Upstream, config: Config, recorder: Recorder) -> Gradients:
     q, k, v = call[:3]
     (batch, rows, heads, dim), (_, columns, kv_heads, value_dim), device = q.shape, v.shape, q.device
     processors = describe(device).processors
@@ -27,16 +27,18 @@ def run(call: Call, result: Result, upstream: Upstream, config: Config, log: Log
 
     slots = rows // _SLOT + call.sequences if call.q_side.packed else batch * -(-rows // _SLOT)
     sum_bytes = 4 * heads * slots * _SLOT * (dim + -dim % 64)
-    gradients, layout, terms, sums = prepare.run(call, result, upstream, config, log, sum_bytes, 16 * heads * slots)
+    gradients, layout, terms, sums = prepare.run(
+        call, result, upstream, config, recorder, sum_bytes, 16 * heads * slots
+    )
     query_sums = _SUMS(sums.data_ptr(), sums.data_ptr() + sum_bytes, call.deterministic, 0)
 
     group = heads // kv_heads
     parts = _parts(group, batch * kv_heads * -(-columns // config.block_kv), processors)
     dk_parts = dv_parts = None
     if parts > 1:
-        dk_parts = log.buffer((batch, columns, kv_heads, parts, dim), zeroed=True)
-        dv_parts = log.buffer((batch, columns, kv_heads, parts, value_dim), zeroed=True)
-    log.launch(
+        dk_parts = recorder.buffer((batch, columns, kv_heads, parts, dim), zeroed=True)
+        dv_parts = recorder.buffer((batch, columns, kv_heads, parts, value_dim), zeroed=True)
+    recorder.launch(
         kernel,
         processors,
         structs.source(q, config.block_q),
@@ -45,16 +47,16 @@ def run(call: Call, result: Result, upstream: Upstream, config: Config, log: Log
         structs.source(upstream.d_out, config.block_q),
         layout,
         structs.scores(call.scale, call.softcap),
-        structs.schedule(log, kv_heads * parts, 1, group // parts * (6 * dim + 2 * value_dim)),
+        structs.schedule(recorder, kv_heads * parts, 1, group // parts * (6 * dim + 2 * value_dim)),
         terms,
         query_sums,
         _OUTPUTS(*map(structs.address, (gradients.dk, gradients.dv, dk_parts, dv_parts)), parts, group // parts),
     )
     fields = _FINISH(gradients.dq.data_ptr(), call.scale)
-    log.launch(finish, -(-heads * slots // _SLOTS_A_BLOCK), layout, query_sums, fields)
+    recorder.launch(finish, -(-heads * slots // _SLOTS_A_BLOCK), layout, query_sums, fields)
     if dk_parts is not None and dv_parts is not None:
-        log.afterwards(_sum_parts, dk_parts, gradients.dk)
-        log.afterwards(_sum_parts, dv_parts, gradients.dv)
+        recorder.afterwards(_sum_parts, dk_parts, gradients.dk)
+        recorder.afterwards(_sum_parts, dv_parts, gradients.dv)
     return gradients
 
 

@@ -10,7 +10,7 @@ _LEAST_SCALE = 1e-30
 
 
 def readable(tensor: Tensor) -> Tensor:
-    """The tensor, or a copy with zeros after each row if the copy engine needs one: it moves aligned 16 bytes."""
+    """The tensor, or a copy with zeros after each row if TMA needs one: it moves aligned 16 bytes."""
     batch, tokens, heads, dim = tensor.shape
     if not (dim % 8 or tensor.data_ptr() % 16):
         if tensor.is_contiguous():

@@ -10,7 +10,7 @@ from torch import Tensor
 from ..._device import describe
 from ..._problem import Call, Gradients, Result, Upstream
 from ..driver import Field, Format
-from ..replay import Log
+from ..tape import Recorder
 from . import structs
 from .compiler import loaded
 from .config import Config
@@ -26,16 +26,18 @@ class Prepared(NamedTuple):
     scratch: Tensor
 
 
-def run(call: Call, result: Result, upstream: Upstream, config: Config, log: Log, blank: int, zeros: int) -> Prepared:
+def run(
+    call: Call, result: Result, upstream: Upstream, config: Config, recorder: Recorder, blank: int, zeros: int
+) -> Prepared:
     """The scratch starts with `blank` bytes and then `zeros` cleared ones for the caller, both multiples of 16."""
     (q, k, v), d_out, stats = call[:3], upstream.d_out, result.stats
     (batch, length, heads, dim), (_, columns, kv_heads, _), device = q.shape, k.shape, q.device
     rows = batch * heads * length
     centred = call.softcap is None and call.sinks is None and upstream.d_lse is None and not upstream.partial
     centre_bytes = 2 * call.sequences * kv_heads * (dim + -dim % 64) if centred else 0
-    scratch = log.buffer((blank + zeros + centre_bytes + 4 * rows,), torch.uint8)
-    dq, dk, dv = [log.buffer(tensor.shape, tensor.dtype) for tensor in (q, k, v)]
-    delta = log.buffer((batch, heads, length))
+    scratch = recorder.buffer((blank + zeros + centre_bytes + 4 * rows,), torch.uint8)
+    dq, dk, dv = [recorder.buffer(tensor.shape, tensor.dtype) for tensor in (q, k, v)]
+    delta = recorder.buffer((batch, heads, length))
     shift, zeroed = stats.data_ptr(), scratch.data_ptr() + blank
     centres = zeroed + zeros
     terms = _SHARED(shift, shift + 4 * rows, centres + centre_bytes, delta.data_ptr(), centres if centred else 0)
@@ -48,5 +50,5 @@ def run(call: Call, result: Result, upstream: Upstream, config: Config, log: Log
     most = max(rows, batch * columns * kv_heads)
     blocks = min(-(-most // _ROWS_A_BLOCK), _BLOCKS_A_PROCESSOR * describe(device).processors)
     layout = structs.layout(call)
-    log.launch(loaded(config.prepare, device.index, shared=0), blocks, layout, terms, fields)
+    recorder.launch(loaded(config.prepare, device.index, shared=0), blocks, layout, terms, fields)
     return Prepared(Gradients(dq, dk, dv, None, delta), layout, terms, scratch)

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ..._problem import Call
 from ..driver import SWIZZLE_128, Field, Format, current_stream, tensor_map
-from ..replay import Log
+from ..tape import Recorder
 
 _LAYOUT, _SCORES, _SCHEDULE = Format("2Q2i2Q2i8i"), Format("4f"), Format("Q4i")
 _STEPS, _ROWS = Struct("3q40x"), 1 << 30
@@ -57,16 +57,16 @@ def scores(scale: float, softcap: float | None) -> Field:
     return _SCORES(scale, scale_log2, squash, _RESCALE_SLACK_LOG2 / scale_log2)
 
 
-def schedule(log: Log, heads: int, sharers: int, streamed_token_bytes: int) -> Field:
-    return _SCHEDULE(_ticket_counter(log), heads, sharers, _CACHED_BYTES // streamed_token_bytes, 0)
+def schedule(recorder: Recorder, heads: int, sharers: int, streamed_token_bytes: int) -> Field:
+    return _SCHEDULE(_ticket_counter(recorder), heads, sharers, _CACHED_BYTES // streamed_token_bytes, 0)
 
 
-def _ticket_counter(log: Log) -> int:
+def _ticket_counter(recorder: Recorder) -> int:
     """Kernels leave the counter at zero, so a stream reuses one. A graph may replay on any stream and gets its own."""
     if torch.cuda.is_current_stream_capturing():
-        return log.buffer((1,), torch.int32, zeroed=True).data_ptr()
-    key = log.device.index, current_stream()
+        return recorder.buffer((1,), torch.int32, zeroed=True).data_ptr()
+    key = recorder.device.index, current_stream()
     if key not in _tickets:
-        _tickets.setdefault(key, torch.zeros(1, dtype=torch.int32, device=log.device))
-    log.lasting.append(_tickets[key].data_ptr())
-    return log.lasting[-1]
+        _tickets.setdefault(key, torch.zeros(1, dtype=torch.int32, device=recorder.device))
+    recorder.lasting.append(_tickets[key].data_ptr())
+    return recorder.lasting[-1]

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import importlib.metadata
 import importlib.util
-import os
 from functools import cache
 from types import ModuleType
 
@@ -12,7 +11,7 @@ import torch
 
 from ..._problem import Call, Feature, Gradients, Problem, Result, Stage, Upstream
 from ..base import Refusal, Support, Unavailable
-from ..replay import Log
+from ..tape import Recorder
 from .config import Config, configure
 
 __all__ = ["SUPPORT", "backward", "configure", "forward", "refusals"]
@@ -27,21 +26,19 @@ def refusals(problem: Problem, stage: Stage) -> list[Refusal]:
     device, found = problem.device, SUPPORT.refusals(problem)
     if device.kind == "cuda" and device.capability < (8, 0):
         found.append(Refusal(f"needs sm80 or later, not {device}"))
-    elif device.kind not in ("cuda", "rocm") and not (
-        device.kind == "cpu" and os.environ.get("TRITON_INTERPRET") == "1"
-    ):
+    elif device.kind not in ("cuda", "rocm"):
         found.append(Refusal(f"needs a GPU, not {device}"))
     elif refusal := _installation():
         found.append(refusal)
     return found
 
 
-def forward(call: Call, config: Config, log: Log) -> Result:
-    return _passes().run_forward(call, config, log)
+def forward(call: Call, config: Config, recorder: Recorder) -> Result:
+    return _passes().run_forward(call, config, recorder)
 
 
-def backward(call: Call, result: Result, upstream: Upstream, config: Config, log: Log) -> Gradients:
-    return _passes().run_backward(call, result, upstream, config, log)
+def backward(call: Call, result: Result, upstream: Upstream, config: Config, recorder: Recorder) -> Gradients:
+    return _passes().run_backward(call, result, upstream, config, recorder)
 
 
 @cache

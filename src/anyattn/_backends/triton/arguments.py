@@ -11,7 +11,7 @@ from torch import Tensor
 from ... import _problem
 from ..._features import dropout
 from ..._problem import Call
-from ..replay import Log
+from ..tape import Recorder
 from .records import (
     LARGEST_TILE,
     QUAD,
@@ -21,10 +21,10 @@ from .records import (
     Operand,
     Output,
     Pages,
+    Parameters,
     PerToken,
     Planes,
-    Scene,
-    Side,
+    SideLayout,
     Traits,
     VectorGrid,
 )
@@ -34,12 +34,12 @@ class Job(NamedTuple):
     """A call, or a stripe of its rows, ready to launch."""
 
     call: Call
-    scene: Scene
+    params: Parameters
     traits: Traits
-    log: Log
+    recorder: Recorder
 
 
-def prepare(call: Call, parts: int, origin: int, whole: int, log: Log) -> Job:
+def prepare(call: Call, parts: int, origin: int, whole: int, recorder: Recorder) -> Job:
     """`call.q` holds the rows from `origin` of `whole`, and so do its bias and masks."""
     q, bias, alibi, scale = call.q, call.bias, call.alibi, call.scale
     _, rows, heads, _ = q.shape
@@ -53,7 +53,7 @@ def prepare(call: Call, parts: int, origin: int, whole: int, log: Log) -> Job:
     biases = None if bias is None else grid(bias, from_zero)
     keeps = tuple(grid(keep.tensor.view(torch.uint8), from_zero and keep.block_kv == 1) for keep in call.keeps)
     page_size = 0 if call.pages is None else call.k.shape[1]
-    scene = Scene(
+    params = Parameters(
         _side(call.q_side, count, rows, origin, whole),
         _side(call.kv_side, count, columns, 0, columns),
         heads,
@@ -90,7 +90,7 @@ def prepare(call: Call, parts: int, origin: int, whole: int, log: Log) -> Job:
             drop is None,
         ),
     )
-    return Job(call, scene, traits, log)
+    return Job(call, params, traits, recorder)
 
 
 def operand(x: Tensor, pages: Tensor | None = None) -> Operand:
@@ -110,19 +110,19 @@ def output(x: Tensor) -> Output:
     return Output(x, x.shape[1], x.shape[2])
 
 
-def per_token(side: Side, planes: int, heads: int, log: Log) -> PerToken:
+def per_token(side: SideLayout, planes: int, heads: int, recorder: Recorder) -> PerToken:
     size = -(-side.slots(QUAD) // 2) * 2 * QUAD
-    return PerToken(log.buffer((1 + planes * heads, size)), heads, size)
+    return PerToken(recorder.buffer((1 + planes * heads, size)), heads, size)
 
 
 def planes(x: Tensor) -> Planes:
     return Planes(x, x.stride(0))
 
 
-def _side(side: _problem.Side, count: int, size: int, origin: int, whole: int) -> Side:
+def _side(side: _problem.Side, count: int, size: int, origin: int, whole: int) -> SideLayout:
     if side.packed:
-        return Side(side.starts, None, side.used, count, size, origin, whole)
-    return Side(None, side.starts, side.used, count, size, origin, whole)
+        return SideLayout(side.starts, None, side.used, count, size, origin, whole)
+    return SideLayout(None, side.starts, side.used, count, size, origin, whole)
 
 
 def _side_kind(side: _problem.Side) -> int:

@@ -85,20 +85,6 @@ _SMALL = _LARGE._replace(
     backward_kv={64: (32, 64, 4, 3), 128: (32, 64, 4, 2)},
     decode={256: (16, 64, 4, 3), 512: (16, 32, 4, 3), 1024: (16, 16, 4, 3)},
 )
-# Small tiles let short sequences reach every path.
-_INTERPRETER = _Card(
-    forward={256: (64, 32, 4, 1)},
-    backward_q={128: (64, 32, 4, 1)},
-    backward_kv={128: (32, 64, 4, 1)},
-    split_forward={128: (64, 32, 4, 1)},
-    decode={2048: (16, 32, 4, 1)},
-    scores=(64, 256, 4, 1),
-    products=(256, 32, 4, 1),
-    split_scores=(64, 64, 4, 1),
-    split_products=(256, 32, 4, 1),
-    held_scores={512: (32, 32, 4, 1)},
-    tma=True,
-)
 
 
 def configure(problem: Problem, stage: Stage) -> Config:
@@ -159,8 +145,6 @@ def _power_above(number: int) -> int:
 
 def _card(problem: Problem) -> _Card:
     device = problem.device
-    if device.kind == "cpu":
-        return _INTERPRETER
     if device.kind == "cuda" and device.capability[0] == 9:
         return _HOPPER
     return _LARGE if device.shared_memory >= 160 * _KIB else _SMALL

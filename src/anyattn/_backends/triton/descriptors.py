@@ -1,8 +1,8 @@
-"""Descriptors for the tensor memory accelerator, which fetches a tile and fills what lies out of bounds with zeros.
+"""Descriptors for TMA, the unit that fetches a tile and fills what lies out of bounds with zeros.
 
 To make a sequence's end a bound, an operand is described as a window of `WINDOW` tokens and two axes that spell any
 64-bit offset. A kernel picks the offset at which its sequence ends where the window does. Every descriptor starts at
-its tensor's own address: the accelerator can fault on one that starts at unmapped memory, whatever the coordinates.
+its tensor's own address: TMA can fault on one that starts at unmapped memory, whatever the coordinates.
 """
 
 from __future__ import annotations
@@ -35,7 +35,7 @@ def of_rows(x: Operand, tiles: Tiles, rows: int, dims: Dims) -> Any:
 
 def of_bias(job: Job, tiles: Tiles) -> Any:
     """[batch, head, row, column]. An axis along which the bias broadcasts has one entry."""
-    bias = job.scene.bias
+    bias = job.params.bias
     if not tiles.tma or not isinstance(bias, VectorGrid):
         return None
     batch, heads, rows, columns = bias.data.shape

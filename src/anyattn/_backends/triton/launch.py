@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ast
-import os
 import tempfile
 import threading
 from collections.abc import Hashable
@@ -22,13 +21,11 @@ from ..._device import Device, describe
 from .. import driver
 from ..base import Unavailable
 from ..cache import private_folder
-from ..replay import Log
-from .parameters import Parameters
+from ..tape import Recorder
+from .packing import Packing
 from .records import Dims
 
-INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
-
-Run = Callable[[Log, int, tuple[Any, ...]], None]  # with the number of programs, and the arguments
+Run = Callable[[Recorder, int, tuple[Any, ...]], None]  # with the number of programs, and the arguments
 
 _loaded: dict[Hashable, Run] = {}
 _compiling = threading.Lock()  # Triton's settings are global
@@ -45,7 +42,7 @@ class Spec:
         self._text = "_".join(f"{name}{value}" for name, value in facts.items())
         for name, value in facts.items():
             value = Spec(value) if isinstance(value, Dims) else value
-            setattr(self, name, value if INTERPRETED else tl.constexpr(value))
+            setattr(self, name, tl.constexpr(value))
 
     def __repr__(self) -> str:
         return self._text
@@ -57,19 +54,17 @@ class Spec:
         return hash(self._text)
 
 
-def launch(kernel: Any, log: Log, programs: int, facts: tuple[Any, ...], *arguments: Any) -> None:
+def launch(kernel: Any, recorder: Recorder, programs: int, facts: tuple[Any, ...], *arguments: Any) -> None:
     """Run `kernel(*arguments, spec)`. `facts` are records, `Tiles` first, that settle the types of the arguments."""
-    device = log.device
+    device = recorder.device
     key = (id(kernel), device, facts)
     run = _loaded.get(key)
     if run is None:
         run = _loaded[key] = load(kernel, device, facts, arguments)
-    run(log, programs, arguments)
+    run(recorder, programs, arguments)
 
 
 def load(kernel: Any, device: torch.device, facts: tuple[Any, ...], arguments: tuple[Any, ...]) -> Run:
-    if INTERPRETED:
-        return _interpreted(kernel, facts, arguments)
     card = describe(device)
     try:
         with _compiling, triton.knobs.cache.scope():
@@ -91,11 +86,11 @@ def target_of(card: Device) -> Any:
 
 
 def _by_driver(compiled: Any) -> Run:
-    parameters, metadata = Parameters(compiled), compiled.metadata
-    kernel = driver.Kernel(compiled.kernel, metadata.name, metadata.shared, 32 * metadata.num_warps, parameters.starts)
+    packing, metadata = Packing(compiled), compiled.metadata
+    kernel = driver.Kernel(compiled.kernel, metadata.name, metadata.shared, 32 * metadata.num_warps, packing.starts)
     if (sizes := kernel.parameter_sizes()) is not None:
-        parameters.check(sizes)
-    return lambda log, programs, values: log.launch(kernel, programs, *parameters.fields(values))
+        packing.check(sizes)
+    return lambda recorder, programs, values: recorder.launch(kernel, programs, *packing.fields(values))
 
 
 def _by_triton(compiled: Any, device: int) -> Run:
@@ -122,7 +117,7 @@ def build(kernel: Any, facts: tuple[Any, ...], arguments: tuple[Any, ...], targe
     settle_hash(kernel)
     signature, constants, attributes = _signature(kernel, arguments)
     signature["spec"] = "constexpr"
-    constants[(len(arguments),)] = Spec(*facts, nvidia=target.backend == "cuda", interpreted=False)
+    constants[(len(arguments),)] = Spec(*facts, nvidia=target.backend == "cuda")
     source, tiles = ASTSource(kernel, signature, constants, attributes), facts[0]
     options = {"num_warps": tiles.warps, "sanitize_overflow": False, "enable_fp_fusion": True}
     for stages in range(tiles.stages, 0, -1):
@@ -170,15 +165,3 @@ def _signature(kernel: Any, arguments: tuple[Any, ...]) -> tuple[dict[str, Any],
         return mangle_type(value)
 
     return {kernel.arg_names[n]: kind(value, None, (n,)) for n, value in enumerate(arguments)}, constants, attributes
-
-
-def _interpreted(kernel: Any, facts: tuple[Any, ...], arguments: tuple[Any, ...]) -> Run:
-    from .interpreter import interpret
-
-    spec, signature = Spec(*facts, nvidia=False, interpreted=True), _signature(kernel, arguments)
-
-    def run(_: Log, programs: int, values: tuple[Any, ...]) -> None:
-        assert _signature(kernel, values) == signature, "a compiled kernel would misread these arguments"
-        interpret(kernel, programs, *values, spec)
-
-    return run

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ..._problem import NO_BAND, Call, Gradients, Result, Upstream
 from .. import scratch
-from ..replay import Log
+from ..tape import Recorder
 from .arguments import Job, operand, output, planes, prepare
 from .config import Config, Method
 from .kernels import (
@@ -23,36 +23,36 @@ from .kernels import (
     slab_forward,
     split,
 )
-from .records import Inputs, Rows
+from .records import Inputs, RowFacts
 from .stripes import stripes
 
 
-def run_forward(call: Call, config: Config, log: Log) -> Result:
+def run_forward(call: Call, config: Config, recorder: Recorder) -> Result:
     rows = call.q.shape[1]
     if not (call.predicates or call.keeps or call.intervals is not None):
-        return _forward(prepare(call, config.parts, 0, rows, log), config)
+        return _forward(prepare(call, config.parts, 0, rows, recorder), config)
     whole = None
     for cut, stripe in stripes(call):
-        part = _forward(_job(call, stripe, cut.start, config, log), config)
+        part = _forward(_job(call, stripe, cut.start, config, recorder), config)
         if cut.stop - cut.start == rows:
             return part
-        whole = whole or _empty_result(call, Log(call.q.device))
+        whole = whole or _empty_result(call, Recorder(call.q.device))
         whole.out[:, cut], whole.stats[..., cut] = part
     assert whole is not None
     return whole
 
 
-def run_backward(call: Call, result: Result, upstream: Upstream, config: Config, log: Log) -> Gradients:
+def run_backward(call: Call, result: Result, upstream: Upstream, config: Config, recorder: Recorder) -> Gradients:
     rows = call.q.shape[1]
     if call.pages is not None:
         return _paged_backward(call, call.pages, result, upstream, config)
     if not (call.predicates or call.keeps or call.intervals is not None):
-        return _backward(prepare(call, config.parts, 0, rows, log), result, upstream, config)
+        return _backward(prepare(call, config.parts, 0, rows, recorder), result, upstream, config)
     dq = dk = dv = d_bias = delta = None
     for cut, stripe in stripes(call):
         d_lse = None if upstream.d_lse is None else upstream.d_lse[..., cut]
         part = _backward(
-            _job(call, stripe, cut.start, config, log),
+            _job(call, stripe, cut.start, config, recorder),
             Result(result.out[:, cut].contiguous(), result.stats[..., cut].contiguous()),
             upstream._replace(d_out=upstream.d_out[:, cut], d_lse=d_lse),
             config,
@@ -76,19 +76,23 @@ def run_backward(call: Call, result: Result, upstream: Upstream, config: Config,
     return Gradients(dq, dk.to(dq.dtype), dv.to(dq.dtype), d_bias, delta)
 
 
-def _job(call: Call, stripe: Call, origin: int, config: Config, log: Log) -> Job:
+def _job(call: Call, stripe: Call, origin: int, config: Config, recorder: Recorder) -> Job:
     """A stripe that is not the whole call has a log of its own, which frees its buffers before the next."""
-    return prepare(stripe, config.parts, origin, call.q.shape[1], log if stripe is call else Log(log.device))
+    return prepare(
+        stripe, config.parts, origin, call.q.shape[1], recorder if stripe is call else Recorder(recorder.device)
+    )
 
 
-def _empty_result(call: Call, log: Log) -> Result:
+def _empty_result(call: Call, recorder: Recorder) -> Result:
     batch, rows, heads, _ = call.q.shape
-    return Result(log.buffer((batch, rows, heads, call.v.shape[3]), call.q.dtype), log.buffer((2, batch, heads, rows)))
+    return Result(
+        recorder.buffer((batch, rows, heads, call.v.shape[3]), call.q.dtype), recorder.buffer((2, batch, heads, rows))
+    )
 
 
 def _forward(job: Job, config: Config) -> Result:
     call, method = job.call, config.method
-    result = _empty_result(call, job.log)
+    result = _empty_result(call, job.recorder)
     q, k, v = operand(call.q), operand(call.k, call.pages), operand(call.v, call.pages)
     out, stats = output(result.out), planes(result.stats)
     if method is Method.DECODE:
@@ -114,11 +118,11 @@ def _backward(job: Job, result: Result, upstream: Upstream, config: Config) -> G
     # A soft cap bends the rows of dS, which leaves a sequence's centre no known sum to go by.
     centred = whole and call.softcap is None and not (fused and backward_q.finds_own_centres(config.tiles[0]))
     common = centres.run(job, x.k, call.k.shape[3]) if centred else None
-    rows = Rows(terms, common, delta, whole, whole and call.sinks is None and upstream.d_lse is None)
+    rows = RowFacts(terms, common, delta, whole, whole and call.sinks is None and upstream.d_lse is None)
     if config.parts:
         q, d_out = split.run(job, x.q, x.d_out, False)
         x = Inputs(q, *split.run(job, x.k, x.v, True), d_out)
-    dq, dk, dv = (job.log.buffer(tensor.shape, tensor.dtype) for tensor in tensors[:3])
+    dq, dk, dv = (job.recorder.buffer(tensor.shape, tensor.dtype) for tensor in tensors[:3])
     d_scores = None
     if fused:
         d_scores = _room_for_d_scores(job) if upstream.bias_needs_grad else None
@@ -136,8 +140,8 @@ def _backward(job: Job, result: Result, upstream: Upstream, config: Config) -> G
             d_scores = _row_bias_gradient(job, result, upstream, delta)
         d_bias = d_scores
         if (d_scores.shape, d_scores.dtype) != (call.bias.shape, call.bias.dtype):
-            d_bias = job.log.buffer(call.bias.shape, call.bias.dtype)
-            job.log.afterwards(_sum_into, d_scores, d_bias)
+            d_bias = job.recorder.buffer(call.bias.shape, call.bias.dtype)
+            job.recorder.afterwards(_sum_into, d_scores, d_bias)
     return Gradients(dq, dk, dv, d_bias, delta)
 
 
@@ -151,13 +155,13 @@ def _sum_into(parts: Tensor, total: Tensor) -> None:
 def _room_for_d_scores(job: Job) -> Tensor | None:
     """Storing dS is quicker than rebuilding it for the bias: where dS is that gradient, or fits the scratch cap."""
     call, bias = job.call, job.call.bias
-    shape = torch.Size((call.q.shape[0], job.scene.heads, call.q.shape[1], call.columns))
+    shape = torch.Size((call.q.shape[0], job.params.heads, call.q.shape[1], call.columns))
     if bias is None or bias.shape[2:] != shape[2:]:
         return None
-    if bias.shape != shape and shape.numel() * bias.element_size() > scratch.cap(job.log.device):
+    if bias.shape != shape and shape.numel() * bias.element_size() > scratch.cap(job.recorder.device):
         return None
     hidden = call.band != NO_BAND or call.keeps or call.intervals is not None
-    return job.log.buffer(shape, bias.dtype, zeroed=bool(hidden) or not (call.q_side.plain and call.kv_side.plain))
+    return job.recorder.buffer(shape, bias.dtype, zeroed=bool(hidden) or not (call.q_side.plain and call.kv_side.plain))
 
 
 def _row_bias_gradient(job: Job, result: Result, upstream: Upstream, delta: Tensor) -> Tensor:
@@ -173,7 +177,7 @@ def _paged_backward(call: Call, pages: Tensor, result: Result, upstream: Upstrea
     """Sequences may share pages, so their keys are gathered into rows, and the gradients summed back."""
     index = pages.flatten().long().clamp(0, call.k.shape[0] - 1)
     k, v = (x[index].view(pages.shape[0], -1, *x.shape[2:]) for x in (call.k.contiguous(), call.v.contiguous()))
-    found = run_backward(call._replace(k=k, v=v, pages=None), result, upstream, config, Log(k.device))
+    found = run_backward(call._replace(k=k, v=v, pages=None), result, upstream, config, Recorder(k.device))
     dk, dv = (
         x.new_zeros(x.shape, dtype=torch.float32).index_put_((index,), rows.view(-1, *x.shape[1:]).float(), True)
         for x, rows in ((call.k, found.dk), (call.v, found.dv))

@@ -19,7 +19,7 @@ LARGEST_TILE = 128  # tokens
 WINDOW = 1 << 30  # tokens: see `descriptors.py`
 
 
-class Side(NamedTuple):
+class SideLayout(NamedTuple):
     """Where the sequences lie in the queries or keys. A launch sees `size` of a row's `whole` tokens, from `origin`."""
 
     offsets: Pointer  # packed
@@ -76,7 +76,7 @@ class Inputs(NamedTuple):
     d_out: Operand
 
 
-class Rows(NamedTuple):
+class RowFacts(NamedTuple):
     """What a backward knows about the rows of dS before it starts. It stays on the host."""
 
     terms: PerToken
@@ -139,11 +139,11 @@ class Dropout(NamedTuple):
     gain: float
 
 
-class Scene(NamedTuple):
+class Parameters(NamedTuple):
     """Everything about a call but q, k and v."""
 
-    q: Side
-    kv: Side
+    q: SideLayout
+    kv: SideLayout
     heads: int
     group: int
     top_low: int
@@ -157,7 +157,7 @@ class Scene(NamedTuple):
     alibi: Alibi | None
     sinks: Pointer
     intervals: Pointer
-    keeps: tuple[Grid | VectorGrid, ...] | None
+    masks: tuple[Grid | VectorGrid, ...] | None
     dropout: Dropout | None
 
 
@@ -246,10 +246,10 @@ class Traits(NamedTuple):
     sides: tuple[int, int]
     page_size: int = 0
     page_run: int = 1  # a sequence's keys lie side by side in runs of this many, a power of two
-    raw: bool = True  # scores stay unscaled: see Scene.unit
+    raw: bool = True  # scores stay unscaled: see Parameters.unit
     bias_layout: str = ""
-    keep_layouts: tuple[str, ...] = ()
-    keep_blocks: tuple[tuple[int, int], ...] = ()
+    mask_layouts: tuple[str, ...] = ()
+    mask_blocks: tuple[tuple[int, int], ...] = ()
     on_grid: bool = False  # every tile starts at a multiple of its size, counted in the stored tensors
     by_head: bool = False  # masks differ between heads
     options: tuple[Any, ...] = ()

@@ -30,30 +30,30 @@ class Cut(NamedTuple):
 
 def cut(job: Job, block: int, planes: int, dtype: torch.dtype, key_slices: int = 0) -> Cut:
     """`key_slices` programs sum over the queries of each key tile."""
-    scene, call, processors = job.scene, job.call, describe(job.log.device).processors or 4
-    all_slots, max_len = scene.q.slots(block), call.kv_side.max_len
+    params, call, processors = job.params, job.call, describe(job.recorder.device).processors
+    all_slots, max_len = params.q.slots(block), call.kv_side.max_len
     width = max(1, min(-(-max_len // block), -(-(call.band.width() + block - 1) // block) + 1))
     tile_bytes = planes * block * block * dtype.itemsize
-    wanted = scene.heads * all_slots * width * tile_bytes
-    memory = job.log.scratch(wanted, tile_bytes)
+    wanted = params.heads * all_slots * width * tile_bytes
+    memory = job.recorder.scratch(wanted, tile_bytes)
     room = memory.numel() // tile_bytes
-    if scene.group * all_slots * width <= room:
+    if params.group * all_slots * width <= room:
         columns, slots = width, all_slots
-        heads = _even(scene.heads // scene.group, room // (scene.group * slots * columns)) * scene.group
+        heads = _even(params.heads // params.group, room // (params.group * slots * columns)) * params.group
     else:
         # A square slab gives both kinds of product long sums, and so the least traffic in carried ones.
-        columns = _even(width, max(math.isqrt(room), room // (scene.group * all_slots)))
-        heads = min(scene.group, room // columns)
-        if key_slices and heads == scene.group:
+        columns = _even(width, max(math.isqrt(room), room // (params.group * all_slots)))
+        heads = min(params.group, room // columns)
+        if key_slices and heads == params.group:
             # Too few key tiles would leave the card waiting for the longest of their sums, so take several KV heads.
             enough = round(_KEY_WAVES * processors / (key_slices * max(columns, room // (heads * columns))))
-            heads *= _even(scene.heads // heads, max(1, min(enough, room // (heads * columns))))
+            heads *= _even(params.heads // heads, max(1, min(enough, room // (heads * columns))))
         slots = _even(all_slots, room // (heads * columns))
     sharers = min(columns, -(-_WAVES * processors // (heads * slots)))
-    run = max(heads, scene.group)
+    run = max(heads, params.group)
     slabs = [
-        Slab(head, min(heads, first + run - head, scene.heads - head), slot, count, column, columns, max_len, sharers)
-        for first in range(0, scene.heads, run)
+        Slab(head, min(heads, first + run - head, params.heads - head), slot, count, column, columns, max_len, sharers)
+        for first in range(0, params.heads, run)
         for head in range(first, first + run, heads)
         for slot in range(0, all_slots, slots)
         for count in (min(slots, all_slots - slot),)
@@ -77,7 +77,7 @@ def _even(total: int, most: int) -> int:
 
 def _reach(job: Job, block: int, slot: int, count: int, width: int) -> int:
     """A bound on the key tiles of these query slots: where the host knows the lengths, causal rows need fewer."""
-    call, side = job.call, job.scene.q
+    call, side = job.call, job.params.q
     each = -(-side.size // block)
     if not (call.q_side.plain and call.kv_side.plain) or slot % each + count > each:
         return width

@@ -116,7 +116,7 @@ template <int WIDTH, int N>
 DEVICE void store(const Backward& call, const Target<WIDTH>& target, float* parts, const float (&d)[N], float factor,
                   const Tokens& keys, int row) {
   if (call.parts == 1) return target.store(d, {factor, factor}, call.layout.kv, keys, row);
-  Side side = call.layout.kv;
+  SideLayout side = call.layout.kv;
   side.heads *= call.parts;
   UNROLL for (int half = 0; half < 2; half++) {
     const int own_row = row + thread_row() + 8 * half;

@@ -58,7 +58,7 @@ DEVICE void load_scores(const Backward& call, Shared& shared, const Task& task, 
   constexpr int K_PANELS = ceil_div(DIM, 64), PANELS = K_PANELS + ceil_div(VALUE_DIM, 64);
   const Tokens queries = task.sequence.queries(task.head), keys = task.sequence.keys(task.head / call.layout.group);
   const int row = task.tile * CELL, column = task.start * CELL, boxes = 2 * (task.stop - task.start);
-  Rows left = call.q[queries], right = call.k[keys];
+  Slice left = call.q[queries], right = call.k[keys];
   NO_UNROLL for (int i = 0, panel = 0; i < PANELS; i++, panel += 64, use++) {
     if (i == K_PANELS) left = call.d_out[queries], right = call.v[keys], panel = 0;
     Barrier& full = next_stage(shared, use, PANELS - 1 - i, i == 0, 2 + boxes);
@@ -81,7 +81,7 @@ DEVICE void load_product(const Backward& call, Shared& shared, const Task& task,
     NO_UNROLL for (int head = 0; head < heads; head++, from.head++, use++) {
       const Cell& cell = call.slabs.cell(task, head, IS_DQ ? task.tile : half >> 1, IS_DQ ? half >> 1 : task.tile);
       const auto& matrix = KIND == Kind::DV ? cell.p : cell.ds;
-      const Rows rows = source[from];
+      const Slice rows = source[from];
       Barrier& full = next_stage(shared, use, --left, use == first_use, 2 + STEP / 64);
       auto& stage = shared.stages[use].product;
       UNROLL for (int group = 0; group < 2; group++)

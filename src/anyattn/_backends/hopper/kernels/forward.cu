@@ -23,7 +23,7 @@ DEVICE void load(const Forward& call, Shared& shared) {
     const Work work = shared.queue.take(number);
     if (work.blocks == 0) return;
     const Tokens keys = work.sequence.keys(work.head / call.layout.group);
-    const Rows k = call.k[keys], v = call.v[keys];
+    const Slice k = call.k[keys], v = call.v[keys];
     int column = work.column + (work.blocks - 1) * BLOCK_KV;
     if (work.blocks <= 2) shared.queue.ask();
     fill(shared.k[use], shared.k_gate, use, k, column);

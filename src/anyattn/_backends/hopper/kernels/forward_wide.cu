@@ -64,7 +64,7 @@ DEVICE void load_keys(const Forward& call, Shared& shared) {
   for (unsigned number = 0, use = 0;; number++) {
     const Work work = shared.queue.take(number);
     if (work.blocks == 0) return;
-    const Rows q = call.q[work.sequence.queries(work.head)], k = call.k[work.sequence.keys(work.head / call.layout.group)];
+    const Slice q = call.q[work.sequence.queries(work.head)], k = call.k[work.sequence.keys(work.head / call.layout.group)];
     const int own = BLOCK_KV / 2 * block_rank();
     NO_UNROLL for (int left = work.blocks - 1; left >= 0; left--, use++) {
       if (left == 0 && block_rank() == 0) shared.queue.ask();
@@ -85,7 +85,7 @@ DEVICE void load_values(const Forward& call, Shared& shared) {
   for (unsigned number = 0, use = 0;; number++) {
     const Work work = shared.queue.take(number);
     if (work.blocks == 0) return;
-    const Rows v = call.v[work.sequence.keys(work.head / call.layout.group)];
+    const Slice v = call.v[work.sequence.keys(work.head / call.layout.group)];
     if (SHARE_SLOTS && use == 0) shared.k_gates[K_SLOTS - 1].await_empty(1);  // a wait cannot skip a phase
     NO_UNROLL for (int left = work.blocks - 1; left >= 0; left--, use++) {
       const bool follows_k = SHARE_SLOTS && (left > 0 || shared.queue.get(number + 1).blocks > 0);

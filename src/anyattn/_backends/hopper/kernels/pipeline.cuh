@@ -13,7 +13,7 @@ DEVICE void spin_until(Condition holds) {
 #endif
 }
 
-// A counter in global memory orders blocks: who sees a count also sees what was written before it, by the copy engine
+// A counter in global memory orders blocks: who sees a count also sees what was written before it, by TMA
 // or for it.
 DEVICE void count(unsigned* counter) {
   asm volatile("fence.proxy.async.global; red.release.gpu.global.add.u32 [%0], 1;" ::"l"(counter) : "memory");

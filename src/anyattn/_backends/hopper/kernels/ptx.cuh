@@ -96,7 +96,7 @@ DEVICE Shared& shared_memory() {
   return *reinterpret_cast<Shared*>(dynamic_shared);
 }
 
-// Makes the writes to shared memory that this thread has made or waited for visible to the tensor cores and the copy engine.
+// Makes the writes to shared memory that this thread has made or waited for visible to the tensor cores and TMA.
 DEVICE void publish_shared() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
 DEVICE unsigned load_acquire(const unsigned* from) {

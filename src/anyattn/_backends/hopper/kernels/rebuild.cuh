@@ -20,7 +20,7 @@ struct alignas(16) QueryTerms {
   float shift[QUERIES], log_sum[QUERIES], offset[QUERIES], delta[QUERIES];
 
   // Run by a whole warp. Each lane arrives at the barrier once its copies have landed.
-  DEVICE void load(const Statistics& from, const Side& side, Barrier& barrier, const Tokens& queries, int row) {
+  DEVICE void load(const Statistics& from, const SideLayout& side, Barrier& barrier, const Tokens& queries, int row) {
     const Offset first = side.head_major(queries.batch, queries.start, queries.head);
     NO_UNROLL for (int i = lane(); i < QUERIES; i += 32) {
       const Offset at = first + min(row + i, queries.length - 1);

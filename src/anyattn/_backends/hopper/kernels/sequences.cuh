@@ -34,7 +34,7 @@ struct Sequence {
 };
 
 // The tokens of q, or of k and v. `starts` and `used` may be null, and may hold anything.
-struct Side {
+struct SideLayout {
   const int *starts, *used;
   int size, heads;
 
@@ -51,7 +51,7 @@ struct Side {
 };
 
 struct Layout {
-  Side q, kv;
+  SideLayout q, kv;
   int top_low, top_high, bottom_low, bottom_high;
   int count, packed, group, plain;  // plain: every batch row is one whole sequence
 
@@ -97,7 +97,7 @@ struct Layout {
   // The work is shared by `warps` warps, of which this is number `warp`.
   template <bool KEYS, class Visit>
   DEVICE void for_idle_tokens(int warp, int warps, Visit visit) const {
-    const Side& side = KEYS ? kv : q;
+    const SideLayout& side = KEYS ? kv : q;
     if (plain && (KEYS ? sequence(0).band.columns : sequence(0).band.rows) == side.size) return;
     const int runs = ceil_div(side.size, 32);
     for (int run = warp; run < runs * batches(); run += warps) {

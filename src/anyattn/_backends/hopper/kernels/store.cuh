@@ -35,7 +35,7 @@ struct Target {
 
   // Stores a warpgroup's accumulator, times a factor for each row, from this row and column of a sequence on.
   template <int N>
-  DEVICE void store(const float (&d)[N], const float (&factor)[2], const Side& side, const Tokens& to, int row,
+  DEVICE void store(const float (&d)[N], const float (&factor)[2], const SideLayout& side, const Tokens& to, int row,
                     int column = 0) const {
     UNROLL for (int half = 0; half < 2; half++) {
       const int own_row = row + thread_row() + 8 * half;
@@ -47,7 +47,7 @@ struct Target {
   }
 
   // A warp clears all heads of a token.
-  DEVICE void clear(const Side& side, int batch, int token) const {
+  DEVICE void clear(const SideLayout& side, int batch, int token) const {
     uint4* start = reinterpret_cast<uint4*>(data + side.token_major(batch, token, 0) * WIDTH);
     NO_UNROLL for (int i = lane(); i < side.heads * (WIDTH / 8); i += 32) start[i] = {};
   }

@@ -8,10 +8,10 @@ struct Tokens {
   int start, length, head, batch;
 };
 
-// Those tokens of q, k, v or dO, ready for the copy engine. Its map has columns, LIMIT rows, and two dimensions that
+// Those tokens of q, k, v or dO, ready for TMA. Its map has columns, LIMIT rows, and two dimensions that
 // spell any 64-bit offset: here the one at which the sequence ends where the rows do. The engine then reads zeros past
 // the sequence and past the head dim, whatever lies there.
-struct Rows {
+struct Slice {
   static constexpr int LIMIT = 1 << 30;
   const void* map;
   int first, low, high;
@@ -34,21 +34,21 @@ struct alignas(64) Source {
   char map[128];
   Offset batch_step, token_step, head_step;  // in 16 bytes
 
-  DEVICE Rows operator[](const Tokens& of) const {
-    const Offset offset = of.batch * batch_step + (of.start + of.length - Rows::LIMIT) * token_step + of.head * head_step;
-    return {map, Rows::LIMIT - of.length, int(offset) & (Rows::LIMIT - 1), int(offset >> 30) & (Rows::LIMIT - 1)};
+  DEVICE Slice operator[](const Tokens& of) const {
+    const Offset offset = of.batch * batch_step + (of.start + of.length - Slice::LIMIT) * token_step + of.head * head_step;
+    return {map, Slice::LIMIT - of.length, int(offset) & (Slice::LIMIT - 1), int(offset >> 30) & (Slice::LIMIT - 1)};
   }
 
   DEVICE void prefetch_map() const { asm volatile("prefetch.tensormap [%0];" ::"l"(map) : "memory"); }
 };
 
-// Panels of 64 columns with the 128-byte swizzle, as the copy engine writes them.
+// Panels of 64 columns with the 128-byte swizzle, as TMA writes them.
 template <int ROWS, int COLUMNS>
 struct alignas(1024) Tile {
   static constexpr int PANELS = ceil_div(COLUMNS, 64);
   Element panels[PANELS][ROWS][64];
 
-  DEVICE void load(const Rows& from, Barrier& barrier, int row, int column = 0) {
+  DEVICE void load(const Slice& from, Barrier& barrier, int row, int column = 0) {
     UNROLL for (int i = 0; i < PANELS; i++) from.copy(panels[i], barrier, row, column + 64 * i);
   }
 
@@ -71,7 +71,7 @@ struct alignas(1024) Tile {
 
 // Loads a tile once its buffer is free.
 template <class Buffer, int DEPTH>
-DEVICE void fill(Buffer& tile, Gate<DEPTH>& gate, unsigned use, const Rows& from, int row) {
+DEVICE void fill(Buffer& tile, Gate<DEPTH>& gate, unsigned use, const Slice& from, int row) {
   tile.load(from, gate.await_empty(use).expect(sizeof(tile)), row);
 }
 

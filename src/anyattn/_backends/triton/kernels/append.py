@@ -13,7 +13,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ...._features.cache import Append
-from ...replay import Log
+from ...tape import Recorder
 from ..launch import launch
 from ..records import Long, Pointer
 
@@ -139,5 +139,5 @@ def run(step: Append) -> tuple[Tensor, Tensor]:
     operands = [_Tokens(x, *x.shape, *x.stride()) for x in (q, k, v, turned, k_cache, v_cache)]  # type: ignore[call-arg]
     facts = _Appending(q.dtype, tables, pages is not None, left_padding is not None)
     rest = turn, lengths, left_padding, used, pages, 1 if pages is None else pages.shape[1], tokens, heads
-    launch(append_to_cache, Log(q.device), batch * tokens * heads, (facts,), *operands, *rest)
+    launch(append_to_cache, Recorder(q.device), batch * tokens * heads, (facts,), *operands, *rest)
     return turned, used

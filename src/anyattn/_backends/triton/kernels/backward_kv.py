@@ -13,7 +13,7 @@ import triton.language as tl
 from .. import descriptors
 from ..arguments import Job
 from ..launch import launch
-from ..records import Inputs, Lists, Output, PerToken, Scene, Tiles
+from ..records import Inputs, Lists, Output, Parameters, PerToken, Tiles
 from ..tile.mask import transposed_place
 from ..tile.memory import load, store
 from ..tile.products import add_weighted, inner, scaled, zeros
@@ -37,7 +37,7 @@ def attention_backward_kv(
     terms: PerToken,
     dk: Output,
     dv: Output,
-    scene: Scene,
+    params: Parameters,
     lists: Lists,
     slots: tl.tensor,
     abreast: tl.tensor,
@@ -45,8 +45,8 @@ def attention_backward_kv(
 ) -> None:
     rest = tl.program_id(0) // abreast
     kv_head = rest // slots * abreast + tl.program_id(0) % abreast
-    number, tile = find_tile(scene.kv, rest % slots, spec.block_kv)
-    seq = locate(scene, number)
+    number, tile = find_tile(params.kv, rest % slots, spec.block_kv)
+    seq = locate(params, number)
     if tile * spec.block_kv >= seq.kv.length:
         return
     j = tile * spec.block_kv + tl.arange(0, spec.block_kv)
@@ -55,40 +55,40 @@ def attention_backward_kv(
     key_total = zeros(spec.block_kv, spec.k_dims)
     value_total = zeros(spec.block_kv, spec.v_dims)
     # Heads share one pipelined loop, unless they visit different tiles or would have it fetch their slopes.
-    apart: tl.constexpr = spec.by_head or scene.alibi is not None
-    for turn in range(scene.group if apart else 1):
-        head = kv_head * scene.group + turn
-        walk = query_walk(scene, lists, seq, head, tile, spec)
+    apart: tl.constexpr = spec.by_head or params.alibi is not None
+    for turn in range(params.group if apart else 1):
+        head = kv_head * params.group + turn
+        walk = query_walk(params, lists, seq, head, tile, spec)
         n = tile * 0
-        for _ in range(walk.tiles * (1 if apart else scene.group)):
+        for _ in range(walk.tiles * (1 if apart else params.group)):
             q_tile, edge = tile_at(walk, lists, n)
             top = q_tile * spec.block_q
             at = transposed_place(head, top, tile * spec.block_kv, edge, spec)
             queries = load(x.q, q_tma, seq.q, head, top, spec.block_q, 0, spec.k_dims, spec)
             # Each value is loaded just before its use: the two sums leave few registers.
-            masked, derivative = scores(inner(keys, queries, spec.k_dims, spec), bias_tma, scene, seq, at, spec)
+            masked, derivative = scores(inner(keys, queries, spec.k_dims, spec), bias_tma, params, seq, at, spec)
             shift = row_term(terms, terms_tma, 0, seq, head, top, spec)[None, :]
-            weights = rebuild(masked, shift, row_term(terms, terms_tma, 1, seq, head, top, spec)[None, :], scene, spec)
+            weights = rebuild(masked, shift, row_term(terms, terms_tma, 1, seq, head, top, spec)[None, :], params, spec)
             d_out = load(x.d_out, d_out_tma, seq.q, head, top, spec.block_q, 0, spec.v_dims, spec)
             d_weights = inner(values, d_out, spec.v_dims, spec)
             delta = row_term(terms, terms_tma, 2, seq, head, top, spec)[None, :]
-            d_scores = gradient(weights * derivative, d_weights, delta, scene, seq, at)
+            d_scores = gradient(weights * derivative, d_weights, delta, params, seq, at)
             # ptxas serialises all products if dS is computed while this one runs.
-            value_total = add_weighted(value_total, surviving(weights, scene, seq, at), d_out, spec.v_dims, spec)
+            value_total = add_weighted(value_total, surviving(weights, params, seq, at), d_out, spec.v_dims, spec)
             key_total = add_weighted(key_total, d_scores, queries, spec.k_dims, spec)
             if not apart:
                 head = tl.where(n + 1 == walk.tiles, head + 1, head)
             n = tl.where(n + 1 == walk.tiles, 0, n + 1)
-    if scene.dropout is not None:
-        value_total = scaled(value_total, scene.dropout.gain)
-    store(dk, seq.kv, kv_head, j, 0, scaled(key_total, scene.scale), spec.k_dims, spec)
-    store(dv, seq.kv, kv_head, j, 0, value_total, spec.v_dims, spec)
+    if params.dropout is not None:
+        value_total = scaled(value_total, params.dropout.gain)
+    store(dk, seq.kv, kv_head, j, 0, scaled(key_total, params.scale), spec.k_dims)
+    store(dv, seq.kv, kv_head, j, 0, value_total, spec.v_dims)
 
 
 def run(job: Job, tiles: Tiles, x: Inputs, terms: PerToken, dk: Output, dv: Output) -> None:
-    scene = job.scene
-    slots = scene.kv.slots(tiles.block_kv)
-    lists = None if scene.keeps is None and scene.intervals is None else query_lists(job, tiles)
+    params = job.params
+    slots = params.kv.slots(tiles.block_kv)
+    lists = None if params.masks is None and params.intervals is None else query_lists(job, tiles)
     q_tma = descriptors.of_rows(x.q, tiles, tiles.block_q, tiles.k_dims)
     d_out_tma = descriptors.of_rows(x.d_out, tiles, tiles.block_q, tiles.v_dims)
     arguments = (
@@ -100,9 +100,9 @@ def run(job: Job, tiles: Tiles, x: Inputs, terms: PerToken, dk: Output, dv: Outp
         terms,
         dk,
         dv,
-        scene,
+        params,
         lists,
         slots,
         math.gcd(dk.heads, _ABREAST),
     )
-    launch(attention_backward_kv, job.log, slots * dk.heads, (tiles.visiting(lists), job.traits), *arguments)
+    launch(attention_backward_kv, job.recorder, slots * dk.heads, (tiles.visiting(lists), job.traits), *arguments)

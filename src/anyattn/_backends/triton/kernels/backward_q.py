@@ -11,10 +11,10 @@ from torch import Tensor
 from .. import descriptors
 from ..arguments import Job, grid
 from ..launch import launch
-from ..records import Grid, Inputs, Lists, Output, PerToken, Rows, Scene, Tiles
+from ..records import Grid, Inputs, Lists, Output, Parameters, PerToken, RowFacts, Tiles
 from ..tile.mask import place, write_grid
 from ..tile.memory import load, store
-from ..tile.products import Sum, add_weighted, inner, narrow, scaled, zeros
+from ..tile.products import Sum, add_weighted, inner, scaled, zeros
 from ..tile.ranges import key_walk, tile_at
 from ..tile.scores import scores
 from ..tile.sequence import query_program
@@ -38,20 +38,20 @@ def attention_backward_q(
     centres: tl.tensor,
     dq: Output,
     d_bias: Grid,
-    scene: Scene,
+    params: Parameters,
     lists: Lists,
     slots: tl.tensor,
     spec: tl.constexpr,
 ) -> None:
-    seq, tile, head = query_program(scene, slots, spec.block_q)
+    seq, tile, head = query_program(params, slots, spec.block_q)
     if tile < 0:
         return
-    kv_head = head // scene.group
+    kv_head = head // params.group
     i = tile * spec.block_q + tl.arange(0, spec.block_q)
     queries = load(x.q, None, seq.q, head, tile * spec.block_q, spec.block_q, 0, spec.k_dims, spec)
     d_out = load(x.d_out, None, seq.q, head, tile * spec.block_q, spec.block_q, 0, spec.v_dims, spec)
     shift, log2_sum, delta = row_terms(terms, seq, head, tile * spec.block_q, spec)
-    walk = key_walk(scene, lists, seq, head, tile, spec)
+    walk = key_walk(params, lists, seq, head, tile, spec)
     total = zeros(spec.block_q, spec.k_dims)
     means = zeros(spec.block_q, spec.k_dims)
     sums = tl.zeros((spec.block_q,), tl.float32)
@@ -61,13 +61,13 @@ def attention_backward_q(
             kv_tile, edge = tile_at(walk, lists, n)
             at = place(head, tile * spec.block_q, kv_tile * spec.block_kv, edge, spec)
             keys = load(x.k, k_tma, seq.kv, kv_head, at.left, spec.block_kv, 0, spec.k_dims, spec)
-            masked, derivative = scores(inner(queries, keys, spec.k_dims, spec), bias_tma, scene, seq, at, spec)
-            weights = rebuild(masked, shift, log2_sum, scene, spec)
+            masked, derivative = scores(inner(queries, keys, spec.k_dims, spec), bias_tma, params, seq, at, spec)
+            weights = rebuild(masked, shift, log2_sum, params, spec)
             values = load(x.v, v_tma, seq.kv, kv_head, at.left, spec.block_kv, 0, spec.v_dims, spec)
-            d_scores = gradient(weights, inner(d_out, values, spec.v_dims, spec), delta, scene, seq, at)
+            d_scores = gradient(weights, inner(d_out, values, spec.v_dims, spec), delta, params, seq, at)
             total = add_weighted(total, d_scores * derivative, keys, spec.k_dims, spec)
             if d_bias is not None:
-                write_grid(d_bias, spec.d_bias_layout, seq, at, narrow(d_scores, d_bias.data.dtype.element_ty, spec))
+                write_grid(d_bias, spec.d_bias_layout, seq, at, d_scores.to(d_bias.data.dtype.element_ty))
             if spec.own_centres:
                 means = add_weighted(means, weights * derivative, keys, spec.k_dims, spec)
             if spec.own_centres or spec.has_centres:
@@ -77,8 +77,8 @@ def attention_backward_q(
         if spec.own_centres:
             total = Sum(total.main - excess[:, None] * means.main, total.tail)
         else:
-            total = recentred(total, excess, centres, scene, seq, head, 0, spec.k_dims)
-    store(dq, seq.q, head, i, 0, scaled(total, scene.scale), spec.k_dims, spec)
+            total = recentred(total, excess, centres, params, seq, head, 0, spec.k_dims)
+    store(dq, seq.q, head, i, 0, scaled(total, params.scale), spec.k_dims)
 
 
 def finds_own_centres(tiles: Tiles) -> bool:
@@ -86,16 +86,16 @@ def finds_own_centres(tiles: Tiles) -> bool:
     return tiles.k_dims.dim <= 16
 
 
-def run(job: Job, tiles: Tiles, x: Inputs, rows: Rows, dq: Output, d_scores: Tensor | None) -> None:
+def run(job: Job, tiles: Tiles, x: Inputs, rows: RowFacts, dq: Output, d_scores: Tensor | None) -> None:
     """`d_scores`, in the bias's dtype, receives the visible tiles of dS."""
-    scene = job.scene
-    slots = scene.q.slots(tiles.block_q)
-    lists = None if scene.keeps is None else key_lists(job, tiles)
+    params = job.params
+    slots = params.q.slots(tiles.block_q)
+    lists = None if params.masks is None else key_lists(job, tiles)
     k_tma = descriptors.of_rows(x.k, tiles, tiles.block_kv, tiles.k_dims)
     v_tma = descriptors.of_rows(x.v, tiles, tiles.block_kv, tiles.v_dims)
     d_bias = None if d_scores is None else grid(d_scores, job.call.kv_side.starts is None)
-    arguments = (x, k_tma, v_tma, descriptors.of_bias(job, tiles), *rows[:2], dq, d_bias, scene, lists, slots)
+    arguments = (x, k_tma, v_tma, descriptors.of_bias(job, tiles), *rows[:2], dq, d_bias, params, lists, slots)
     own_centres = rows.whole and finds_own_centres(tiles)
     extras = _Extras(rows.centres is not None, own_centres, "" if d_bias is None else d_bias.layout)
     facts = (tiles.visiting(lists), job.traits, extras)
-    launch(attention_backward_q, job.log, slots * scene.heads, facts, *arguments)
+    launch(attention_backward_q, job.recorder, slots * params.heads, facts, *arguments)

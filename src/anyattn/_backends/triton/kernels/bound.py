@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ..arguments import Job
 from ..launch import launch
-from ..records import Inputs, Operand, Side
+from ..records import Inputs, Operand, SideLayout
 from ..tile.memory import load
 from ..tile.scores import INF
 from ..tile.sequence import extent, find_tile
@@ -17,7 +17,7 @@ from .rowwise import rowwise
 
 
 @triton.jit
-def largest_norm(x: Operand, side: Side, found: tl.tensor, spec: tl.constexpr) -> None:
+def largest_norm(x: Operand, side: SideLayout, found: tl.tensor, spec: tl.constexpr) -> None:
     n, tile = find_tile(side, tl.program_id(0) // x.heads, spec.block)
     head = tl.program_id(0) % x.heads
     rows = load(x, None, extent(side, n), head, tile * spec.block, spec.block, 0, spec.dims, spec)
@@ -30,11 +30,11 @@ def largest_norm(x: Operand, side: Side, found: tl.tensor, spec: tl.constexpr) -
 
 
 def d_scores_bound(job: Job, x: Inputs, delta: Tensor, dim: int) -> Tensor:
-    scene = job.scene
-    norms = torch.zeros(2, dtype=torch.float32, device=job.log.device)
-    for n, (operand, side) in enumerate(((x.d_out, scene.q), (x.v, scene.kv))):
+    params = job.params
+    norms = torch.zeros(2, dtype=torch.float32, device=job.recorder.device)
+    for n, (operand, side) in enumerate(((x.d_out, params.q), (x.v, params.kv))):
         shape = rowwise(dim, job.traits.dtype, job.traits.sides[n])
         programs = side.slots(shape.block) * operand.heads
-        launch(largest_norm, job.log, programs, (shape,), operand, side, norms[n:])
-    gain = 1.0 if scene.dropout is None else scene.dropout.gain
+        launch(largest_norm, job.recorder, programs, (shape,), operand, side, norms[n:])
+    gain = 1.0 if params.dropout is None else params.dropout.gain
     return delta.nan_to_num(0, 0, 0).abs().amax().addcmul_(norms[0], norms[1], value=gain)

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from ..arguments import Job
 from ..launch import launch
-from ..records import Operand, Side
+from ..records import Operand, SideLayout
 from ..tile.memory import read, row_pointers
 from ..tile.sequence import clamp, extent
 from .rowwise import rowwise
@@ -27,7 +27,7 @@ class Recentring(NamedTuple):
 
 
 @triton.jit
-def find_centres(k: Operand, side: Side, centres: tl.tensor, spec: tl.constexpr) -> None:
+def find_centres(k: Operand, side: SideLayout, centres: tl.tensor, spec: tl.constexpr) -> None:
     at = extent(side, tl.program_id(0) // k.heads)
     count = tl.minimum(at.length, spec.block)
     n = tl.arange(0, spec.block)
@@ -45,8 +45,8 @@ def find_centres(k: Operand, side: Side, centres: tl.tensor, spec: tl.constexpr)
 
 def run(job: Job, k: Operand, dim: int) -> Tensor:
     """Float32 [sequences, kv_heads, dim]."""
-    side = job.scene.kv
-    centres = job.log.buffer((side.sequences, k.heads, dim))
+    side = job.params.kv
+    centres = job.recorder.buffer((side.sequences, k.heads, dim))
     shape = rowwise(dim, job.traits.dtype, job.traits.sides[1], block=_SAMPLES)
-    launch(find_centres, job.log, side.sequences * k.heads, (shape,), k, side, centres)
+    launch(find_centres, job.recorder, side.sequences * k.heads, (shape,), k, side, centres)
     return centres

@@ -17,10 +17,10 @@ from ... import scratch
 from .. import descriptors
 from ..arguments import Job
 from ..launch import launch
-from ..records import Operand, Output, Planes, Scene, Tiles
+from ..records import Operand, Output, Parameters, Planes, Tiles
 from ..tile.mask import Place, key_interval
 from ..tile.memory import load, load_rows, read, store
-from ..tile.products import inner, narrow, scaled
+from ..tile.products import inner, scaled
 from ..tile.ranges import covering
 from ..tile.scores import INF, LOG2E, scores
 from ..tile.sequence import locate, row_address
@@ -50,7 +50,7 @@ def attention_decode(
     stats: Planes,
     totals: Output,
     sums: Planes,
-    scene: Scene,
+    params: Parameters,
     row_tiles: tl.tensor,
     shares: tl.tensor,
     spec: tl.constexpr,
@@ -58,14 +58,14 @@ def attention_decode(
     kv_head = tl.program_id(0) // row_tiles % k.heads
     rest = tl.program_id(0) // row_tiles // k.heads
     share = rest % shares
-    seq = locate(scene, rest // shares)
+    seq = locate(params, rest // shares)
     # One turn, unless the stated maximum length is too small.
-    for tile in range(tl.program_id(0) % row_tiles, tl.cdiv(seq.q.length * scene.group, spec.block_q), row_tiles):
+    for tile in range(tl.program_id(0) % row_tiles, tl.cdiv(seq.q.length * params.group, spec.block_q), row_tiles):
         pair = tile * spec.block_q + tl.arange(0, spec.block_q)
-        i = pair // scene.group
-        head = kv_head * scene.group + pair % scene.group
+        i = pair // params.group
+        head = kv_head * params.group + pair % params.group
         queries = load_rows(q, None, seq.q, head, tile * 0, i, i < seq.q.length, 0, spec.k_dims, spec)
-        starts, stops = key_interval(scene, seq, i)
+        starts, stops = key_interval(params, seq, i)
         start = tl.min(tl.where(starts < stops, starts, seq.kv.length), 0)
         first, end = covering(start, tl.max(tl.where(starts < stops, stops, 0), 0), spec.block_kv)
         each = tl.cdiv(end - first, shares)
@@ -75,23 +75,23 @@ def attention_decode(
             j = left + tl.arange(0, spec.block_kv)
             at = Place(head[:, None], i[:, None], j[None, :], tl.min(i, 0), left, n >= 0)
             keys = load(k, k_tma, seq.kv, kv_head, left, spec.block_kv, 0, spec.k_dims, spec)
-            x = scores(inner(queries, keys, spec.k_dims, spec), None, scene, seq, at, spec)[0]
+            x = scores(inner(queries, keys, spec.k_dims, spec), None, params, seq, at, spec)[0]
             values = load(v, v_tma, seq.kv, kv_head, left, spec.block_kv, 0, spec.v_dims, spec)
-            state = absorb(state, x, values, scene, seq, at, spec)
+            state = absorb(state, x, values, params, seq, at, spec)
         if shares == 1:
-            factor, shift, log_sum = conclude(state.row_max, state.row_sum, scene, head)
-            store(out, seq.q, head, i, 0, scaled(state.total, factor[:, None]), spec.v_dims, spec)
-            store_pair(stats, row_address(scene, seq, head, i), i < seq.q.length, shift, log_sum)
+            factor, shift, log_sum = conclude(state.row_max, state.row_sum, params, head)
+            store(out, seq.q, head, i, 0, scaled(state.total, factor[:, None]), spec.v_dims)
+            store_pair(stats, row_address(params, seq, head, i), i < seq.q.length, shift, log_sum)
         else:
             column = head * shares + share
-            store(totals, seq.q, column, i, 0, state.total, spec.v_dims, spec)
+            store(totals, seq.q, column, i, 0, state.total, spec.v_dims)
             address = (seq.q.batch.to(tl.int64) * totals.size + seq.q.start + i) * totals.heads + column
             store_pair(sums, address, i < seq.q.length, state.row_max, state.row_sum)
 
 
 @triton.jit
 def merge_shares(
-    out: Output, stats: Planes, totals: Output, sums: Planes, scene: Scene, shares: tl.tensor, spec: tl.constexpr
+    out: Output, stats: Planes, totals: Output, sums: Planes, params: Parameters, shares: tl.tensor, spec: tl.constexpr
 ) -> None:
     slices: tl.constexpr = (spec.dim + spec.width - 1) // spec.width
     feature = tl.program_id(0) % slices * spec.width
@@ -108,41 +108,41 @@ def merge_shares(
     for at in range(0, shares, spec.chunk):
         real = at + chunk < shares
         maxima = tl.load(sums.data + first + at + chunk, mask=real, other=-INF)
-        weights = tl.exp2((maxima - shift) * (scene.unit * LOG2E))
+        weights = tl.exp2((maxima - shift) * (params.unit * LOG2E))
         row_sum += tl.sum(weights * tl.load(sums.data + sums.plane + first + at + chunk, mask=real, other=0.0), 0)
         parts = read(totals.data + (first + at + chunk) * spec.dim, real, feature, spec.width, spec.dim)
         total += tl.sum(weights[:, None] * parts, 0)
-    head = row % scene.heads
-    token = row // scene.heads
-    factor, shift, log_sum = conclude(row_max, row_sum, scene, head)
+    head = row % params.heads
+    token = row // params.heads
+    factor, shift, log_sum = conclude(row_max, row_sum, params, head)
     features = feature + tl.arange(0, spec.width)
-    result = narrow(total * factor, out.data.dtype.element_ty, spec)
+    result = (total * factor).to(out.data.dtype.element_ty)
     tl.store(out.data + row * spec.dim + features, result, mask=features < spec.dim)
-    address = (token // out.size * scene.heads + head) * out.size + token % out.size + tl.arange(0, 1)
+    address = (token // out.size * params.heads + head) * out.size + token % out.size + tl.arange(0, 1)
     store_pair(stats, address, feature == 0, shift, log_sum)
 
 
 def run(job: Job, tiles: Tiles, q: Operand, k: Operand, v: Operand, out: Output, stats: Planes) -> None:
     """Leaves anything in padding."""
-    scene, dim = job.scene, tiles.v_dims.dim
-    row_tiles = max(1, -(-job.call.q_side.max_len * scene.group // tiles.block_q))
-    programs = scene.q.sequences * k.heads * row_tiles
+    params, dim = job.params, tiles.v_dims.dim
+    row_tiles = max(1, -(-job.call.q_side.max_len * params.group // tiles.block_q))
+    programs = params.q.sequences * k.heads * row_tiles
     rows = out.data.shape[0] * out.size * out.heads
     shares = _shares(job, tiles, programs, rows * dim * 4)
     if shares == 1:
         totals, sums = Output(stats.data, 0, 0), stats
     else:
-        memory = job.log.buffer((rows * shares * (dim + 2),))
+        memory = job.recorder.buffer((rows * shares * (dim + 2),))
         totals = Output(memory, out.size, out.heads * shares)
         sums = Planes(memory[rows * shares * dim :], rows * shares)
-    results = (out, stats, totals, sums, scene)
+    results = (out, stats, totals, sums, params)
     k_tma = descriptors.of_rows(k, tiles, tiles.block_kv, tiles.k_dims)
     v_tma = descriptors.of_rows(v, tiles, tiles.block_kv, tiles.v_dims)
     facts = (tiles.indirect(k.pages is not None), job.traits)
-    launch(attention_decode, job.log, programs * shares, facts, q, k, v, k_tma, v_tma, *results, row_tiles, shares)
+    launch(attention_decode, job.recorder, programs * shares, facts, q, k, v, k_tma, v_tma, *results, row_tiles, shares)
     if shares > 1:
         shape = _Merging(dim)
-        launch(merge_shares, job.log, rows * -(-dim // shape.width), (shape, job.traits), *results, shares)
+        launch(merge_shares, job.recorder, rows * -(-dim // shape.width), (shape, job.traits), *results, shares)
 
 
 def _shares(job: Job, tiles: Tiles, programs: int, bytes_each: int) -> int:
@@ -152,9 +152,9 @@ def _shares(job: Job, tiles: Tiles, programs: int, bytes_each: int) -> int:
     most = min(side.max_len, job.call.band.width()) // (_LEAST_TILES * tiles.block_kv)
     # Two programs fit a processor if their tiles are small. Lengths that may differ need shorter shares to even out.
     small = tiles.block_kv * (tiles.k_dims.dim + tiles.v_dims.dim) * job.call.q.element_size() <= _SMALL_TILES
-    places = (describe(job.log.device).processors or 4) * (2 if small else 1)
+    places = (describe(job.recorder.device).processors) * (2 if small else 1)
     wanted = min(_filling(programs, places, 1 if side.plain else 2), most)
-    return 1 if wanted < 2 else max(1, min(wanted, scratch.cap(job.log.device) // bytes_each))
+    return 1 if wanted < 2 else max(1, min(wanted, scratch.cap(job.recorder.device) // bytes_each))
 
 
 @lru_cache(maxsize=1024)

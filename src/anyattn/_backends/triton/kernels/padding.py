@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ..arguments import Job, planes
 from ..launch import launch
-from ..records import Planes, Side
+from ..records import Planes, SideLayout
 from ..tile.scores import INF
 from ..tile.sequence import extent, sequence_at
 from ..tile.softmax import store_pair
@@ -29,7 +29,7 @@ class _Clearing(NamedTuple):
 
 @triton.jit
 def clear_padding(
-    x: tl.tensor, stats: Planes, side: Side, heads: tl.tensor, dim: tl.tensor, spec: tl.constexpr
+    x: tl.tensor, stats: Planes, side: SideLayout, heads: tl.tensor, dim: tl.tensor, spec: tl.constexpr
 ) -> None:
     batch = tl.program_id(0) // tl.cdiv(side.size, spec.block)
     token = tl.program_id(0) % tl.cdiv(side.size, spec.block) * spec.block + tl.arange(0, spec.block)
@@ -50,5 +50,5 @@ def run(job: Job, x: Tensor, of_keys: bool, stats: Tensor | None = None) -> None
         return
     shape = _Clearing(x.dtype, job.traits.sides[of_keys], stats is not None)
     batch, size, heads, dim = x.shape
-    arguments = (x, None if stats is None else planes(stats), job.scene.kv if of_keys else job.scene.q, heads, dim)
-    launch(clear_padding, job.log, batch * -(-size // shape.block), (shape,), *arguments)
+    arguments = (x, None if stats is None else planes(stats), job.params.kv if of_keys else job.params.q, heads, dim)
+    launch(clear_padding, job.recorder, batch * -(-size // shape.block), (shape,), *arguments)

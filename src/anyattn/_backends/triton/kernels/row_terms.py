@@ -13,7 +13,7 @@ from torch import Tensor
 
 from ..arguments import Job, output, per_token, planes
 from ..launch import launch
-from ..records import Operand, Output, PerToken, Planes, Side
+from ..records import Operand, Output, PerToken, Planes, SideLayout
 from ..tile.memory import in_quads, output_rows, read, row_pointers, value_pointers
 from ..tile.scores import INF, LOG2E
 from ..tile.sequence import extent, find_tile
@@ -35,7 +35,7 @@ def find_row_terms(
     sinks: tl.tensor,
     terms: PerToken,
     deltas: tl.tensor,
-    side: Side,
+    side: SideLayout,
     unit: tl.tensor,
     spec: tl.constexpr,
 ) -> None:
@@ -67,12 +67,12 @@ def find_row_terms(
 
 def run(job: Job, out: Tensor, stats: Tensor, d_out: Operand, d_lse: Tensor | None) -> tuple[PerToken, Tensor]:
     """The terms, and delta once more as [batch, heads, rows], zero in padding."""
-    scene = job.scene
-    terms = per_token(scene.q, 4, scene.heads, job.log)
-    deltas = job.log.buffer(stats.shape[1:], zeroed=not job.call.q_side.plain)
+    params = job.params
+    terms = per_token(params.q, 4, params.heads, job.recorder)
+    deltas = job.recorder.buffer(stats.shape[1:], zeroed=not job.call.q_side.plain)
     shape = rowwise(out.shape[3], out.dtype, job.traits.sides[0])
-    arguments = (output(out), d_out, planes(stats), None if d_lse is None else d_lse.float().contiguous(), scene.sinks)
-    facts = (shape, _Upstream(d_lse is not None, scene.sinks is not None))
-    programs = scene.q.slots(shape.block) * scene.heads
-    launch(find_row_terms, job.log, programs, facts, *arguments, terms, deltas, scene.q, scene.unit)
+    arguments = (output(out), d_out, planes(stats), None if d_lse is None else d_lse.float().contiguous(), params.sinks)
+    facts = (shape, _Upstream(d_lse is not None, params.sinks is not None))
+    programs = params.q.slots(shape.block) * params.heads
+    launch(find_row_terms, job.recorder, programs, facts, *arguments, terms, deltas, params.q, params.unit)
     return terms, deltas

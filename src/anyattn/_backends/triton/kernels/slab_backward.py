@@ -14,7 +14,7 @@ import triton.language as tl
 from .. import descriptors
 from ..arguments import Job, output
 from ..launch import launch
-from ..records import Inputs, Lists, Operand, Output, PerToken, Rows, Scene, Slab, Store, Tiles
+from ..records import Inputs, Lists, Operand, Output, Parameters, PerToken, RowFacts, Slab, Store, Tiles
 from ..slabs import cut
 from ..tile.memory import carried, load, load_values, store
 from ..tile.products import Sum, add_weighted, anchor, power_below, scaled, zeros
@@ -69,7 +69,7 @@ def _query_product(
     centres: tl.tensor,
     factor: tl.tensor,
     target: Target,
-    scene: Scene,
+    params: Parameters,
     lists: Lists,
     slab: Slab,
     spec: tl.constexpr,
@@ -81,8 +81,8 @@ def _query_product(
     rest = program // spec.k_dims.slices
     head = slab.head_first + rest % slab.heads
     slot = slab.slot_first + slab.slots - 1 - rest // slab.heads
-    number, tile = find_tile(scene.q, slot, block)
-    seq = locate(scene, number)
+    number, tile = find_tile(params.q, slot, block)
+    seq = locate(params, number)
     piece = key_piece(slab, seq, tile, block)
     if piece.due:
         walk = piece_walk(piece, lists, slot, head)
@@ -91,13 +91,13 @@ def _query_product(
         total = zeros(block, spec.k_dims)
         if not piece.opens:
             total = carried(target.carry, own, 0, rows, feature, spec.k_dims)
-        zero = anchor(block, spec.step, spec)
+        zero = anchor(block, spec.step)
         for n in range(walk.tiles * steps):
             kv_tile = tile_at(walk, lists, n // steps)[0]
             first = kv_tile * block + n % steps * spec.step
             row = stored_at(slab, seq, head, slot, tile, kv_tile, block) * block
             weights = read_stored(stored.memory, store_tma, row, n % steps * spec.step, block, spec.step, block)
-            keys = load(k, k_tma, seq.kv, head // scene.group, first, spec.step, feature, spec.k_dims, spec)
+            keys = load(k, k_tma, seq.kv, head // params.group, first, spec.step, feature, spec.k_dims, spec)
             total = add_weighted(total, weights + zero if spec.parts else weights, keys, spec.k_dims, spec)
         if centres is not None:
             excess = _row_sums(stored, slab, head, slot, block)
@@ -105,12 +105,12 @@ def _query_product(
                 excess -= load_values(terms, None, 3, seq.q, head, tile * block, block)
             if stored.bound is not None:
                 excess *= power_below(tl.load(stored.bound))[1]
-            total = recentred(total, excess, centres, scene, seq, head, feature, spec.k_dims)
+            total = recentred(total, excess, centres, params, seq, head, feature, spec.k_dims)
         if piece.closes:
             total = _finished(total, factor, target, slab, seq)
-            store(target.out, seq.q, head, tile * block + rows, feature, total, spec.k_dims, spec)
+            store(target.out, seq.q, head, tile * block + rows, feature, total, spec.k_dims)
         else:
-            store(target.carry, own, 0, rows, feature, total, spec.k_dims, spec)
+            store(target.carry, own, 0, rows, feature, total, spec.k_dims)
 
 
 @triton.jit
@@ -124,7 +124,7 @@ def _key_product(
     plane: tl.tensor,
     factor: tl.tensor,
     target: Target,
-    scene: Scene,
+    params: Parameters,
     lists: Lists,
     slab: Slab,
     keys: Keys,
@@ -134,23 +134,23 @@ def _key_product(
     """One tile of `dS.T @ Q` or `P.T @ dO`, summed over the group's heads."""
     block: tl.constexpr = spec.block_q
     steps: tl.constexpr = block // spec.step
-    kv_head = slab.head_first // scene.group + program % keys.heads
+    kv_head = slab.head_first // params.group + program % keys.heads
     slot = keys.slot_first + program // keys.heads
-    number, tile = find_tile(scene.kv, slot, block)
-    seq = locate(scene, number)
-    piece = query_piece(slab, scene, seq, tile, block)
+    number, tile = find_tile(params.kv, slot, block)
+    seq = locate(params, number)
+    piece = query_piece(slab, params, seq, tile, block)
     if piece.due:
         j = tile * block + tl.arange(0, block)
-        base = first_slot(scene.q, number, block)
+        base = first_slot(params.q, number, block)
         total = zeros(block, dims)
         if not piece.opens:
             total = carried(target.carry, seq.kv, program % keys.heads, j, feature, dims)
-        zero = anchor(block, spec.step, spec)
-        heads = tl.minimum(slab.heads, scene.group)
+        zero = anchor(block, spec.step)
+        heads = tl.minimum(slab.heads, params.group)
         # Heads that visit the same tiles share one pipelined loop.
         together = 1 if spec.by_head else heads
         for turn in range(heads if spec.by_head else 1):
-            head = tl.maximum(kv_head * scene.group, slab.head_first) + turn
+            head = tl.maximum(kv_head * params.group, slab.head_first) + turn
             walk = piece_walk(piece, lists, slot, head)
             n = tile * 0
             for _ in range(walk.tiles * steps * together):
@@ -165,9 +165,9 @@ def _key_product(
                 head = tl.where(n + 1 == walk.tiles * steps, head + 1, head)
                 n = tl.where(n + 1 == walk.tiles * steps, 0, n + 1)
         if piece.closes:
-            store(target.out, seq.kv, kv_head, j, feature, _finished(total, factor, target, slab, seq), dims, spec)
+            store(target.out, seq.kv, kv_head, j, feature, _finished(total, factor, target, slab, seq), dims)
         else:
-            store(target.carry, seq.kv, program % keys.heads, j, feature, total, dims, spec)
+            store(target.carry, seq.kv, program % keys.heads, j, feature, total, dims)
 
 
 @triton.jit
@@ -184,7 +184,7 @@ def slab_products(
     dq: Target,
     dk: Target,
     dv: Target,
-    scene: Scene,
+    params: Parameters,
     by_query: Lists,
     by_key: Lists,
     slab: Slab,
@@ -192,8 +192,8 @@ def slab_products(
     rotation: tl.tensor,
     spec: tl.constexpr,
 ) -> None:
-    scale = scene.scale
-    gain = 1.0 if scene.dropout is None else scene.dropout.gain
+    scale = params.scale
+    gain = 1.0 if params.dropout is None else params.dropout.gain
     if stored.bound is not None:
         scale *= power_below(tl.load(stored.bound))[0] * 2.0**-14
         gain *= 2.0**-14
@@ -213,7 +213,7 @@ def slab_products(
             centres,
             scale,
             dq,
-            scene,
+            params,
             by_query,
             slab,
             spec,
@@ -227,37 +227,37 @@ def slab_products(
                 tma = d_out_tma
         at = part % spec.k_dims.slices * spec.k_dims.main
         _key_product(
-            owner, at, rows, tma, stored, rows_tma, plane, factor, target, scene, by_key, slab, keys, spec.k_dims, spec
+            owner, at, rows, tma, stored, rows_tma, plane, factor, target, params, by_key, slab, keys, spec.k_dims, spec
         )
     elif part < spec.k_dims.slices:
         at = part * spec.k_dims.main
         _key_product(
-            owner, at, x.q, q_tma, stored, rows_tma, 0, scale, dk, scene, by_key, slab, keys, spec.k_dims, spec
+            owner, at, x.q, q_tma, stored, rows_tma, 0, scale, dk, params, by_key, slab, keys, spec.k_dims, spec
         )
     else:
         at = (part - spec.k_dims.slices) * spec.v_dims.main
         _key_product(
-            owner, at, x.d_out, d_out_tma, stored, rows_tma, 1, gain, dv, scene, by_key, slab, keys, spec.v_dims, spec
+            owner, at, x.d_out, d_out_tma, stored, rows_tma, 1, gain, dv, params, by_key, slab, keys, spec.v_dims, spec
         )
 
 
-def run(job: Job, score_tiles: Tiles, tiles: Tiles, x: Inputs, rows: Rows, outs: tuple[Output, ...]) -> None:
-    scene, block, dtype = job.scene, tiles.block_q, job.traits.dtype
+def run(job: Job, score_tiles: Tiles, tiles: Tiles, x: Inputs, rows: RowFacts, outs: tuple[Output, ...]) -> None:
+    params, block, dtype = job.params, tiles.block_q, job.traits.dtype
     by_query = by_key = None
-    if scene.keeps is not None or scene.intervals is not None:
+    if params.masks is not None or params.intervals is not None:
         by_query, by_key = key_lists(job, tiles), query_lists(job, tiles)
     bound = d_scores_bound(job, x, rows.delta, tiles.v_dims.dim) if dtype == torch.float16 else None
     pieces = cut(job, block, 2, dtype, tiles.k_dims.slices + tiles.v_dims.slices)
     first = pieces.slabs[0]
     slots = first.heads * first.slots
-    sums = None if rows.centres is None else job.log.buffer((slots, first.sharers, block))
+    sums = None if rows.centres is None else job.recorder.buffer((slots, first.sharers, block))
     stored = Store(pieces.memory, pieces.tiles, bound, sums)
     carries = [Output(rows.terms.data, 0, 0)] * 3  # never touched, unless sums go on in another slab
     if pieces.rows_span_slabs:
-        carries[0] = output(job.log.buffer((slots, block, 1, tiles.k_dims.dim)))
+        carries[0] = output(job.recorder.buffer((slots, block, 1, tiles.k_dims.dim)))
     if pieces.keys_span_slabs:
-        keys_shape = (*outs[1].data.shape[:2], -(-first.heads // scene.group))
-        carries[1:] = (output(job.log.buffer((*keys_shape, dims.dim))) for dims in (tiles.k_dims, tiles.v_dims))
+        keys_shape = (*outs[1].data.shape[:2], -(-first.heads // params.group))
+        carries[1:] = (output(job.recorder.buffer((*keys_shape, dims.dim))) for dims in (tiles.k_dims, tiles.v_dims))
     # With one key, dS is only the rounding of dP against delta, and dK would sum that over all the queries.
     lone = int(rows.sum_to_zero)
     fixed = (
@@ -271,26 +271,26 @@ def run(job: Job, score_tiles: Tiles, tiles: Tiles, x: Inputs, rows: Rows, outs:
         rows.terms,
         rows.centres,
         *map(Target, outs, carries, (lone, lone, 0)),
-        scene,
+        params,
         by_query,
         by_key,
     )
     facts = (tiles.visiting(by_key).indirect(by_key is not None), job.traits, Recentring(sums is not None))
     for slab in pieces.slabs:
         slab_scores.run(job, score_tiles, block, x, stored, rows.terms, by_query, slab)
-        keys = _keys(scene, slab, block)
+        keys = _keys(params, slab, block)
         key_programs = keys.slots * keys.heads * (tiles.k_dims.slices + tiles.v_dims.slices)
         programs = key_programs + slab.heads * slab.slots * tiles.k_dims.slices
         # The kind with the longer sums goes first.
-        longest = min(slab.slots, slab.columns) * min(slab.heads, scene.group)
+        longest = min(slab.slots, slab.columns) * min(slab.heads, params.group)
         rotation = 0 if longest >= slab.columns else key_programs
-        launch(slab_products, job.log, programs, facts, *fixed, slab, keys, rotation)
+        launch(slab_products, job.recorder, programs, facts, *fixed, slab, keys, rotation)
 
 
-def _keys(scene: Scene, slab: Slab, block: int) -> Keys:
-    heads = -(-slab.heads // scene.group)
-    if scene.q.offsets is not None or slab.slot_first == 0:  # the first slab also zeroes the keys that nobody sees
-        return Keys(0, scene.kv.slots(block), heads)
-    q_each, kv_each = -(-scene.q.size // block), -(-scene.kv.size // block)
+def _keys(params: Parameters, slab: Slab, block: int) -> Keys:
+    heads = -(-slab.heads // params.group)
+    if params.q.offsets is not None or slab.slot_first == 0:  # the first slab also zeroes the keys that nobody sees
+        return Keys(0, params.kv.slots(block), heads)
+    q_each, kv_each = -(-params.q.size // block), -(-params.kv.size // block)
     first, last = slab.slot_first // q_each, (slab.slot_first + slab.slots - 1) // q_each
     return Keys(first * kv_each, (last + 1 - first) * kv_each, heads)

@@ -8,7 +8,7 @@ import triton.language as tl
 from .. import descriptors
 from ..arguments import Job, output
 from ..launch import launch
-from ..records import Inputs, Lists, Operand, Output, Planes, Scene, Slab, Store, Tiles
+from ..records import Inputs, Lists, Operand, Output, Parameters, Planes, Slab, Store, Tiles
 from ..slabs import cut
 from ..tile.mask import Place
 from ..tile.memory import carried, load, store
@@ -32,7 +32,7 @@ def slab_softmax(
     stats: Planes,
     carry: Output,
     carry_sums: tl.tensor,
-    scene: Scene,
+    params: Parameters,
     lists: Lists,
     slab: Slab,
     spec: tl.constexpr,
@@ -43,8 +43,8 @@ def slab_softmax(
     rest = tl.program_id(0) // spec.v_dims.slices
     head = slab.head_first + rest // slab.slots
     slot = slab.slot_first + slab.slots - 1 - rest % slab.slots
-    number, tile = find_tile(scene.q, slot, block)
-    seq = locate(scene, number)
+    number, tile = find_tile(params.q, slot, block)
+    seq = locate(params, number)
     piece = key_piece(slab, seq, tile, block)
     if not piece.due:
         return
@@ -58,48 +58,48 @@ def slab_softmax(
         total = carried(carry, own, 0, rows, feature, spec.v_dims)
     # Were these loaded in that branch, Triton would keep two copies of them and take every exponential twice.
     state = Running(total, tl.load(sums, ~piece.opens, -INF), tl.load(sums + block, ~piece.opens, 0.0))
-    zero = anchor(block, spec.step, spec)
+    zero = anchor(block, spec.step)
     for n in range(walk.tiles * steps):
         kv_tile = tile_at(walk, lists, n // steps)[0]
         left = kv_tile * block + n % steps * spec.step
         row = stored_at(slab, seq, head, slot, tile, kv_tile, block) * block
         x = read_stored(scores.memory, store_tma, row, n % steps * spec.step, block, spec.step, block)
-        values = load(v, v_tma, seq.kv, head // scene.group, left, spec.step, feature, spec.v_dims, spec)
+        values = load(v, v_tma, seq.kv, head // params.group, left, spec.step, feature, spec.v_dims, spec)
         at = Place(head, i[:, None], (left + tl.arange(0, spec.step))[None, :], tile * block, left, n < 0)
-        state = absorb(state, x + zero, values, scene, seq, at, spec)
+        state = absorb(state, x + zero, values, params, seq, at, spec)
     if piece.closes:
-        factor, shift, log_sum = conclude(state.row_max, state.row_sum, scene, head)
+        factor, shift, log_sum = conclude(state.row_max, state.row_sum, params, head)
         total = scaled(state.total, (factor * poison(slab, seq))[:, None])
-        store(out, seq.q, head, i, feature, total, spec.v_dims, spec)
+        store(out, seq.q, head, i, feature, total, spec.v_dims)
         real = (i < seq.q.length) & (feature == 0)
-        store_pair(stats, row_address(scene, seq, head, i), real, shift, log_sum * poison(slab, seq))
+        store_pair(stats, row_address(params, seq, head, i), real, shift, log_sum * poison(slab, seq))
     else:
-        store(carry, own, 0, rows, feature, state.total, spec.v_dims, spec)
+        store(carry, own, 0, rows, feature, state.total, spec.v_dims)
         tl.debug_barrier()  # threads share rows, and each has to read the old sums first
         tl.store(sums, state.row_max)
         tl.store(sums + block, state.row_sum)
 
 
 def run(job: Job, score_tiles: Tiles, tiles: Tiles, x: Inputs, out: Output, stats: Planes) -> None:
-    scene, block, slices = job.scene, tiles.block_q, tiles.v_dims.slices
-    lists = None if scene.keeps is None and scene.intervals is None else key_lists(job, tiles)
+    params, block, slices = job.params, tiles.block_q, tiles.v_dims.slices
+    lists = None if params.masks is None and params.intervals is None else key_lists(job, tiles)
     pieces = cut(job, block, 1, stats.data.dtype)
     scores = Store(pieces.memory, pieces.tiles, None, None)
     rows = pieces.slabs[0].heads * pieces.slabs[0].slots
     carry, sums = Output(stats.data, 0, 0), stats.data  # never touched, unless sums go on in another slab
     if pieces.rows_span_slabs:
         carry, sums = (
-            output(job.log.buffer((rows, block, 1, tiles.v_dims.dim))),
-            job.log.buffer((rows * slices * 2 * block,)),
+            output(job.recorder.buffer((rows, block, 1, tiles.v_dims.dim))),
+            job.recorder.buffer((rows * slices * 2 * block,)),
         )
     v_tma = descriptors.of_rows(x.v, tiles, tiles.step, tiles.v_dims)
     store_tma = descriptors.of_matrix(pieces.memory, tiles, block, tiles.step)
     for slab in pieces.slabs:
         slab_scores.run(job, score_tiles, block, x, scores, None, lists, slab)
-        arguments = (x.v, v_tma, store_tma, scores, out, stats, carry, sums, scene, lists, slab)
+        arguments = (x.v, v_tma, store_tma, scores, out, stats, carry, sums, params, lists, slab)
         launch(
             slab_softmax,
-            job.log,
+            job.recorder,
             slab.heads * slab.slots * slices,
             (tiles.visiting(lists).indirect(lists is not None or x.v.pages is not None), job.traits),
             *arguments,

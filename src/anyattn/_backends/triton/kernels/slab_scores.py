@@ -14,10 +14,10 @@ import triton.language as tl
 from .. import descriptors
 from ..arguments import Job
 from ..launch import launch
-from ..records import Inputs, Lists, PerToken, Scene, Slab, Store, Tiles
+from ..records import Inputs, Lists, Parameters, PerToken, Slab, Store, Tiles
 from ..tile.mask import place
 from ..tile.memory import load, streamed, streamed_pair
-from ..tile.products import in_registers, inner, narrow, power_below
+from ..tile.products import in_registers, inner, power_below
 from ..tile.ranges import is_whole, tile_at
 from ..tile.scores import scores
 from ..tile.sequence import find_tile, locate
@@ -41,7 +41,7 @@ def slab_scores(
     store_tma: tl.tensor,
     store: Store,
     terms: PerToken,
-    scene: Scene,
+    params: Parameters,
     lists: Lists,
     slab: Slab,
     spec: tl.constexpr,
@@ -53,13 +53,13 @@ def slab_scores(
     rest = program // slab.sharers
     head = slab.head_first + rest // slab.slots
     slot = slab.slot_first + slab.slots - 1 - rest % slab.slots
-    number, tile = find_tile(scene.q, slot, block)
-    seq = locate(scene, number)
+    number, tile = find_tile(params.q, slot, block)
+    seq = locate(params, number)
     piece = key_piece(slab, seq, tile, block)
     if not piece.due:
         return
     walk = piece_walk(piece, lists, slot, head)
-    kv_head = head // scene.group
+    kv_head = head // params.group
     top = tile * block + row
     queries = (x.q, q_tma, seq.q, head, top)
     d_out = (x.d_out, d_out_tma, seq.q, head, top)
@@ -71,11 +71,9 @@ def slab_scores(
         if terms is not None:
             shift, log2_sum, delta = row_terms(terms, seq, head, top, spec)
         if steps > 1:
-            held_q = in_registers(
-                load(x.q, q_tma, seq.q, head, top, spec.block_q, 0, spec.k_dims, spec), spec.k_dims, spec
-            )
+            held_q = in_registers(load(x.q, q_tma, seq.q, head, top, spec.block_q, 0, spec.k_dims, spec), spec.k_dims)
             held_d_out = load(x.d_out, d_out_tma, seq.q, head, top, spec.block_q, 0, spec.v_dims, spec)
-            held_d_out = in_registers(held_d_out, spec.v_dims, spec)
+            held_d_out = in_registers(held_d_out, spec.v_dims)
         for n in range(first * steps, tl.minimum(first + each, walk.tiles) * steps):
             kv_tile, edge = tile_at(walk, lists, n // steps)
             column = n % steps * spec.block_kv
@@ -84,7 +82,7 @@ def slab_scores(
             keys = (x.k, k_tma, seq.kv, kv_head, left)
             stored_row = stored_at(slab, seq, head, slot, tile, kv_tile, block) * block + row
             if terms is None:
-                masked = scores(streamed(queries, keys, spec.k_dims, spec), None, scene, seq, at, spec)[0]
+                masked = scores(streamed(queries, keys, spec.k_dims, spec), None, params, seq, at, spec)[0]
                 write_stored(store.memory, store_tma, stored_row, column, masked, block)
             else:
                 if steps > 1:
@@ -94,19 +92,19 @@ def slab_scores(
                     d_weights = inner(held_d_out, v, spec.v_dims, spec)
                 else:
                     products, d_weights = streamed_pair(queries, keys, d_out, (x.v, v_tma, seq.kv, kv_head, left), spec)
-                masked, derivative = scores(products, None, scene, seq, at, spec)
-                weights = rebuild(masked, shift, log2_sum, scene, spec)
-                d_scores = gradient(weights * derivative, d_weights, delta, scene, seq, at)
-                weights = surviving(weights, scene, seq, at)
+                masked, derivative = scores(products, None, params, seq, at, spec)
+                weights = rebuild(masked, shift, log2_sum, params, spec)
+                d_scores = gradient(weights * derivative, d_weights, delta, params, seq, at)
+                weights = surviving(weights, params, seq, at)
                 if store.sums is not None:
                     sums += tl.sum(d_scores, 1)
                 if store.bound is not None:
                     weights *= 2.0**14
                     d_scores *= power_below(tl.load(store.bound))[1]
                 dtype: tl.constexpr = store.memory.dtype.element_ty
-                write_stored(store.memory, store_tma, stored_row, column, narrow(d_scores, dtype, spec), block)
+                write_stored(store.memory, store_tma, stored_row, column, d_scores.to(dtype), block)
                 stored_row += store.tiles * block
-                write_stored(store.memory, store_tma, stored_row, column, narrow(weights, dtype, spec), block)
+                write_stored(store.memory, store_tma, stored_row, column, weights.to(dtype), block)
     if store.sums is not None:
         tl.store(sums_of(store, slab, head, slot, sharer, block) + row + tl.arange(0, spec.block_q), sums)
 
@@ -122,12 +120,12 @@ def run(
         descriptors.of_rows(x.d_out, tiles, tiles.block_q, tiles.v_dims) if backward else None,
         descriptors.of_matrix(store.memory, tiles, tiles.block_q, tiles.block_kv),
     )
-    arguments = (x, *fetchers, store, terms, job.scene, lists, slab)
+    arguments = (x, *fetchers, store, terms, job.params, lists, slab)
     # The lists judge whole tiles of the slab, so they cannot stand in for a mask in a part of one.
-    traits = job.traits._replace(on_grid=False) if job.traits.keep_blocks and tiles.block_kv < block else job.traits
+    traits = job.traits._replace(on_grid=False) if job.traits.mask_blocks and tiles.block_kv < block else job.traits
     launch(
         slab_scores,
-        job.log,
+        job.recorder,
         slab.heads * slab.slots * slab.sharers * (block // tiles.block_q),
         (tiles.visiting(lists), traits, _Pass(block, backward, store.sums is not None)),
         *arguments,

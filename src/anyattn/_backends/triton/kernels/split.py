@@ -10,7 +10,7 @@ import triton.language as tl
 
 from ..arguments import Job, per_token
 from ..launch import launch
-from ..records import Dims, Operand, Side
+from ..records import Dims, Operand, SideLayout
 from ..tile.memory import in_quads, load, row_pointers, value_pointers
 from ..tile.sequence import Extent, extent, find_tile
 from .rowwise import rowwise
@@ -38,7 +38,9 @@ def _split(
 
 
 @triton.jit
-def split_rows(a: Operand, a_parts: Operand, b: Operand, b_parts: Operand, side: Side, spec: tl.constexpr) -> None:
+def split_rows(
+    a: Operand, a_parts: Operand, b: Operand, b_parts: Operand, side: SideLayout, spec: tl.constexpr
+) -> None:
     head = tl.program_id(0) % a.heads
     n, tile = find_tile(side, tl.program_id(0) // a.heads, spec.block)
     at = extent(side, n)
@@ -52,19 +54,19 @@ def run(job: Job, a: Operand, b: Operand | None, of_keys: bool) -> tuple[Operand
 
     Padding stays unwritten. Paged keys come out in rows of their own.
     """
-    side, traits = job.scene.kv if of_keys else job.scene.q, job.traits
+    side, traits = job.params.kv if of_keys else job.params.q, job.traits
     facts = (traits.dtype, traits.sides[of_keys], traits.page_size if of_keys else 0, traits.parts)
     key, value = rowwise(job.call.k.shape[3], *facts), rowwise(job.call.v.shape[3], *facts)
     shape = key if key.block <= value.block else value
     a_parts = _room(job, side, a.heads, key.dims)
     b_parts = a_parts if b is None else _room(job, side, a.heads, value.dims)
     pair, programs = _Pair(key.dims, value.dims, b is not None), side.slots(shape.block) * a.heads
-    launch(split_rows, job.log, programs, (shape, pair), a, a_parts, b or a, b_parts, side)
+    launch(split_rows, job.recorder, programs, (shape, pair), a, a_parts, b or a, b_parts, side)
     return a_parts, b_parts
 
 
-def _room(job: Job, side: Side, heads: int, dims: Dims) -> Operand:
+def _room(job: Job, side: SideLayout, heads: int, dims: Dims) -> Operand:
     batch, width = side.sequences if side.offsets is None else 1, job.traits.parts * dims.part
-    data = job.log.buffer((batch, side.size, heads, width), torch.float16)
-    scales = per_token(side, 1, heads, job.log)
+    data = job.recorder.buffer((batch, side.size, heads, width), torch.float16)
+    scales = per_token(side, 1, heads, job.recorder)
     return Operand(data, side.size * heads * width, heads * width, width, side.size, heads, scales)

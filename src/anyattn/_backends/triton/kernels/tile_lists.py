@@ -14,7 +14,7 @@ import triton.language as tl
 
 from ..arguments import Job
 from ..launch import launch
-from ..records import Grid, Lists, Scene, Tiles
+from ..records import Grid, Lists, Parameters, Tiles
 from ..tile.mask import key_interval, read_grid
 from ..tile.ranges import band_keys, band_queries, covering, is_whole, list_of
 from ..tile.sequence import Sequence, find_tile, locate
@@ -33,9 +33,9 @@ class _Survey(NamedTuple):
 
 
 @triton.jit
-def _survey_keep(
-    keep: Grid,
-    scene: Scene,
+def _survey_mask(
+    mask: Grid,
+    params: Parameters,
     seq: Sequence,
     head: tl.tensor,
     i: tl.tensor,
@@ -44,31 +44,33 @@ def _survey_keep(
     spec: tl.constexpr,
 ) -> tl.tuple:
     """Whether a mask tensor keeps any, and all, of each tile whose corner is (i, j)."""
-    rows: tl.constexpr = spec.keep_blocks[n][0]
-    columns: tl.constexpr = spec.keep_blocks[n][1]
-    layout: tl.constexpr = spec.keep_layouts[n]
+    rows: tl.constexpr = spec.mask_blocks[n][0]
+    columns: tl.constexpr = spec.mask_blocks[n][1]
+    layout: tl.constexpr = spec.mask_layouts[n]
     # Steps of one block, the last of them cut short at the tile's edge, meet every block under a tile.
     down = tl.minimum(tl.arange(0, spec.reach[n][0]) * rows, spec.block_q - 1)[None, :, None]
     across = tl.arange(0, spec.reach[n][1])[None, None, :]
     if columns > 1:
         across = tl.minimum(across * columns, spec.block_kv - 1)
     # Beyond the sequence's end a mask may read as anything. Such a tile is an edge anyway.
-    flags = read_grid(keep, layout, scene, seq, head, i[:, None, None] + down, j[:, None, None] + across, rows, columns)
+    flags = read_grid(
+        mask, layout, params, seq, head, i[:, None, None] + down, j[:, None, None] + across, rows, columns
+    )
     return tl.max(tl.max(flags, 2), 1) != 0, tl.min(tl.min(flags, 2), 1) != 0
 
 
 @triton.jit
-def list_tiles(lists: Lists, scene: Scene, spec: tl.constexpr) -> None:
+def list_tiles(lists: Lists, params: Parameters, spec: tl.constexpr) -> None:
     slot = tl.program_id(0) // lists.heads
     head = tl.program_id(0) % lists.heads
     if spec.by_key:
-        number, own = find_tile(scene.kv, slot, spec.block_kv)
-        seq = locate(scene, number)
+        number, own = find_tile(params.kv, slot, spec.block_kv)
+        seq = locate(params, number)
         start, stop = band_queries(seq, own * spec.block_kv, spec.block_kv)
         first, end = covering(start, tl.where(own * spec.block_kv < seq.kv.length, stop, 0), spec.block_q)
     else:
-        number, own = find_tile(scene.q, slot, spec.block_q)
-        seq = locate(scene, number)
+        number, own = find_tile(params.q, slot, spec.block_q)
+        seq = locate(params, number)
         start, stop = band_keys(seq, own * spec.block_q, spec.block_q)
         first, end = covering(start, tl.where(own * spec.block_q < seq.q.length, stop, 0), spec.block_kv)
     entries = list_of(lists, slot, head)
@@ -80,14 +82,14 @@ def list_tiles(lists: Lists, scene: Scene, spec: tl.constexpr) -> None:
         j = (tl.zeros_like(tile) + own if spec.by_key else tile) * spec.block_kv
         shown = real
         whole = is_whole(seq, i, j, spec.block_q, spec.block_kv)
-        if scene.intervals is not None:
-            starts, stops = key_interval(scene, seq, i[:, None] + tl.arange(0, spec.block_q)[None, :])
+        if params.intervals is not None:
+            starts, stops = key_interval(params, seq, i[:, None] + tl.arange(0, spec.block_q)[None, :])
             seen = tl.minimum(stops, j[:, None] + spec.block_kv) - tl.maximum(starts, j[:, None])
             shown &= tl.max(seen, 1) > 0
             whole &= tl.min(seen, 1) == spec.block_kv
-        if scene.keeps is not None:
-            for n in tl.static_range(len(scene.keeps)):
-                some, every = _survey_keep(scene.keeps[n], scene, seq, head, i, j, n, spec)
+        if params.masks is not None:
+            for n in tl.static_range(len(params.masks)):
+                some, every = _survey_mask(params.masks[n], params, seq, head, i, j, n, spec)
                 shown &= some
                 whole &= every
         found = 2 * tile + tl.where(whole, 0, 1)
@@ -97,19 +99,19 @@ def list_tiles(lists: Lists, scene: Scene, spec: tl.constexpr) -> None:
 
 
 def key_lists(job: Job, tiles: Tiles) -> Lists:
-    slots, width = job.scene.q.slots(tiles.block_q), -(-job.scene.kv.size // tiles.block_kv)
-    return _run(job, _survey(tiles.block_q, tiles.block_kv, False, job.traits.keep_blocks), slots, width)
+    slots, width = job.params.q.slots(tiles.block_q), -(-job.params.kv.size // tiles.block_kv)
+    return _run(job, _survey(tiles.block_q, tiles.block_kv, False, job.traits.mask_blocks), slots, width)
 
 
 def query_lists(job: Job, tiles: Tiles) -> Lists:
-    slots, width = job.scene.kv.slots(tiles.block_kv), -(-job.scene.q.size // tiles.block_q)
-    return _run(job, _survey(tiles.block_q, tiles.block_kv, True, job.traits.keep_blocks), slots, width)
+    slots, width = job.params.kv.slots(tiles.block_kv), -(-job.params.q.size // tiles.block_q)
+    return _run(job, _survey(tiles.block_q, tiles.block_kv, True, job.traits.mask_blocks), slots, width)
 
 
 def _run(job: Job, survey: _Survey, slots: int, width: int) -> Lists:
-    heads = job.scene.heads if job.traits.by_head else 1
-    lists = Lists(job.log.buffer((slots, heads, width + 1), torch.int32), heads, width)
-    launch(list_tiles, job.log, slots * heads, (survey, job.traits), lists, job.scene)
+    heads = job.params.heads if job.traits.by_head else 1
+    lists = Lists(job.recorder.buffer((slots, heads, width + 1), torch.int32), heads, width)
+    launch(list_tiles, job.recorder, slots * heads, (survey, job.traits), lists, job.params)
     return lists
 
 

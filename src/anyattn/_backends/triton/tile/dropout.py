@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 
 from ...._features.dropout import MULTIPLIERS
-from ..records import Dropout, Scene
+from ..records import Dropout, Parameters
 from .mask import Place
 from .sequence import Sequence
 
@@ -22,10 +22,10 @@ def _mix(word: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def kept(dropout: Dropout, scene: Scene, seq: Sequence, at: Place) -> tl.tensor:
+def kept(dropout: Dropout, params: Parameters, seq: Sequence, at: Place) -> tl.tensor:
     batch = seq.q.batch.to(tl.uint32)
     head = at.head.to(tl.uint32)
-    row = (scene.q.origin + seq.q.start + at.i).to(tl.uint32)
+    row = (params.q.origin + seq.q.start + at.i).to(tl.uint32)
     column = (seq.kv.start + at.j).to(tl.uint32)
     row_word = _mix(_mix(_mix(tl.load(dropout.seed).to(tl.uint32) + batch) + head) + row)
     column_word = _mix(_mix(_mix(tl.load(dropout.seed + 1).to(tl.uint32) + head) + batch) + column)

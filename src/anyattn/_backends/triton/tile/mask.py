@@ -7,7 +7,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from ..records import Grid, Scene
+from ..records import Grid, Parameters
 from .sequence import Sequence, clamp
 
 
@@ -37,13 +37,13 @@ def transposed_place(head: tl.tensor, top: tl.tensor, left: tl.tensor, edge: tl.
 
 
 @triton.jit
-def key_interval(scene: Scene, seq: Sequence, i: tl.tensor) -> tl.tuple:
+def key_interval(params: Parameters, seq: Sequence, i: tl.tensor) -> tl.tuple:
     """The keys that the band and the intervals leave to each query: none, if it lies outside the sequence."""
     real = (i >= 0) & (i < seq.q.length)
     start = tl.maximum(i + seq.low, 0)
     stop = tl.where(real, tl.minimum(i + seq.high + 1, seq.kv.length), 0)
-    if scene.intervals is not None:
-        pair = scene.intervals + (seq.q.batch.to(tl.int64) * scene.q.whole + scene.q.origin + seq.q.start + i) * 2
+    if params.intervals is not None:
+        pair = params.intervals + (seq.q.batch.to(tl.int64) * params.q.whole + params.q.origin + seq.q.start + i) * 2
         start = tl.maximum(start, tl.load(pair, mask=real, other=0))
         stop = tl.minimum(stop, tl.load(pair + 1, mask=real, other=0))
     return start, stop
@@ -53,7 +53,7 @@ def key_interval(scene: Scene, seq: Sequence, i: tl.tensor) -> tl.tuple:
 def read_grid(
     grid: Grid,
     layout: tl.constexpr,
-    scene: Scene,
+    params: Parameters,
     seq: Sequence,
     head: tl.tensor,
     i: tl.tensor,
@@ -67,7 +67,7 @@ def read_grid(
     """
     pointers = grid.data + (seq.q.batch.to(tl.int64) * grid.batch + head.to(tl.int64) * grid.head)
     if layout != "one row":
-        rows = (scene.q.origin % block_q + seq.q.start + clamp(i, 0, seq.q.length - 1)) // block_q
+        rows = (params.q.origin % block_q + seq.q.start + clamp(i, 0, seq.q.length - 1)) // block_q
         pointers += rows.to(tl.int64) * grid.row
     if layout == "vectors":
         values = tl.load(pointers + j, mask=j < tl.cdiv(seq.kv.length, 8) * 8, other=0)
@@ -95,27 +95,27 @@ def _within(index: tl.tensor, start: tl.tensor, stop: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _kept(
-    shown: tl.tensor, keep: Grid, scene: Scene, seq: Sequence, at: Place, n: tl.constexpr, spec: tl.constexpr
+    shown: tl.tensor, mask: Grid, params: Parameters, seq: Sequence, at: Place, n: tl.constexpr, spec: tl.constexpr
 ) -> tl.tensor:
-    rows: tl.constexpr = spec.keep_blocks[n][0]
-    columns: tl.constexpr = spec.keep_blocks[n][1]
-    layout: tl.constexpr = spec.keep_layouts[n]
+    rows: tl.constexpr = spec.mask_blocks[n][0]
+    columns: tl.constexpr = spec.mask_blocks[n][1]
+    layout: tl.constexpr = spec.mask_layouts[n]
     # Blocks that are made of whole tiles have had their say in the lists.
     if not (spec.listed and spec.on_grid and rows % spec.block_q == 0 and columns % spec.block_kv == 0):
-        shown &= read_grid(keep, layout, scene, seq, at.head, at.i, at.j, rows, columns) != 0
+        shown &= read_grid(mask, layout, params, seq, at.head, at.i, at.j, rows, columns) != 0
     return shown
 
 
 @triton.jit
-def visible(scene: Scene, seq: Sequence, at: Place, spec: tl.constexpr) -> tl.tensor:
+def visible(params: Parameters, seq: Sequence, at: Place, spec: tl.constexpr) -> tl.tensor:
     """The sequence must have queries and keys."""
-    if scene.intervals is None and at.i.shape[0] == 1:  # a thread holds few rows of a tile, so limits go by row
+    if params.intervals is None and at.i.shape[0] == 1:  # a thread holds few rows of a tile, so limits go by row
         stop = tl.where(at.j < seq.kv.length, tl.minimum(at.j - seq.low + 1, seq.q.length), 0)
         shown = _within(at.i, at.j - seq.high, stop)
     else:
-        start, stop = key_interval(scene, seq, at.i)
+        start, stop = key_interval(params, seq, at.i)
         shown = _within(at.j, start, stop)
-    if scene.keeps is not None:
-        for n in tl.static_range(len(scene.keeps)):
-            shown = _kept(shown, scene.keeps[n], scene, seq, at, n, spec)
+    if params.masks is not None:
+        for n in tl.static_range(len(params.masks)):
+            shown = _kept(shown, params.masks[n], params, seq, at, n, spec)
     return shown

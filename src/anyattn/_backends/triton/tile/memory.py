@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 
 from ..records import WINDOW, Operand, Output, Pages, PerToken
-from .products import Sum, Tile, add_inner, narrow, split, unlift
+from .products import Sum, Tile, add_inner, split, unlift
 from .sequence import Extent, clamp
 
 _WINDOW = tl.constexpr(WINDOW)
@@ -210,29 +210,20 @@ def output_rows(out: Output, at: Extent, head: tl.tensor, index: tl.tensor, dims
 
 
 @triton.jit
-def write(
-    pointers: tl.tensor, real: tl.tensor, feature: tl.tensor, x: tl.tensor, limit: tl.constexpr, spec: tl.constexpr
-) -> None:
+def write(pointers: tl.tensor, real: tl.tensor, feature: tl.tensor, x: tl.tensor, limit: tl.constexpr) -> None:
     features = (feature + tl.arange(0, x.shape[1]))[None, :]
-    x = narrow(x, pointers.dtype.element_ty, spec)
+    x = x.to(pointers.dtype.element_ty)
     tl.store(pointers[:, None] + features, x, mask=real[:, None] & (features < limit))
 
 
 @triton.jit
 def store(
-    out: Output,
-    at: Extent,
-    head: tl.tensor,
-    index: tl.tensor,
-    feature: tl.tensor,
-    total: Sum,
-    dims: tl.constexpr,
-    spec: tl.constexpr,
+    out: Output, at: Extent, head: tl.tensor, index: tl.tensor, feature: tl.tensor, total: Sum, dims: tl.constexpr
 ) -> None:
     pointers = output_rows(out, at, head, index, dims)
-    write(pointers, index < at.length, feature, total.main, dims.dim, spec)
+    write(pointers, index < at.length, feature, total.main, dims.dim)
     if dims.tail > 0:
-        write(pointers, index < at.length, feature + dims.main, total.tail, dims.dim, spec)
+        write(pointers, index < at.length, feature + dims.main, total.tail, dims.dim)
 
 
 @triton.jit

@@ -56,33 +56,15 @@ def split(main: tl.tensor, tail: tl.tensor, dims: tl.constexpr) -> Tile:
 
 
 @triton.jit
-def narrow(x: tl.tensor, dtype: tl.constexpr, spec: tl.constexpr) -> tl.tensor:
-    if spec.interpreted and dtype == tl.bfloat16:  # the interpreter would truncate
-        bits = x.to(tl.uint32, bitcast=True)
-        y = ((bits + 0x7FFF + ((bits >> 16) & 1)) >> 16).to(tl.uint16).to(dtype, bitcast=True)
-    else:
-        y = x.to(dtype)
-    return y
-
-
-@triton.jit
-def _dot(a: tl.tensor, b: tl.tensor, total: tl.tensor, spec: tl.constexpr) -> tl.tensor:
-    if spec.interpreted:  # it would multiply the bits of bfloat16 as integers
-        a = a.to(tl.float32)
-        b = b.to(tl.float32)
-    return tl.dot(a, b, total)
-
-
-@triton.jit
 def add_inner(total: tl.tensor, a: Tile, b: Tile, dims: tl.constexpr, spec: tl.constexpr) -> tl.tensor:
     """`total + a @ b.T`, without the rows' scales. Small terms go first, because tensor cores truncate their sums."""
     if spec.parts == 2:
-        total = _dot(a.high, b.low.T, _dot(a.low, b.high.T, total, spec), spec)
+        total = tl.dot(a.high, b.low.T, tl.dot(a.low, b.high.T, total))
         if dims.tail > 0:
-            total = _dot(a.tail_high, b.tail_low.T, _dot(a.tail_low, b.tail_high.T, total, spec), spec)
-    total = _dot(a.high, b.high.T, total, spec)
+            total = tl.dot(a.tail_high, b.tail_low.T, tl.dot(a.tail_low, b.tail_high.T, total))
+    total = tl.dot(a.high, b.high.T, total)
     if dims.tail > 0:
-        total = _dot(a.tail_high, b.tail_high.T, total, spec)
+        total = tl.dot(a.tail_high, b.tail_high.T, total)
     return total
 
 
@@ -106,21 +88,19 @@ def zeros(rows: tl.constexpr, dims: tl.constexpr) -> Sum:
 
 
 @triton.jit
-def anchor(rows: tl.constexpr, columns: tl.constexpr, spec: tl.constexpr) -> tl.tensor:
+def anchor(rows: tl.constexpr, columns: tl.constexpr) -> tl.tensor:
     """Zeros, one a row, in the register layout of a product's result. A tile that they are added to takes that layout.
 
     A loaded tile would otherwise find its row maxima across warps, and reach the next product through shared memory.
     """
     nothing = tl.zeros((rows, columns), tl.float32)
-    return tl.max(_dot(tl.zeros((rows, 16), tl.float16), tl.zeros((16, columns), tl.float16), nothing, spec), 1)[
-        :, None
-    ]
+    return tl.max(tl.dot(tl.zeros((rows, 16), tl.float16), tl.zeros((16, columns), tl.float16), nothing), 1)[:, None]
 
 
 @triton.jit
-def in_registers(a: Tile, dims: tl.constexpr, spec: tl.constexpr) -> Tile:
+def in_registers(a: Tile, dims: tl.constexpr) -> Tile:
     """The same tile, for the left of many products. It leaves shared memory to the pipeline's stages."""
-    zero = anchor(a.high.shape[0], dims.main, spec).to(a.high.dtype)
+    zero = anchor(a.high.shape[0], dims.main).to(a.high.dtype)
     return Tile(a.high + zero, a.low + zero, a.tail_high + zero, a.tail_low + zero, a.scale)
 
 
@@ -135,8 +115,8 @@ def _split_product(
 ) -> tl.tensor:
     total = tl.zeros((a_high.shape[0], b_high.shape[1]), tl.float32)
     if spec.parts == 2:
-        total = _dot(a_high, b_low, _dot(a_low, b_high, total, spec), spec)
-    return _dot(a_high, b_high, total, spec)
+        total = tl.dot(a_high, b_low, tl.dot(a_low, b_high, total))
+    return tl.dot(a_high, b_high, total)
 
 
 @triton.jit
@@ -145,10 +125,10 @@ def add_weighted(total: Sum, weights: tl.tensor, b: Tile, dims: tl.constexpr, sp
     main, tail = total
     if spec.parts == 0:
         if weights.dtype == tl.float32:
-            weights = narrow(weights, b.high.dtype, spec)
-        main = _dot(weights, b.high, main, spec)
+            weights = weights.to(b.high.dtype)
+        main = tl.dot(weights, b.high, main)
         if dims.tail > 0:
-            tail = _dot(weights, b.tail_high, tail, spec)
+            tail = tl.dot(weights, b.tail_high, tail)
     else:
         # Each step has its own scale, and joins the total by a rounded addition: truncation would build up a bias.
         weights *= b.scale[None, :]

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from ..records import Lists, Scene
+from ..records import Lists, Parameters
 from .mask import key_interval
 from .sequence import Sequence, first_slot
 
@@ -67,19 +67,21 @@ def _ranged(
 
 
 @triton.jit
-def key_walk(scene: Scene, lists: Lists, seq: Sequence, head: tl.tensor, tile: tl.tensor, spec: tl.constexpr) -> Walk:
+def key_walk(
+    params: Parameters, lists: Lists, seq: Sequence, head: tl.tensor, tile: tl.tensor, spec: tl.constexpr
+) -> Walk:
     """The key tiles of a query tile."""
     if lists is not None:
-        walk = _listed(lists, first_slot(scene.q, seq.number, spec.block_q) + tile, head)
+        walk = _listed(lists, first_slot(params.q, seq.number, spec.block_q) + tile, head)
     else:
         i = tile * spec.block_q
         last = tl.minimum(i + spec.block_q, seq.q.length) - 1
-        if scene.intervals is None:
+        if params.intervals is None:
             start, stop = band_keys(seq, i, spec.block_q)
             whole_start = tl.maximum(last + seq.low, 0)
             whole_stop = tl.minimum(i + seq.high + 1, seq.kv.length)
         else:
-            starts, stops = key_interval(scene, seq, tl.minimum(i + tl.arange(0, spec.block_q), last))
+            starts, stops = key_interval(params, seq, tl.minimum(i + tl.arange(0, spec.block_q), last))
             start = tl.min(tl.where(starts < stops, starts, seq.kv.length), 0)
             stop = tl.max(tl.where(starts < stops, stops, 0), 0)
             whole_start = tl.max(starts, 0)
@@ -89,10 +91,12 @@ def key_walk(scene: Scene, lists: Lists, seq: Sequence, head: tl.tensor, tile: t
 
 
 @triton.jit
-def query_walk(scene: Scene, lists: Lists, seq: Sequence, head: tl.tensor, tile: tl.tensor, spec: tl.constexpr) -> Walk:
+def query_walk(
+    params: Parameters, lists: Lists, seq: Sequence, head: tl.tensor, tile: tl.tensor, spec: tl.constexpr
+) -> Walk:
     """The query tiles of a key tile. Intervals have no converse in closed form, so they come with lists."""
     if lists is not None:
-        walk = _listed(lists, first_slot(scene.kv, seq.number, spec.block_kv) + tile, head)
+        walk = _listed(lists, first_slot(params.kv, seq.number, spec.block_kv) + tile, head)
     else:
         j = tile * spec.block_kv
         start, stop = band_queries(seq, j, spec.block_kv)

@@ -1,11 +1,11 @@
-"""From products of q and k to scores, in units of `scene.unit`: scale, soft cap, bias, ALiBi and the mask."""
+"""From products of q and k to scores, in units of `params.unit`: scale, soft cap, bias, ALiBi and the mask."""
 
 from __future__ import annotations
 
 import triton
 import triton.language as tl
 
-from ..records import Grid, Scene
+from ..records import Grid, Parameters
 from .mask import Place, read_grid, visible
 from .sequence import Sequence
 
@@ -32,9 +32,9 @@ def _hidden(spec: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _bias(bias: Grid, tma: tl.tensor, scene: Scene, seq: Sequence, at: Place, spec: tl.constexpr) -> tl.tensor:
+def _bias(bias: Grid, tma: tl.tensor, params: Parameters, seq: Sequence, at: Place, spec: tl.constexpr) -> tl.tensor:
     if tma is None:
-        values = read_grid(bias, spec.bias_layout, scene, seq, at.head, at.i, at.j, 1, 1)
+        values = read_grid(bias, spec.bias_layout, params, seq, at.head, at.i, at.j, 1, 1)
     else:
         batch = tl.where(bias.batch == 0, 0, seq.q.batch)
         head = tl.where(bias.head == 0, 0, at.head)
@@ -46,22 +46,22 @@ def _bias(bias: Grid, tma: tl.tensor, scene: Scene, seq: Sequence, at: Place, sp
 
 @triton.jit
 def scores(
-    products: tl.tensor, bias_tma: tl.tensor, scene: Scene, seq: Sequence, at: Place, spec: tl.constexpr
+    products: tl.tensor, bias_tma: tl.tensor, params: Parameters, seq: Sequence, at: Place, spec: tl.constexpr
 ) -> tl.tuple:
     """The scores, -inf where hidden, and the soft cap's derivative."""
     x = products
     derivative = 1.0
-    if scene.softcap is not None:
-        x = _tanh(x * (scene.scale / scene.softcap), spec)
+    if params.softcap is not None:
+        x = _tanh(x * (params.scale / params.softcap), spec)
         derivative = 1 - x * x
     if not spec.raw:
-        x *= scene.scale if scene.softcap is None else scene.softcap
-    if scene.bias is not None:
-        x += _bias(scene.bias, bias_tma, scene, seq, at, spec)
-    if scene.alibi is not None:
-        slope = tl.load(scene.alibi.slopes + seq.number.to(tl.int64) * scene.alibi.stride + at.head)
+        x *= params.scale if params.softcap is None else params.softcap
+    if params.bias is not None:
+        x += _bias(params.bias, bias_tma, params, seq, at, spec)
+    if params.alibi is not None:
+        slope = tl.load(params.alibi.slopes + seq.number.to(tl.int64) * params.alibi.stride + at.head)
         # Converting once a row and once a column is cheaper than once a score, and exact up to 2^24 tokens.
-        x -= slope / scene.unit * tl.abs((at.i + seq.diagonal).to(tl.float32) - at.j.to(tl.float32))
+        x -= slope / params.unit * tl.abs((at.i + seq.diagonal).to(tl.float32) - at.j.to(tl.float32))
     if at.edge:
-        x = tl.where(visible(scene, seq, at, spec), x, _hidden(spec))
+        x = tl.where(visible(params, seq, at, spec), x, _hidden(spec))
     return x, derivative

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from ..records import Scene, Side
+from ..records import Parameters, SideLayout
 
 
 class Extent(NamedTuple):
@@ -38,7 +38,7 @@ def clamp(x: tl.tensor, low: tl.tensor, high: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _bounds(side: Side, n: tl.tensor) -> tl.tuple:
+def _bounds(side: SideLayout, n: tl.tensor) -> tl.tuple:
     start = n * 0
     end = start + side.whole
     if side.offsets is not None:
@@ -52,7 +52,7 @@ def _bounds(side: Side, n: tl.tensor) -> tl.tuple:
 
 
 @triton.jit
-def _seen(side: Side, n: tl.tensor, start: tl.tensor, end: tl.tensor) -> Extent:
+def _seen(side: SideLayout, n: tl.tensor, start: tl.tensor, end: tl.tensor) -> Extent:
     first = clamp(start - side.origin, 0, side.size)
     length = clamp(end - side.origin, 0, side.size) - first
     if side.offsets is None:
@@ -63,20 +63,20 @@ def _seen(side: Side, n: tl.tensor, start: tl.tensor, end: tl.tensor) -> Extent:
 
 
 @triton.jit
-def extent(side: Side, n: tl.tensor) -> Extent:
+def extent(side: SideLayout, n: tl.tensor) -> Extent:
     start, end = _bounds(side, n)
     return _seen(side, n, start, end)
 
 
 @triton.jit
-def locate(scene: Scene, n: tl.tensor) -> Sequence:
-    start, end = _bounds(scene.q, n)
-    q = _seen(scene.q, n, start, end)
-    kv = extent(scene.kv, n)
-    skipped = tl.maximum(scene.q.origin - start, 0)
+def locate(params: Parameters, n: tl.tensor) -> Sequence:
+    start, end = _bounds(params.q, n)
+    q = _seen(params.q, n, start, end)
+    kv = extent(params.kv, n)
+    skipped = tl.maximum(params.q.origin - start, 0)
     diagonal = kv.length - (end - start) + skipped
-    low = tl.maximum(scene.top_low + skipped, scene.bottom_low + diagonal)
-    high = tl.minimum(scene.top_high + skipped, scene.bottom_high + diagonal)
+    low = tl.maximum(params.top_low + skipped, params.bottom_low + diagonal)
+    high = tl.minimum(params.top_high + skipped, params.bottom_high + diagonal)
     # A band that is empty moves to where no score lies, so that ranges need no case for it.
     outside = -q.length
     empty = low > high
@@ -86,7 +86,7 @@ def locate(scene: Scene, n: tl.tensor) -> Sequence:
 
 
 @triton.jit
-def first_slot(side: Side, n: tl.tensor, block: tl.constexpr) -> tl.tensor:
+def first_slot(side: SideLayout, n: tl.tensor, block: tl.constexpr) -> tl.tensor:
     if side.offsets is None:
         slot = n * tl.cdiv(side.size, block)
     else:
@@ -95,7 +95,7 @@ def first_slot(side: Side, n: tl.tensor, block: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def find_tile(side: Side, slot: tl.tensor, block: tl.constexpr) -> tl.tuple:
+def find_tile(side: SideLayout, slot: tl.tensor, block: tl.constexpr) -> tl.tuple:
     """A slot's sequence, and its tile in that sequence, which may lie past the end."""
     if side.offsets is None:
         n = slot // tl.cdiv(side.size, block)
@@ -111,7 +111,7 @@ def find_tile(side: Side, slot: tl.tensor, block: tl.constexpr) -> tl.tuple:
 
 
 @triton.jit
-def sequence_at(side: Side, token: tl.tensor) -> tl.tensor:
+def sequence_at(side: SideLayout, token: tl.tensor) -> tl.tensor:
     """The last packed sequence that starts at or before each stored token, or the first."""
     n = token * 0
     count = side.sequences
@@ -123,18 +123,18 @@ def sequence_at(side: Side, token: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def query_program(scene: Scene, slots: tl.tensor, block: tl.constexpr) -> tl.tuple:
+def query_program(params: Parameters, slots: tl.tensor, block: tl.constexpr) -> tl.tuple:
     """This program's sequence, query tile (negative if it has none) and head.
 
     A group's heads run side by side, to share keys in L2, and a sequence's last tile, the longest if causal, first.
     """
-    rest = tl.program_id(0) // scene.group
-    n, tile = find_tile(scene.q, rest % slots, block)
-    seq = locate(scene, n)
-    return seq, tl.cdiv(seq.q.length, block) - 1 - tile, rest // slots * scene.group + tl.program_id(0) % scene.group
+    rest = tl.program_id(0) // params.group
+    n, tile = find_tile(params.q, rest % slots, block)
+    seq = locate(params, n)
+    return seq, tl.cdiv(seq.q.length, block) - 1 - tile, rest // slots * params.group + tl.program_id(0) % params.group
 
 
 @triton.jit
-def row_address(scene: Scene, seq: Sequence, head: tl.tensor, i: tl.tensor) -> tl.tensor:
+def row_address(params: Parameters, seq: Sequence, head: tl.tensor, i: tl.tensor) -> tl.tensor:
     """Where query i lies in a [batch, heads, rows] tensor."""
-    return (seq.q.batch.to(tl.int64) * scene.heads + head) * scene.q.size + seq.q.start + i
+    return (seq.q.batch.to(tl.int64) * params.heads + head) * params.q.size + seq.q.start + i

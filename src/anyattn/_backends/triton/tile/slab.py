@@ -7,7 +7,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from ..records import Lists, Scene, Slab, Store
+from ..records import Lists, Parameters, Slab, Store
 from .ranges import Walk, band_keys, band_queries, covering, list_of
 from .sequence import Sequence, first_slot
 
@@ -65,18 +65,18 @@ def key_piece(slab: Slab, seq: Sequence, tile: tl.tensor, block: tl.constexpr) -
 
 
 @triton.jit
-def query_piece(slab: Slab, scene: Scene, seq: Sequence, tile: tl.tensor, block: tl.constexpr) -> Piece:
+def query_piece(slab: Slab, params: Parameters, seq: Sequence, tile: tl.tensor, block: tl.constexpr) -> Piece:
     """The query tiles of a key tile, for each head of its group that the slab has."""
     start, stop = band_queries(seq, tile * block, block)
     lowest, highest = covering(start, tl.where(overlong(slab, seq), 0, stop), block)
-    base = first_slot(scene.q, seq.number, block)
+    base = first_slot(params.q, seq.number, block)
     nearest = tile - slab.column_first  # the latest start of a band that puts this tile in the slab
     first = tl.maximum(lowest, slab.slot_first - base)
     first = tl.maximum(first, tl.where(nearest < slab.columns, 0, nearest - slab.columns + 1 - _band_start(seq, block)))
     end = tl.minimum(highest, slab.slot_first + slab.slots - base)
     end = tl.maximum(tl.minimum(end, tl.where(nearest < 0, 0, nearest + 1 - _band_start(seq, block))), first)
-    first_heads = slab.head_first % scene.group == 0
-    last_heads = (slab.head_first + slab.heads) % scene.group == 0
+    first_heads = slab.head_first % params.group == 0
+    last_heads = (slab.head_first + slab.heads) % params.group == 0
     nothing = lowest == highest
     due = (first < end) | (nothing & first_heads & (slab.slot_first == 0) & (slab.column_first == 0))
     opens = nothing | (first_heads & (first == lowest))

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from ..records import PerToken, Planes, Scene
+from ..records import Parameters, PerToken, Planes
 from .dropout import kept
 from .mask import Place
 from .memory import load_values
@@ -33,15 +33,15 @@ def begin(rows: tl.constexpr, dims: tl.constexpr) -> Running:
 
 @triton.jit
 def absorb(
-    state: Running, x: tl.tensor, v: Tile, scene: Scene, seq: Sequence, at: Place, spec: tl.constexpr
+    state: Running, x: tl.tensor, v: Tile, params: Parameters, seq: Sequence, at: Place, spec: tl.constexpr
 ) -> Running:
     """Take in one tile of masked scores and its values."""
     row_max = tl.maximum(state.row_max, tl.max(x, 1))
     shift = tl.where(row_max == -INF, 0.0, row_max)
-    weights = tl.exp2((x - shift[:, None]) * (scene.unit * LOG2E))
-    decay = tl.exp2((state.row_max - shift) * (scene.unit * LOG2E))
+    weights = tl.exp2((x - shift[:, None]) * (params.unit * LOG2E))
+    decay = tl.exp2((state.row_max - shift) * (params.unit * LOG2E))
     row_sum = state.row_sum * decay + tl.sum(weights, 1)
-    total = add_weighted(scaled(state.total, decay[:, None]), surviving(weights, scene, seq, at), v, spec.v_dims, spec)
+    total = add_weighted(scaled(state.total, decay[:, None]), surviving(weights, params, seq, at), v, spec.v_dims, spec)
     return Running(total, row_max, row_sum)
 
 
@@ -51,24 +51,24 @@ def in_units(shift: tl.tensor, unit: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def conclude(row_max: tl.tensor, row_sum: tl.tensor, scene: Scene, head: tl.tensor) -> tl.tuple:
+def conclude(row_max: tl.tensor, row_sum: tl.tensor, params: Parameters, head: tl.tensor) -> tl.tuple:
     """The factor that turns a running total into the output, and the two statistics."""
     nothing = row_sum == 0
     row_max = tl.where(row_max == -INF, 0.0, row_max)
-    shift = row_max * scene.unit
+    shift = row_max * params.unit
     # The backward pass divides the shift by the unit again. The sum takes up what that round trip loses.
-    lost = (row_max - in_units(shift, scene.unit)) * scene.unit
+    lost = (row_max - in_units(shift, params.unit)) * params.unit
     factor = tl.zeros_like(shift) + 1
-    if scene.sinks is not None:
-        sink = tl.zeros_like(shift) + tl.load(scene.sinks + head)
+    if params.sinks is not None:
+        sink = tl.zeros_like(shift) + tl.load(params.sinks + head)
         leads = (nothing | (sink > shift)) & (sink != -INF)
         ratio = tl.exp(-tl.abs(sink - shift))
         factor = tl.where(leads, ratio, 1.0)
         row_sum = row_sum * factor + tl.where(leads, 1.0, ratio)
         shift = tl.where(leads, sink, shift)
         lost = tl.where(leads, 0.0, lost)
-    if scene.dropout is not None:
-        factor *= scene.dropout.gain
+    if params.dropout is not None:
+        factor *= params.dropout.gain
     return tl.where(nothing, 0.0, factor / row_sum), shift, tl.log(row_sum) + lost
 
 
@@ -103,9 +103,9 @@ def row_terms(terms: PerToken, seq: Sequence, head: tl.tensor, top: tl.tensor, s
 
 
 @triton.jit
-def rebuild(x: tl.tensor, shift: tl.tensor, log2_sum: tl.tensor, scene: Scene, spec: tl.constexpr) -> tl.tensor:
+def rebuild(x: tl.tensor, shift: tl.tensor, log2_sum: tl.tensor, params: Parameters, spec: tl.constexpr) -> tl.tensor:
     """The weights of masked scores."""
-    exponent = (x - shift) * (scene.unit * LOG2E) - log2_sum
+    exponent = (x - shift) * (params.unit * LOG2E) - log2_sum
     if spec.parts > 0 or spec.k_dims.slices > 1:
         # These products are summed in another order than the forward's, and one ulp of a huge score would overflow.
         exponent = tl.minimum(exponent, 0.0, propagate_nan=tl.PropagateNan.ALL)
@@ -113,20 +113,20 @@ def rebuild(x: tl.tensor, shift: tl.tensor, log2_sum: tl.tensor, scene: Scene, s
 
 
 @triton.jit
-def surviving(x: tl.tensor, scene: Scene, seq: Sequence, at: Place) -> tl.tensor:
+def surviving(x: tl.tensor, params: Parameters, seq: Sequence, at: Place) -> tl.tensor:
     """What dropout leaves, without its gain."""
-    if scene.dropout is not None:
-        x = tl.where(kept(scene.dropout, scene, seq, at), x, 0.0)
+    if params.dropout is not None:
+        x = tl.where(kept(params.dropout, params, seq, at), x, 0.0)
     return x
 
 
 @triton.jit
 def gradient(
-    weights: tl.tensor, d_weights: tl.tensor, delta: tl.tensor, scene: Scene, seq: Sequence, at: Place
+    weights: tl.tensor, d_weights: tl.tensor, delta: tl.tensor, params: Parameters, seq: Sequence, at: Place
 ) -> tl.tensor:
     """Of the scores, as they are after the soft cap."""
-    if scene.dropout is not None:
-        d_weights = surviving(d_weights * scene.dropout.gain, scene, seq, at)
+    if params.dropout is not None:
+        d_weights = surviving(d_weights * params.dropout.gain, params, seq, at)
     return weights * (d_weights - delta)
 
 
@@ -141,14 +141,14 @@ def recentred(
     total: Sum,
     excess: tl.tensor,
     centres: tl.tensor,
-    scene: Scene,
+    params: Parameters,
     seq: Sequence,
     head: tl.tensor,
     feature: tl.tensor,
     dims: tl.constexpr,
 ) -> Sum:
     """`dS @ K` without what the excess in each row's sum of dS has added: see `kernels/centres.py`."""
-    centres += (seq.number.to(tl.int64) * scene.heads + head) // scene.group * dims.dim
+    centres += (seq.number.to(tl.int64) * params.heads + head) // params.group * dims.dim
     main = total.main - excess[:, None] * _centre(centres, feature, dims.main, dims)
     tail = total.tail
     if dims.tail > 0:

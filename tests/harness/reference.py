@@ -10,10 +10,10 @@ from typing import Any, Callable
 import torch
 from torch import Tensor
 
-from .._features.dropout import draw_seed, kept
-from .._features.sequences import Sequences
-from .._features.visibility import Mask, Rows, as_mask
-from .._problem import Side
+from anyattn._features.dropout import draw_seed, kept
+from anyattn._features.sequences import Sequences
+from anyattn._features.visibility import Mask, Rows, as_mask
+from anyattn._problem import Side
 
 
 def attention(

@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .. import masks
-from .._features.sequences import Sequences
+from anyattn import masks
+from anyattn._features.sequences import Sequences
 
 STORAGES = ("dense", "packed", "tail", "gaps", "padded", "paged", "packed_paged")
 MASKS = ("top_left", "off_diagonal", "prefix", "chunks", "spans", "intervals", "blocks", "predicate")

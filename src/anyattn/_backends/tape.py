@@ -1,6 +1,6 @@
 """Repeating a pass without planning it again, which would take most of its host time.
 
-A pass writes a `Log`. If it touched only its inputs and the log's buffers, the log becomes a tape: the same launches,
+If a pass touched only its inputs and its `Recorder`'s buffers, the record becomes a tape: the same launches,
 with their parameters packed. A later call that differs only in its addresses allocates, puts those in, and launches.
 """
 
@@ -24,7 +24,7 @@ _LARGEST_PART = 32 << 20  # of a workspace. A larger buffer keeps its size, and 
 _MOST_LAUNCHES = 32  # a longer pass keeps the card busy anyway
 
 
-class Log:
+class Recorder:
     """What a pass allocates and launches. Its buffers are written only through it: a tape repeats nothing else."""
 
     def __init__(self, device: torch.device) -> None:
@@ -65,11 +65,13 @@ class Entry:
     tape: Tape | None = None
     routine: Any = None  # of `_routine.py`, which keeps whole calls on the same shelf
 
-    def note(self, log: Log, inputs: Sequence[Tensor | None], found: tuple[Any, ...]) -> None:
+    def note(self, recorder: Recorder, inputs: Sequence[Tensor | None], found: tuple[Any, ...]) -> None:
         self.runs += 1
-        if self.runs == 2 and 0 < len(log.launches) <= _MOST_LAUNCHES:  # one that comes once would not repay a tape
+        if (
+            self.runs == 2 and 0 < len(recorder.launches) <= _MOST_LAUNCHES
+        ):  # one that comes once would not repay a tape
             with contextlib.suppress(_Foreign):
-                self.tape = Tape(log, [x for x in inputs if x is not None], found)
+                self.tape = Tape(recorder, [x for x in inputs if x is not None], found)
 
 
 class _Thread(threading.local):
@@ -133,19 +135,19 @@ def _allocator(device: torch.device) -> Callable[..., Tensor]:
 class Tape:
     """Buffers that torch sees, and large ones, are allocated one by one, and all others as parts of one workspace."""
 
-    def __init__(self, log: Log, inputs: list[Tensor], found: tuple[Any, ...]) -> None:
-        seen = {id(x) for x in (*found, *(x for _, buffers in log.last_steps for x in buffers)) if x is not None}
-        apart = [(x, zeroed) for x, zeroed in log.buffers if zeroed or id(x) in seen or _bytes(x) > _LARGEST_PART]
+    def __init__(self, recorder: Recorder, inputs: list[Tensor], found: tuple[Any, ...]) -> None:
+        seen = {id(x) for x in (*found, *(x for _, buffers in recorder.last_steps for x in buffers)) if x is not None}
+        apart = [(x, zeroed) for x, zeroed in recorder.buffers if zeroed or id(x) in seen or _bytes(x) > _LARGEST_PART]
         numbers, given = {id(x): n for n, (x, _) in enumerate(apart)}, len(inputs)
         if not seen <= numbers.keys():
             raise _Foreign
-        self._last_steps = [(step, [numbers[id(x)] for x in buffers]) for step, buffers in log.last_steps]
-        self._empty, self._kind = _allocator(log.device), type(found)
+        self._last_steps = [(step, [numbers[id(x)] for x in buffers]) for step, buffers in recorder.last_steps]
+        self._empty, self._kind = _allocator(recorder.device), type(found)
         self._results = [numbers.get(id(x)) for x in found]
         self._buffers = [(tuple(x.shape), x.stride(), x.dtype) for x, _ in apart]
         self._zeroed = [n for n, (_, zeroed) in enumerate(apart) if zeroed]
         stretches, size = _stretches_of(inputs), 0
-        for x, _ in log.buffers:
+        for x, _ in recorder.buffers:
             first, last = x.data_ptr(), x.data_ptr() + _bytes(x) - 1
             if id(x) in numbers:
                 stretches.append(_Stretch(first, last, given + numbers[id(x)]))
@@ -156,14 +158,14 @@ class Tape:
             self._buffers.append(((size,), (1,), torch.uint8))
         self._bases = [0] * (given + len(self._buffers))
         self._places: list[list[tuple[Callable[[int], Any], int]]] = [[] for _ in self._bases]
-        self._launches = [launch for launch, _ in log.launches]
-        for launch, buffers in log.launches:
+        self._launches = [launch for launch, _ in recorder.launches]
+        for launch, buffers in recorder.launches:
             for at, put in launch.addresses():
                 # A later buffer may lie where a foreign tensor did.
                 home = next((each for each in stretches[: given + buffers] if each.first <= at <= each.last), None)
                 if home is not None:
                     self._places[home.base].append((put, home.offset + at - home.first))
-                elif at not in log.lasting:
+                elif at not in recorder.lasting:
                     raise _Foreign
 
     def play(self, addresses: list[int]) -> Any:

@@ -12,7 +12,8 @@ from typing import Any, Callable, NamedTuple
 import torch
 from torch import Tensor
 
-from .. import _api
+from anyattn import _api
+
 from . import reference
 from .drawing import Case, Inputs
 

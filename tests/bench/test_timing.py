@@ -3,7 +3,7 @@ from unittest import mock
 import pytest
 import torch
 
-from anyattn._testing import timing
+from anyattn._bench import timing
 
 KERNEL = 2**-10
 

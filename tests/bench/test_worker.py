@@ -2,7 +2,7 @@ import threading
 
 import pytest
 
-from anyattn._testing.worker import Failure, Worker
+from anyattn._bench.worker import Failure, Worker
 
 
 def test_an_error_or_a_hang_costs_one_request():

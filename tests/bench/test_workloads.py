@@ -1,10 +1,10 @@
 import pytest
 import torch
 
-from anyattn._testing import peers, sampled, timing
-from anyattn._testing.operands import BLOCK, Pattern, draw, forward_flop
-from anyattn._testing.trial import Trial
-from anyattn._testing.workloads import GROUPS, WORKLOADS, Kind, Workload, select
+from anyattn._bench import peers, sampled, timing
+from anyattn._bench.operands import BLOCK, Pattern, draw, forward_flop
+from anyattn._bench.trial import Trial
+from anyattn._bench.workloads import GROUPS, WORKLOADS, Kind, Workload, select
 
 CPU = torch.device("cpu")
 SMALL = [

@@ -18,7 +18,7 @@ _SIZES = {"i32": 4, "i64": 8, "fp32": 4, "*": 8, "map": MAP_BYTES}
 _MOST_SCRATCH = 4  # addresses. Triton 3.4 has one, and later ones have two
 
 
-class Parameters:
+class Packing:
     """The tensor maps come first in the fields, and then all the other parameters."""
 
     def __init__(self, compiled: Any) -> None:

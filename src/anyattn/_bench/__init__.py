@@ -1,0 +1,1 @@
+"""Workloads, peers and timing, for `anyattn bench` and `anyattn doctor`."""

@@ -1,1 +1,0 @@
-"""What tests, benchmarks and the command line share."""
