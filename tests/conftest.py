@@ -7,8 +7,7 @@ import pytest
 import torch
 
 import anyattn
-from anyattn import _routine
-from anyattn._backends import tape as replay
+from anyattn import _dispatch
 from harness import compare
 from harness.hostile import hostile_memory
 
@@ -56,15 +55,9 @@ def room_for_other_workers():
 
 
 @pytest.fixture(autouse=True)
-def no_tapes_from_other_tests():
-    """A tape would repeat what a test's patches did to a pass."""
-    replay.shelf.cache_clear()
-
-
-@pytest.fixture
-def no_shortcuts(monkeypatch):
-    """Every call reaches `_ops.attend`, where a test can watch it."""
-    monkeypatch.setattr(_routine, "_TRIES", 0)
+def no_plans_from_other_tests(monkeypatch):
+    """A plan or a tape would repeat what a test's patches did to a pass, also on autograd's threads."""
+    monkeypatch.setattr(_dispatch, "_thread", _dispatch._Thread())
 
 
 class Target(NamedTuple):

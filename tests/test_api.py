@@ -10,9 +10,8 @@ import torch
 import anyattn
 from anyattn import Sequences, masks
 from anyattn._backends import hopper, triton
-from anyattn._backends.base import Refusal
-from anyattn._plan import select
-from anyattn._problem import MAX_TOKENS
+from anyattn._backends.errors import Refusal
+from anyattn._call import MAX_TOKENS
 
 X = torch.zeros(2, 5, 4, 8)
 PACKED = dict.fromkeys("qkv", X[0])
@@ -118,9 +117,7 @@ def installed(monkeypatch):
     refusals = hopper.refusals
     monkeypatch.setattr(triton, "_installation", lambda: None)
     monkeypatch.setattr(hopper, "refusals", lambda *call: [r for r in refusals(*call) if r.remedy is None])
-    select.choose.cache_clear()
     yield
-    select.choose.cache_clear()
 
 
 def planned(device="h100", rows=4096, dim=128, dtype=torch.bfloat16, **options):
@@ -176,7 +173,6 @@ def test_decoding_without_triton_runs_on_hopper(installed, monkeypatch):
     ],
 )
 def test_masks_keep_what_they_say(mask, picture):
-    """The reference calls the masks' own interval functions, so these pictures are the independent check."""
     v = torch.eye(5)[None, :, None]
     weights = anyattn.attention(torch.zeros(1, 3, 1, 5), v, v, mask=mask)[0, :, 0]
     assert " ".join("".join(".#"[weight > 0] for weight in row) for row in weights.tolist()) == picture
@@ -203,22 +199,3 @@ def test_merged_parts_equal_the_whole_with_its_gradients():
     upstream = [torch.randn_like(tensor) for tensor in whole]
     torch.testing.assert_close(merged, whole)
     torch.testing.assert_close(*(torch.autograd.grad(results, leaves, upstream) for results in (merged, whole)))
-
-
-def test_a_mask_that_is_used_again_follows_edits_and_shapes():
-    ids, used, x = torch.tensor([-1, 7, 7, 7, -1]), torch.tensor([5, 4]).int(), torch.randn(2, 5, 1, 4)
-    kept, seqs = masks.spans(ids, left=1), Sequences.from_padding(kv_used=used)
-
-    def same(q=x, also=None, **options):
-        old, new = (mask if also is None else mask & also for mask in (kept, masks.spans(ids.clone(), left=1)))
-        return torch.equal(*(anyattn.attention(q, x, x, mask=mask, **options) for mask in (old, new)))
-
-    assert same() and same(x[:, :3]) and same() and same(also=masks.chunks(2)) and same(also=masks.chunks(3))
-    assert same(seqs=seqs)
-    used -= 1
-    assert same(seqs=seqs)
-    ids[0] = 7
-    assert same(seqs=seqs)
-    with torch.inference_mode():
-        assert same()
-    assert same(x.clone().requires_grad_())

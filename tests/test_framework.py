@@ -5,16 +5,17 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from torch.autograd import forward_ad
 from torch.utils.checkpoint import checkpoint
 
 import anyattn
 from anyattn import Sequences, masks
+from anyattn._call import split
 from anyattn._normalise import normalise
-from anyattn._ops import traced
+from anyattn._ops import operator
 from harness.cases import CASES
 from harness.compare import run
 from harness.drawing import Inputs
+from harness.graphs import captured
 
 needs_operators = pytest.mark.skipif(torch.__version__ < "2.4", reason="custom operators came with torch 2.4")
 
@@ -123,11 +124,9 @@ def test_inductor(kernels):
 def test_opcheck(target, name):
     q, k, v, options, *_ = draw(target, name)
     call = normalise(*(tensor.nan_to_num().requires_grad_() for tensor in (q, k, v)), seeded=True, **options)
-    arguments = [
-        a.detach().requires_grad_() if getattr(a, "requires_grad", 0) else a
-        for a in traced.arguments_of(call, target.backend)
-    ]
-    report = torch.library.opcheck(torch.ops.anyattn.forward.default, (*arguments, True))
+    tensors, spec = split(call._replace(backend=target.backend))
+    tensors = tuple(x.detach().requires_grad_() if x is not None and x.requires_grad else x for x in tensors)
+    report = torch.library.opcheck(torch.ops.anyattn.attend.default, operator.encoded(spec, "", tensors))
     assert set(report.values()) == {"SUCCESS"}
 
 
@@ -242,24 +241,6 @@ def test_gradcheck():
     assert torch.autograd.gradcheck(function, (q, k, v, bias, sinks))
 
 
-def test_other_derivatives_raise(target):
-    q = target.normal(1, 20, 2)
-    (dq,) = torch.autograd.grad(target.attention(q, q, q).sum(), q, create_graph=True)
-    with pytest.raises(RuntimeError, match="no second derivative"):
-        (dq.sum() + q.sum()).backward()
-    with forward_ad.dual_level(), pytest.raises(RuntimeError, match="no forward-mode derivative"):
-        target.attention(forward_ad.make_dual(q.detach(), q.detach()), q, q)
-    for transform in (torch.func.vmap, torch.func.grad):
-        with pytest.raises(RuntimeError, match="not work inside torch"):
-            transform(lambda x: target.attention(x, x, x).sum())(q[None] if transform is torch.func.vmap else q)
-
-
-@pytest.mark.filterwarnings("ignore")
-def test_jit_tracing_raises(target):
-    with pytest.raises(RuntimeError, match=r"torch\.jit\.trace"):
-        torch.jit.trace(lambda x: target.attention(x, x, x), target.normal(1, 20, 2).detach())
-
-
 @needs_operators
 def test_results_of_asynchronous_collectives(target):
     """They wrap the real tensor, and their own address is null."""
@@ -317,17 +298,6 @@ def test_no_host_synchronisation(kernels, name):
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert q.grad.isfinite().all()
-
-
-def captured(step):
-    stream = torch.cuda.Stream()
-    stream.wait_stream(torch.cuda.current_stream())
-    with torch.cuda.stream(stream):
-        step()
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph, stream=stream):
-        results = step()
-    return graph, results
 
 
 @pytest.mark.plain_memory

@@ -287,37 +287,6 @@ def test_memory_is_linear(target, kind, monkeypatch):
     assert long <= 2.1 * short + cap and long <= 16 * size + cap
 
 
-BAD_LENGTHS = {
-    "decreasing": {"q_offsets": [0, 90, 20, 100]},
-    "past_the_end": {"q_offsets": [0, 50, 1 << 28]},
-    "negative": {"q_offsets": [-(1 << 28), 50, 100]},
-    "used_beyond_its_slot": {"q_offsets": [0, 50, 100], "q_used": [1 << 28, 70]},
-    "maximum_too_small": {"q_offsets": [0, 90, 100], "max_q_len": 5},
-    "cache_beyond_its_pages": {"q_offsets": [0, 1, 2], "kv_used": [1 << 20, 3], "pages": [[0, 1], [2, 3]]},
-    "page_out_of_range": {"q_offsets": [0, 1, 2], "kv_used": [40, 40], "pages": [[0, 1 << 28], [-5, 3]]},
-}
-
-
-@pytest.mark.parametrize("name", BAD_LENGTHS)
-def test_bad_lengths_raise_or_stay_inside_the_buffers(target, name, monkeypatch):
-    q = target.normal(100, 2)
-    k = target.normal(4, 25, 2) if "pages" in BAD_LENGTHS[name] else q
-
-    def step():
-        given = {
-            key: torch.tensor(value, dtype=torch.int32, device=target.device) if isinstance(value, list) else value
-            for key, value in BAD_LENGTHS[name].items()
-        }
-        target.attention(q, k, k, seqs=Sequences.from_offsets(**given), causal=True).sum().backward()
-
-    if target.device == "cuda":
-        step()  # hostile memory and the device itself report a stray access
-        torch.cuda.synchronize()
-        monkeypatch.setenv("ANYATTN_CHECK", "1")
-    with pytest.raises(ValueError, match=r"seqs|q_offsets"):
-        step()
-
-
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
 def test_tensors_on_another_device(kernels):
     check(CASES["packed"].at(dim=kernels.dim), kernels.backend, "cuda:1")

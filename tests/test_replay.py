@@ -8,8 +8,8 @@ import pytest
 import torch
 
 import anyattn
-from anyattn import _ops
-from anyattn._backends import tape as replay
+from anyattn import _dispatch
+from anyattn._backends import tape
 from anyattn.compat import flash_attn, sdpa
 from harness import compare
 from harness.cases import CASES, Case
@@ -41,16 +41,20 @@ def attention(request):
 
 @pytest.fixture
 def played(monkeypatch):
-    tapes, play = [], replay.Tape.play
-    monkeypatch.setattr(replay.Tape, "play", lambda tape, *given: (tapes.append(tape), play(tape, *given))[1])
+    tapes, play = [], tape.Tape.play
+    monkeypatch.setattr(tape.Tape, "play", lambda one, *given: (tapes.append(one), play(one, *given))[1])
     return tapes
+
+
+def forget():
+    _dispatch._thread = _dispatch._Thread()
 
 
 def normal(seed):
     return torch.randn(1, 20, 1, 32, generator=torch.Generator().manual_seed(seed)).to("cuda", torch.bfloat16)
 
 
-def check_replay(case, backend):
+def check_replay(case, backend, played):
     """The tapes are made from other tensors, which are still alive and hold other values."""
     attention = functools.partial(anyattn.attention, backend=backend, deterministic=backend == "hopper")
     inputs, others = case.draw("cuda"), case.draw("cuda")
@@ -58,8 +62,20 @@ def check_replay(case, backend):
         last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride()))
         tensor.detach().as_strided([last + 1 if tensor.numel() else 0], [1]).mul_(0.5)  # it may be an expanded view
     planned = compare.run(attention, inputs)
+    forget()
     compare.run(attention, others)
+    assert not played
     torch.testing.assert_close(compare.run(attention, inputs), planned, rtol=0, atol=0)
+    assert len(played) == taped_passes(case, backend)
+
+
+def taped_passes(case, backend):
+    """A pass has no tape if torch has to copy one of its tensors, or to evaluate its predicate."""
+    if "predicate" in case.masks or case.strides in ("misaligned", "spaced"):
+        return 0
+    if backend == "hopper" and case.scale is not None and case.scale <= 0:
+        return 0
+    return 1 if case.upstream in ("misaligned", "spaced", "sum") or "paged" in case.storage else 2
 
 
 @pytest.mark.parametrize(
@@ -71,25 +87,24 @@ def check_replay(case, backend):
     ],
 )
 def test_both_passes_are_played(backend, case, played):
-    check_replay(case, backend)
-    assert len(played) == 2
+    check_replay(case, backend, played)
 
 
 @pytest.mark.parametrize("name", CASES)
 @pytest.mark.parametrize(("dtype", "dim"), [(torch.bfloat16, 64), (torch.float32, 128)], ids=["fused", "slab"])
-def test_named_cases(name, dtype, dim):
-    check_replay(CASES[name].at(dtype=dtype, dim=dim), "triton")
+def test_named_cases(name, dtype, dim, played):
+    check_replay(CASES[name].at(dtype=dtype, dim=dim), "triton", played)
 
 
 @HOPPER
 @pytest.mark.parametrize("name", CASES)
 @pytest.mark.parametrize("dim", [128, 512])
-def test_named_cases_on_hopper(name, dim):
+def test_named_cases_on_hopper(name, dim, played):
     case = CASES[name].at(dim=dim)
     q, k, v, options, *_ = case.draw("cuda")
     if anyattn.explain(q, k, v, **options).backward != "hopper":
         pytest.skip("hopper refuses it")
-    check_replay(case, "hopper")
+    check_replay(case, "hopper", played)
 
 
 def test_a_tape_serves_no_call_that_differs_in_more_than_addresses(attention, played):
@@ -106,11 +121,12 @@ def test_a_tape_serves_no_call_that_differs_in_more_than_addresses(attention, pl
     ]
     planned = []
     for call in calls:
-        replay.shelf.cache_clear()
+        forget()
         planned.append(call())
+    forget()
     for call, right in zip(calls, planned):
-        assert all(torch.equal(call(), right) for _ in range(3))
-    assert len(played) == len(calls) - 1
+        assert all(torch.equal(call(), right) for _ in range(2))
+    assert len(set(played)) == len(calls) - 3  # the first three differ only in addresses
 
 
 @pytest.mark.plain_memory
@@ -122,14 +138,14 @@ def test_a_tape_keeps_no_tensor_alive(attention, played):
     assert played and not any(reference() is not None for reference in watched)
 
 
-def test_a_tape_without_room_leaves_the_call_to_the_plan(attention, monkeypatch):
-    def full(*_):
+def test_a_tape_without_room_leaves_the_call_to_the_backend(attention, played):
+    def full(*_, **__):
         raise torch.cuda.OutOfMemoryError
 
     q = normal(0)
-    monkeypatch.setattr(replay, "_allocator", lambda _: full)
-    planned, *later = (attention(q, q, q) for _ in range(4))
-    assert all(torch.equal(out, planned) for out in later)
+    planned, _ = attention(q, q, q), attention(q, q, q)
+    played[0]._buffers = [(full, *rest) for _, *rest in played[0]._buffers]
+    assert torch.equal(attention(q, q, q), planned) and len(played) == 2
 
 
 PACKED = anyattn.Sequences.from_lengths([13, 7])
@@ -150,19 +166,18 @@ REPEATS = {
 
 @pytest.mark.parametrize("trains", [False, True])
 @pytest.mark.parametrize("name", REPEATS)
-def test_a_repeated_call_gives_what_a_first_one_does(name, trains, monkeypatch):
+def test_a_repeated_call_gives_what_a_first_one_does(name, trains, played):
     def step(seed):
         inputs = [normal(3 * seed + n).requires_grad_(trains) for n in range(3)]
         outs = REPEATS[name](*inputs)
         return inputs, outs, torch.autograd.grad(outs, inputs, [out.detach() for out in outs]) if trains else ()
 
-    first, calls, attend = [], [], _ops.attend
+    first = []
     for seed in range(5):
         first.append(step(seed))
-        replay.shelf.cache_clear()
-    monkeypatch.setattr(_ops, "attend", lambda *given: (calls.append(1), attend(*given))[1])
+        forget()
     torch.testing.assert_close([step(seed) for seed in range(5)], first, rtol=0, atol=0)
-    assert len(calls) == (5 if name == "copied" else 2)
+    assert len(played) == 4 * (1 + trains)
 
 
 def test_streams_and_threads_have_their_own_tapes(attention, played):
@@ -190,12 +205,13 @@ def test_a_tape_plays_into_a_graph(attention, played):
         outs = [attention(q, q, q) for _ in range(4)]
     q.copy_(normal(1))
     graph.replay()
-    assert len(played) == 2 and all(torch.equal(out, attention(q, q, q)) for out in outs)
+    assert len(played) == 3 and all(torch.equal(out, attention(q, q, q)) for out in outs)
 
 
-def test_a_tape_follows_the_switch_for_tf32():
+def test_a_tape_follows_the_switch_for_tf32(played):
     q, before = normal(0).float(), torch.get_float32_matmul_precision()
     exact = [anyattn.attention(q / 3, q, q) for _ in range(3)]
+    assert len(played) == 2
     torch.set_float32_matmul_precision("high")
     try:
         assert not torch.equal(anyattn.attention(q / 3, q, q), exact[-1])

@@ -8,9 +8,8 @@ from typing import NamedTuple
 import pytest
 import torch
 
-from anyattn._backends import driver
-from anyattn._backends import tape as replay
-from anyattn._backends.driver import Field, Format
+from anyattn._backends import driver, tape
+from anyattn._backends.driver import Address, Field, Format
 
 SIZE = 8
 KERNEL = SimpleNamespace(function=None, threads=1, shared=0, starts=(0,))
@@ -43,34 +42,30 @@ def adder(monkeypatch):
 
 
 def add(recorder, a, b, total):
-    mapped = Field(struct.pack("Q120x", a.data_ptr()), (), a.data_ptr())
-    recorder.launch(KERNEL, 1, mapped, Format("i2Q")(SIZE, b.data_ptr(), total.data_ptr()))
+    recorder.launch(KERNEL, 1, Field(struct.pack("Q120x", a.data_ptr()), mapped=a), Format("i2Q")(SIZE, b, total))
     return total
 
 
-def tape_of(run, *inputs):
-    for _ in range(2):
-        entry, _ = replay.find(run, inputs)
-        recorder = replay.Recorder(CPU)
-        entry.note(recorder, inputs, Found(run(recorder, *inputs)))
-    return entry.tape
+def tape_of(run, *operands):
+    recorder = tape.Recorder(CPU, tape._distinct(operands))
+    return recorder.tape(Found(run(recorder, *recorder.operands)))
 
 
 def test_addresses_in_inputs_buffers_and_lasting_memory():
     ones = torch.ones(SIZE)
 
     def run(recorder, a, b):
-        recorder.lasting.append(ones.data_ptr())
-        first = add(recorder, a, b[1], recorder.buffer((3, SIZE))[2])
+        recorder.lasting.add(ones)
+        first = add(recorder, a, Address(b, 4 * SIZE), recorder.buffer((3, SIZE))[2])
         second = add(recorder, first, recorder.buffer((SIZE,), zeroed=True), recorder.buffer((SIZE,)))
         third, out = add(recorder, ones, second, recorder.buffer((SIZE,))), recorder.buffer((SIZE,))
         recorder.afterwards(lambda x, doubled: torch.mul(x, 2, out=doubled), third, out)
         return out
 
-    tape = tape_of(run, torch.randn(SIZE), torch.randn(2, SIZE))
+    made = tape_of(run, torch.randn(SIZE), torch.randn(2, SIZE))
     calls = [(torch.randn(SIZE), torch.randn(2, SIZE)) for _ in range(3)]
     calls += [(calls[2][0], calls[0][1]), calls[0], calls[0]]
-    found = [tape.play([a.data_ptr(), b.data_ptr()]) for a, b in calls]
+    found = [made.play([a.data_ptr(), b.data_ptr()]) for a, b in calls]
     assert all(type(each) is Found and each.nothing is None for each in found)
     torch.testing.assert_close([each.out for each in found], [2 * (a + b[1] + 1) for a, b in calls])
 
@@ -93,14 +88,12 @@ def launches_nothing(recorder, a, b):
     return recorder.buffer((SIZE,)).copy_(a)
 
 
-def gets_a_buffer_where_a_copy_was(recorder, a, b):
-    copy = a.clone()
-    out = add(recorder, copy, b, recorder.buffer((SIZE,)))
-    recorder.buffers.append((copy, False))
-    return out
+def writes_to_a_buffer_through_torch(recorder, a, b):
+    return add(recorder, a, recorder.buffer((SIZE,)).fill_(1), recorder.buffer((SIZE,)))
 
 
-def reads_inside_a_view_of_shared_storage(recorder, a, b):
+def takes_a_view_of_an_operand(recorder, a, b):
+    """Operands may share their storage, so the view could be of either."""
     return add(recorder, a[1:], b, recorder.buffer((SIZE,)))
 
 
@@ -111,8 +104,8 @@ def reads_inside_a_view_of_shared_storage(recorder, a, b):
         returns_a_copy,
         ends_with_a_step_on_an_input,
         launches_nothing,
-        gets_a_buffer_where_a_copy_was,
-        reads_inside_a_view_of_shared_storage,
+        writes_to_a_buffer_through_torch,
+        takes_a_view_of_an_operand,
     ],
 )
 def test_a_pass_that_no_tape_could_repeat(run):
@@ -121,9 +114,7 @@ def test_a_pass_that_no_tape_could_repeat(run):
     assert tape_of(run, a, b) is None
 
 
-def test_an_entry_is_for_one_layout():
-    a, b, flat = torch.zeros(4, 4), torch.zeros(4, 4), torch.zeros(17)
-    calls = [(a, b), (a, a), (a, b.T), (a, b.int()), (a, b[:3]), (a, flat[1:].view(4, 4)), (a, None), (None, a)]
-    entries = [replay.find("facts", inputs)[0] for inputs in calls]
-    assert len(set(entries)) == len(calls)
-    assert replay.find("facts", (b, a))[0] is entries[0] is not replay.find("others", (a, b))[0]
+def test_a_tape_that_was_made_with_one_tensor_as_two_operands_takes_two():
+    a, b = torch.randn(2, SIZE)
+    made = tape_of(lambda recorder, a, b: add(recorder, a, b, recorder.buffer((SIZE,))), a, a)
+    assert torch.equal(made.play([a.data_ptr(), b.data_ptr()]).out, a + b)

@@ -8,10 +8,11 @@ from typing import Any, Literal, overload
 import torch
 from torch import Tensor
 
-from . import _ops, _routine
+from . import _ops, _settings
 from ._device import CARDS, describe
+from ._features import lengths
 from ._features.sequences import Sequences
-from ._features.tracing import is_compiling, untraced_on_old_torch
+from ._features.tracing import outside_the_graph, untraced_on_old_torch
 from ._features.visibility import Mask
 from ._normalise import flag, normalise
 from ._plan import select
@@ -73,62 +74,53 @@ def attention(
     Returns:
         A contiguous tensor in q's layout with v's last dim, or that and the LSE.
     """
-    entry = None
-    if mask is None and bias is None and alibi is None and sinks is None and not is_compiling():
-        options = causal, window, seqs, scale, softcap, dropout, deterministic, return_lse, backend
-        entry, addresses = _routine.find(None, options, window, seqs, q, k, v)
-    if entry is not None and entry.routine is not None:
-        out, lse = entry.routine.attend(q, k, v, addresses)
-    else:
-        check_backend(backend)
-        call = normalise(
-            q, k, v, causal, window, seqs, mask, bias, scale, softcap, alibi, sinks, dropout, deterministic, True
-        )
-        return_lse = flag("return_lse", return_lse)
-        if entry is not None and q.dtype is k.dtype is v.dtype is call.q.dtype:  # or autocast has cast them
-            entry.routine = _routine.Routine(call, _with_batch, backend, return_lse)
-        out, lse = _ops.attend(call, backend, return_lse)
-    if seqs is not None and seqs._flat[0]:
+    has_predicate = isinstance(mask, Mask) and any(term.kind == "predicate" for term in mask._terms)
+    return (outside_the_graph(_attention) if has_predicate else _attention)(
+        q,
+        k,
+        v,
+        flag("return_lse", return_lse),
+        causal=causal,
+        window=window,
+        seqs=seqs,
+        mask=mask,
+        bias=bias,
+        scale=scale,
+        softcap=softcap,
+        alibi=alibi,
+        sinks=sinks,
+        dropout=dropout,
+        deterministic=deterministic,
+        backend=backend,
+    )
+
+
+def _attention(q: Tensor, k: Tensor, v: Tensor, return_lse: bool, **options: Any) -> Tensor | tuple[Tensor, Tensor]:
+    out, lse = _ops.attend(normalise(q, k, v, seeded=True, **options), return_lse)
+    if q.dim() == 3:
         out, lse = out.squeeze(0), None if lse is None else lse.squeeze(0)
     return out if lse is None else (out, lse)
-
-
-def _with_batch(q: Tensor, k: Tensor, v: Tensor) -> _routine.Operands:
-    if q.dim() == 3:
-        q = q.unsqueeze(0)
-    return (q, k.unsqueeze(0), v.unsqueeze(0)) if k.dim() == 3 else (q, k, v)
 
 
 _OPTIONS = frozenset(inspect.signature(attention).parameters)
 
 
 def explain(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    *,
-    device: str | None = None,
-    backend: str | None = None,
-    return_lse: bool = False,
-    **options: Any,
+    q: Tensor, k: Tensor, v: Tensor, *, device: str | None = None, return_lse: bool = False, **options: Any
 ) -> Plan:
     """The plan that `attention` would follow with these arguments. It runs no attention kernel.
 
     `device` names a card, such as "v100" or "h100", to plan for in place of q's. Meta tensors will do then.
     """
-    check_backend(backend)
     flag("return_lse", return_lse)
     if unknown := sorted(options.keys() - _OPTIONS):
         raise TypeError(f"explain() got an unexpected keyword argument {unknown[0]!r}")
     card = None if device is None else CARDS.get(str(device).lower())
     if device is not None and card is None:
         raise ValueError(f"device is {device!r}; it must be one of {', '.join(CARDS)}")
-    call = normalise(q, k, v, seeded=False, **options)
+    call = normalise(q, k, v, **options)
+    if not call.checked and _settings.checking() and not q.is_meta:
+        lengths.read_call(call)
     bias_needs_grad = call.bias is not None and call.bias.requires_grad and torch.is_grad_enabled()
     facts = describe(q.device) if card is None else card
-    return select.plan(problem_of(call, facts, bias_needs_grad), backend)
-
-
-def check_backend(backend: str | None) -> None:
-    if backend is not None and not (isinstance(backend, str) and backend in select.BACKENDS):
-        raise ValueError(f"backend is {backend!r}; it must be None or one of {', '.join(select.BACKENDS)}")
+    return select.plan(problem_of(call, facts, bias_needs_grad), call.backend)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ._backends import triton
-from ._backends.base import Unavailable
+from ._backends.errors import Unavailable
 from ._device import describe
 from ._features.cache import Append, append_plainly
 from ._features.tracing import is_compiling

@@ -1,95 +1,135 @@
-"""Runs one pass of a call: from its tape, or on the backend that the plan names."""
+"""Runs one pass of a call on real tensors: from its tape if it has one, and otherwise on the planned backend.
+
+This is the only cache. Its key is all of the call's spec and the layout of each tensor, and never a tensor's contents.
+"""
 
 from __future__ import annotations
 
+import threading
+from collections import Counter
+from collections.abc import Hashable
+from functools import lru_cache
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from . import _settings
-from ._backends import scratch
-from ._backends import tape as replay
-from ._backends.base import Unavailable
+from ._backends import faults, scratch
+from ._backends.errors import Unavailable
+from ._backends.tape import Recorder, Tape
+from ._call import NAMED, Call, Gradients, Result, Spec, Tensors, Upstream, join, split, stats_dtype
 from ._device import describe
-from ._features.arguments import plain
+from ._features import lengths
 from ._features.autocast import autocast_for
-from ._features.flat import Form, Tensors, flatten, unflatten
-from ._features.sequences import in_use
-from ._features.statistics import sink_gradient
 from ._plan import select
-from ._problem import Call, Gradients, Result, Stage, Upstream, problem_of, stats_dtype, uses_tf32
+from ._problem import Stage, problem_of, uses_tf32
+
+_CHECKED, _BIAS = Call._fields.index("checked") - NAMED, Call._fields.index("bias")
+
+served: Counter[str] = Counter()  # passes, by the name of their backend
 
 
-def forward(call: Call, forced: str | None) -> Result:
+class Prepared:
+    """What the first pass of a kind leaves for the next."""
+
+    choice: Any = None
+    tape: Tape | None = None
+
+
+class _Thread(threading.local):
+    """Playing a tape writes to it, so each thread has its own."""
+
+    def __init__(self) -> None:
+        self.prepared = lru_cache(maxsize=256)(lambda *key: Prepared())
+
+
+_thread = _Thread()
+
+
+def forward(call: Call) -> Result:
     """Gradients must be off, or no operand may require one."""
-    return run(*flatten(call, forced))
+    return run(*split(call))
 
 
-def backward(call: Call, result: Result, upstream: Upstream, forced: str | None) -> Gradients:
-    return run(*flatten(call, forced), (*result, *_plain(*upstream[:2]), *upstream[2:]))
+def backward(call: Call, result: Result, upstream: Upstream) -> Gradients:
+    tensors, spec = split(call)
+    return run((*tensors, *result, *upstream[:2]), spec, upstream[2:])
 
 
-def gradients(
-    tensors: Tensors, form: Form, out: Tensor, stats: Tensor, d_out: Tensor, d_lse: Tensor | None, bias_needs_grad: bool
-) -> tuple[Any, ...]:
-    """Those of q, k and v, and of the bias and the sinks if the call has them."""
-    if type(d_out) is not Tensor or d_lse is not None:
-        d_out, d_lse = _plain(d_out, d_lse)
-    found = run(tensors, form, (out, stats, d_out, d_lse, bias_needs_grad, False))
-    count = 3 + form.has_bias
-    return (*found[:count], sink_gradient(tensors[count], stats, found.delta)) if form.has_sinks else found[:count]
-
-
-def run(tensors: Tensors, form: Form, given: tuple[Any, ...] = ()) -> Any:
-    """A backward is `given` the fields of a `Result` and of an `Upstream`."""
-    q, entry = tensors[0], None
+def run(tensors: Tensors, spec: Spec, flags: tuple[bool, ...] = ()) -> Any:
+    """A backward has the `flags` of an `Upstream`, and its tensors end with those of a `Result` and an `Upstream`."""
+    q: Any = tensors[0]
+    key: list[Hashable] = [spec, flags, q.device]
     if q.is_cuda:
-        if q.get_device() != torch._C._cuda_getDevice():
-            with torch.cuda.device(q.device):
-                return run(tensors, form, given)
-        if not form.predicates:
-            entry, addresses = entry_of(tensors, form, given)
-            if entry.tape is not None and (found := entry.tape.play(addresses)) is not None:
-                return found
-    call = unflatten(tensors, form)
-    # A hook may have changed the strides of the result since it was saved.
-    more = (Result(given[0].contiguous(), given[1].contiguous()), Upstream(*given[2:])) if given else ()
-    if _is_empty(call):
+        device = q.get_device()
+        if device != torch._C._cuda_getDevice():
+            with torch.cuda.device(device):
+                return run(tensors, spec, flags)
+        faults.raise_any()
+        stream, capturing = torch._C._cuda_getCurrentRawStream(device), torch.cuda.is_current_stream_capturing()
+        key += stream, capturing, _settings.scratch_text(), uses_tf32(q)
+    if not spec[_CHECKED] and _settings.checking() and not q.is_meta:
+        lengths.read_call(join(tensors, spec))
+    if any(function is not None for *_, function in spec[0]):  # a key would keep a predicate's variables alive
+        return _plan_and_run(Prepared(), tensors, spec, flags)
+    addresses = [0] * len(tensors)
+    for n, x in enumerate(tensors):
+        if x is not None:
+            addresses[n] = address = x.data_ptr()
+            key += n, x.shape, x.stride(), x.dtype, address & 15
+            if (n == _BIAS or n >= NAMED) and x.dim() == 4 and x.shape[3] % 8:
+                key += x.storage_offset(), x.untyped_storage().nbytes()  # whether a row's last vector can be read
+    prepared = _thread.prepared(*key)
+    if prepared.tape is not None and (found := prepared.tape.play(addresses)) is not None:
+        served[prepared.choice.backend] += 1
+        return found
+    return _plan_and_run(prepared, tensors, spec, flags)
+
+
+def _plan_and_run(prepared: Prepared, tensors: Tensors, spec: Spec, flags: tuple[bool, ...]) -> Any:
+    q: Any = tensors[0]
+    if autocast_for(q) is not None:
+        with torch.autocast(q.device.type, enabled=False):
+            return _plan_and_run(prepared, tensors, spec, flags)
+    recorder = Recorder(q.device, tensors)
+    call, more = join(recorder.operands, spec), _given(recorder.operands[-4:], flags)
+    if q.is_meta or not (q.numel() and call.k.numel() and call.sequences and call.columns):
         return _no_gradients(call, *more) if more else _no_result(call)
-    found, recorder = _plan(call, form.forced, *more)
-    if entry is not None and recorder is not None:
-        entry.note(recorder, tensors + given[:4], found)
-    return found
+    stage = Stage.BACKWARD if more else Stage.FORWARD
+    first = prepared.choice is None
+    while True:
+        if prepared.choice is None:
+            problem = problem_of(call, describe(q.device), bool(flags) and flags[0])
+            prepared.choice = select.choose(problem, stage, call.backend)
+            select.warn_once(prepared.choice)
+        choice = prepared.choice
+        work = getattr(select.BACKENDS[choice.backend], stage.value)
+        try:
+            found = work(call, *more, choice.config, recorder)
+            if first:
+                prepared.tape = recorder.tape(found)
+        except Unavailable as failure:
+            problem = problem_of(call, describe(q.device), bool(flags) and flags[0])
+            select.record_failure(choice.backend, problem, stage, failure.refusal)
+            prepared.choice, first = None, True
+            recorder.restart()
+            continue
+        except RuntimeError as error:
+            if call.deterministic or not scratch.is_exhausted(error):  # smaller blocks would give other bits
+                raise
+            found = None
+        if found is None:  # outside the handler, whose traceback holds what the failed pass had allocated
+            found = scratch.with_less(q.device, lambda: work(call, *more, choice.config, recorder.restart()))  # noqa: B023
+        served[choice.backend] += 1
+        return found
 
 
-def entry_of(tensors: Tensors, form: Form, given: tuple[Any, ...] = ()) -> tuple[replay.Entry, list[int]]:
-    """Where the tape of a pass on the current GPU is kept, and the addresses to play it with."""
-    facts: tuple[Any, ...] = form, given[4:], conditions(tensors[0])
-    if form.has_bias or form.masks:  # vectors are read only where the storage has room for them
-        grids = tensors[3 : 3 + form.has_bias] + tensors[len(tensors) - form.masks :]
-        facts += tuple([(x.storage_offset(), x.untyped_storage().nbytes()) for x in grids])
-    return replay.find(facts, tensors + given[:4])
-
-
-def conditions(q: Tensor) -> tuple[Any, ...]:
-    """What a pass on a GPU depends on, beside its arguments."""
-    if not q.is_cuda:
+def _given(tensors: tuple[Any, ...], flags: tuple[bool, ...]) -> tuple[Any, ...]:
+    if not flags:
         return ()
-    device = torch._C._cuda_getDevice()
-    stream, capturing = torch._C._cuda_getCurrentRawStream(device), torch._C._cuda_isCurrentStreamCapturing()
-    return device, q.get_device(), stream, capturing, _settings.scratch_text(), uses_tf32(q)
-
-
-def _plain(d_out: Tensor, d_lse: Tensor | None) -> tuple[Tensor, Tensor | None]:
-    d_out = plain("the gradient of the output", d_out)
-    return d_out, None if d_lse is None else plain("the gradient of the LSE", d_lse)
-
-
-def _is_empty(call: Call) -> bool:
-    if not (call.q.numel() and call.k.numel()) or call.q.is_meta:
-        return True
-    return (call.q_side.packed and call.sequences == 0) or (call.pages is not None and call.columns == 0)
+    out, stats, d_out, d_lse = tensors  # a hook may have changed the strides of the result since it was saved
+    return Result(out.contiguous(), stats.contiguous()), Upstream(d_out, d_lse, *flags)
 
 
 def _no_result(call: Call) -> Result:
@@ -97,7 +137,7 @@ def _no_result(call: Call) -> Result:
     stats = call.q.new_zeros((2, batch, heads, rows), dtype=stats_dtype(call.q.dtype))
     stats[1] = -torch.inf
     if call.sinks is not None and call.sequences:
-        used = in_use(call.q_side, call.sequences, rows, call.q.device)
+        used = lengths.in_use(call.q_side, call.sequences, rows, call.q.device)
         stats[1] = torch.where(used[:, None], call.sinks[:, None], -torch.inf)
     return Result(call.q.new_zeros((batch, rows, heads, call.v.shape[3])), stats)
 
@@ -105,34 +145,5 @@ def _no_result(call: Call) -> Result:
 def _no_gradients(call: Call, result: Result, upstream: Upstream) -> Gradients:
     dq, dk, dv = (tensor.new_zeros(tensor.shape) for tensor in (call.q, call.k, call.v))
     d_bias = call.bias.new_zeros(call.bias.shape) if call.bias is not None and upstream.bias_needs_grad else None
-    delta = torch.zeros_like(result.stats[0]) if upstream.d_lse is None else -upstream.d_lse
+    delta: Tensor = torch.zeros_like(result.stats[0]) if upstream.d_lse is None else -upstream.d_lse
     return Gradients(dq, dk, dv, d_bias, delta)
-
-
-def _plan(call: Call, forced: str | None, *more: Any) -> tuple[Any, replay.Recorder | None]:
-    """What the planned backend returns, and its recorder unless it was short of memory."""
-    device, stage = call.q.device, Stage.BACKWARD if more else Stage.FORWARD
-    if autocast_for(call.q) is not None:
-        with torch.autocast(device.type, enabled=False):
-            return _plan(call, forced, *more)
-    problem = problem_of(call, describe(device), bool(more) and more[1].bias_needs_grad)
-
-    def attempt() -> tuple[Any, replay.Recorder]:
-        backend, recorder = select.BACKENDS[choice.backend], replay.Recorder(device)
-        work: Any = backend.backward if more else backend.forward
-        return work(call, *more, choice.config, recorder), recorder
-
-    while True:
-        choice = select.choose(problem, stage, forced)
-        if choice.fixable:
-            select.warn_once(choice)
-        try:
-            return attempt()
-        except Unavailable as failure:
-            select.record_failure(choice.backend, problem, stage, failure.refusal)
-            continue
-        except torch.cuda.OutOfMemoryError:
-            if call.deterministic:  # other blocks would give other bits
-                raise
-        # Outside the handler, whose traceback holds what the failed pass had allocated.
-        return scratch.with_less(device, attempt)[0], None

@@ -1,31 +1,39 @@
 """The caller's arguments -> `Call`. Every convention is settled here, and invalid input raises here.
 
-torch.compile traces this module and what it calls. Before torch 2.11 it cannot follow a named tuple's properties,
-slices or `_replace`.
+It runs at every call and remembers nothing. torch.compile traces it, and before torch 2.11 cannot follow a named
+tuple's properties, slices or `_replace`.
 """
 
 from __future__ import annotations
 
 import operator
+import warnings
 
 import torch
 from torch import Tensor
 
+from ._call import MAX_ROWS, MAX_TOKENS, NO_BAND, UNLIMITED, Band, Call, Term, stats_dtype
+from ._features import predicates
 from ._features.arguments import FLOATS, broadcastable, finite, float_tensor, integer, on_device, plain
 from ._features.autocast import autocast_for
 from ._features.dropout import draw_seed
 from ._features.sequences import Sequences
-from ._features.visibility import Mask, as_mask, interval_table
-from ._problem import MAX_ROWS, MAX_TOKENS, NO_BAND, UNLIMITED, Band, Call, Keep, Predicate, Side, stats_dtype
+from ._features.snapshots import moved
+from ._features.visibility import Mask, dense_term
+from ._plan.select import BACKENDS
 
 _LEAST_SOFTCAP = 1e-6  # the scale over the cap must fit float32
 _CAUSAL = Band(bottom_high=0)
+
+# torch.jit.trace warns whenever a size is compared. Here that only ever decides whether to raise.
+warnings.filterwarnings("ignore", category=torch.jit.TracerWarning, module=r"anyattn\._(normalise|features)")
 
 
 def normalise(
     q: Tensor,
     k: Tensor,
     v: Tensor,
+    *,
     causal: bool = False,
     window: tuple[int | None, int | None] | None = None,
     seqs: Sequences | None = None,
@@ -37,63 +45,51 @@ def normalise(
     sinks: Tensor | None = None,
     dropout: float = 0.0,
     deterministic: bool | None = None,
+    backend: str | None = None,
     seeded: bool = False,
 ) -> Call:
     """With `seeded`, a valid call with dropout also draws its seed from torch's generator."""
     if seqs is not None and not isinstance(seqs, Sequences):
         raise TypeError(f"seqs is a {type(seqs).__name__}; it must be an anyattn.Sequences")
+    if backend is not None and not (isinstance(backend, str) and backend in BACKENDS):
+        raise ValueError(f"backend is {backend!r}; it must be None or one of {', '.join(BACKENDS)}")
     q, k, v = _typed(q, k, v)
-    q_shape, k_shape = _shapes(q, k, v, seqs)
-    rows, columns, pages = q_shape[-3], k_shape[-3], None
-    if seqs is None:
-        q_side, kv_side = Side(rows), Side(columns)
-    else:
-        q = q.unsqueeze(0) if seqs._flat[0] else q
-        k, v = (k.unsqueeze(0), v.unsqueeze(0)) if seqs._flat[1] else (k, v)
-        q_side, kv_side, pages = seqs._place(q, k)
-        columns = columns if pages is None else columns * pages.shape[1]
-    if rows > MAX_TOKENS or columns > MAX_TOKENS:
-        raise ValueError(f"q has {rows} tokens a row and k has {columns}; the limit is {MAX_TOKENS}")
-    count = q_shape[0] if seqs is None or seqs._count is None else seqs._count
-    if count > MAX_TOKENS or count * q_shape[-2] > MAX_ROWS:
-        raise ValueError(
-            f"q has {count} sequences of {q_shape[-2]} heads; the limit is {MAX_TOKENS} sequences, "
-            f"and {MAX_ROWS} for their product"
-        )
-    if q.numel() > MAX_ROWS * q_shape[-1] or k.numel() > MAX_ROWS * q_shape[-1]:
-        raise ValueError(
-            f"q has shape {tuple(q_shape)} and k {tuple(k_shape)}; of tokens times heads, the limit is {MAX_ROWS}"
-        )
+    q, k, v, count, columns = _shaped(q, k, v, seqs)
     # `index` fixes a symbolic head dim: torch 2.4 cannot guard on its power, and would recompile at each call.
-    scale = operator.index(q_shape[-1]) ** -0.5 if scale is None else finite("scale", scale)
+    scale = operator.index(q.shape[3]) ** -0.5 if scale is None else finite("scale", scale)
     if softcap is not None and (softcap := finite("softcap", softcap)) < _LEAST_SOFTCAP:
         raise ValueError(f"softcap is {softcap}; it must be {_LEAST_SOFTCAP} or more, or None for no cap")
     if not 0 <= (dropout := finite("dropout", dropout)) <= 1:
         raise ValueError(f"dropout is {dropout}; it must be from 0 to 1")
-    if deterministic is None:
-        deterministic = torch.are_deterministic_algorithms_enabled()
-    band, deterministic = _band(causal, window), flag("deterministic", deterministic)
-    intervals = None
-    keeps: tuple[Keep, ...] = ()
-    predicates: tuple[Predicate, ...] = ()
-    if mask is not None:
-        mask = as_mask(mask)
-        band, keeps, predicates = band.intersect(mask._band), _keeps(mask, q, columns), mask._predicates
-        if mask._intervals and count > 0 and columns > 0:
-            intervals = interval_table(mask._intervals, q, q_side, kv_side, count, columns)
+    band = _band(causal, window)
+    terms: tuple[Term, ...] = ()
+    if isinstance(mask, Mask):
+        band, terms = band.intersect(mask._band), tuple([_term(term, q, count, columns) for term in mask._terms])
+    elif mask is not None:
+        terms = (_term(dense_term(mask), q, count, columns),)
     if bias is not None:
         bias = broadcastable("bias", float_tensor("bias", bias, q.device), _score_shape(q, columns))
-    if alibi is not None:
-        alibi = _slopes(alibi, q, count)
-    if sinks is not None:
-        if (sinks := float_tensor("sinks", sinks, q.device)).shape != q.shape[2:3]:
-            raise ValueError(f"sinks has shape {tuple(sinks.shape)}; it must be [heads] = ({q.shape[2]},)")
-        sinks = sinks.to(stats_dtype(q.dtype)).contiguous()
-    # By position: keywords would add half a microsecond to every call.
     return Call(
-        q, k, v, q_side, kv_side, scale, band, pages, intervals, keeps, predicates, softcap, bias, alibi, sinks,
-        dropout, draw_seed(q.device) if seeded and dropout > 0 else None, deterministic,
-    )  # fmt: skip
+        q,
+        k,
+        v,
+        bias=bias,
+        sinks=None if sinks is None else _sinks(sinks, q),
+        alibi=None if alibi is None else _slopes(alibi, q, count),
+        terms=terms,
+        band=band,
+        scale=scale,
+        softcap=softcap,
+        dropout=dropout,
+        deterministic=(
+            torch.are_deterministic_algorithms_enabled()
+            if deterministic is None
+            else flag("deterministic", deterministic)
+        ),
+        backend=backend,
+        **({} if seqs is None else seqs._fields(q, k, count, columns)),
+        seed=draw_seed(q.device) if seeded and dropout > 0 else None,
+    )
 
 
 def _typed(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -102,10 +98,8 @@ def _typed(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
             raise TypeError(f"{name} is a {type(tensor).__name__}; it must be a tensor")
         if tensor.dtype not in FLOATS:
             raise TypeError(f"{name} has dtype {tensor.dtype}; it must be float16, bfloat16, float32 or float64")
-    q, k, v = plain("q", q), plain("k", k), plain("v", v)
-    if not q.device == k.device == v.device:
-        on_device("k", k, q.device)
-        on_device("v", v, q.device)
+    device = q.device
+    q, k, v = plain("q", q), on_device("k", k, device), on_device("v", v, device)
     if (dtype := autocast_for(q)) is not None:
         q, k, v = (tensor if tensor.dtype == torch.float64 else tensor.to(dtype) for tensor in (q, k, v))
     if not q.dtype == k.dtype == v.dtype:
@@ -113,28 +107,46 @@ def _typed(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     return q, k, v
 
 
-def _shapes(q: Tensor, k: Tensor, v: Tensor, seqs: Sequences | None) -> tuple[torch.Size, torch.Size]:
-    """Those of q and k, once all three fit each other."""
-    q_packed, kv_packed = (False, False) if seqs is None else seqs._flat
-    paged = seqs is not None and seqs._pages is not None
+def _shaped(q: Tensor, k: Tensor, v: Tensor, seqs: Sequences | None) -> tuple[Tensor, Tensor, Tensor, int, int]:
+    """q, k and v at rank 4, the number of sequences, and the keys in a row, once all fit each other and the limits."""
+    (q_flat, kv_flat), pages = ((False, False), None) if seqs is None else (seqs._flat, seqs._pages)
     q_shape, k_shape, v_shape = q.shape, k.shape, v.shape
-    for name, shape, packed in (("q", q_shape, q_packed), ("k", k_shape, kv_packed), ("v", v_shape, kv_packed)):
-        if len(shape) != (3 if packed else 4):
-            layout = "[tokens, heads, dim] with packed seqs" if packed else "[batch, len, heads, dim]"
-            layout = "[pages, page_size, heads, dim]" if paged and name != "q" else layout
+    for name, shape, flat in (("q", q_shape, q_flat), ("k", k_shape, kv_flat), ("v", v_shape, kv_flat)):
+        if len(shape) != (3 if flat else 4):
+            layout = "[tokens, heads, dim] with packed seqs" if flat else "[batch, len, heads, dim]"
+            layout = "[pages, page_size, heads, dim]" if pages is not None and name != "q" else layout
             raise ValueError(f"{name} has shape {tuple(shape)}; it must be {layout}")
-    heads, kv_heads, dim = q_shape[-2], k_shape[-2], q_shape[-1]
-    if k_shape[0] != v_shape[0] or k_shape[-3] != v_shape[-3] or kv_heads != v_shape[-2]:
+    batch, rows, heads, dim = (1, *q_shape) if q_flat else q_shape
+    kv_batch, size, kv_heads, key_dim = (1, *k_shape) if kv_flat else k_shape
+    if k_shape[0] != v_shape[0] or size != v_shape[-3] or kv_heads != v_shape[-2]:
         raise ValueError(f"k has shape {tuple(k_shape)} and v {tuple(v_shape)}; only their last dims may differ")
-    if dim != k_shape[-1]:
-        raise ValueError(f"q has head dim {dim} and k {k_shape[-1]}; they must be equal")
+    if dim != key_dim:
+        raise ValueError(f"q has head dim {dim} and k {key_dim}; they must be equal")
     if dim == 0 or v_shape[-1] == 0:
         raise ValueError(f"q has head dim {dim} and v {v_shape[-1]}; both must be 1 or more")
     if heads != 0 and (kv_heads == 0 or heads % kv_heads != 0):
         raise ValueError(f"q has {heads} heads and k {kv_heads}; q's must be a multiple of k's (heads are dim -2)")
-    if not (q_packed or paged) and q_shape[0] != k_shape[0]:
-        raise ValueError(f"q has a batch of {q_shape[0]} and k of {k_shape[0]}; they must be equal")
-    return q_shape, k_shape
+    if pages is None and batch != kv_batch:
+        raise ValueError(f"q has a batch of {batch} and k of {kv_batch}; they must be equal")
+    count, columns = None if seqs is None else seqs._count(), size if pages is None else size * pages.shape[1]
+    if seqs is None or count is None:
+        count = batch
+    elif batch != (1 if seqs._q.packed else count):
+        raise ValueError(f"seqs describes {count} sequences, but q has a batch of {batch}")
+    if rows > MAX_TOKENS or columns > MAX_TOKENS:
+        raise ValueError(f"q has {rows} tokens a row and k has {columns}; the limit is {MAX_TOKENS}")
+    if count > MAX_TOKENS or count * heads > MAX_ROWS:
+        raise ValueError(
+            f"q has {count} sequences of {heads} heads; the limit is {MAX_TOKENS} sequences, "
+            f"and {MAX_ROWS} for their product"
+        )
+    if batch * rows * heads > MAX_ROWS or kv_batch * size * kv_heads > MAX_ROWS:
+        raise ValueError(
+            f"q has shape {tuple(q_shape)} and k {tuple(k_shape)}; of tokens times heads, the limit is {MAX_ROWS}"
+        )
+    if kv_flat:
+        k, v = k.unsqueeze(0), v.unsqueeze(0)
+    return q.unsqueeze(0) if q_flat else q, k, v, count, columns
 
 
 def flag(name: str, value: object) -> bool:
@@ -162,13 +174,35 @@ def _score_shape(q: Tensor, columns: int, block_q: int = 1, block_kv: int = 1) -
     return batch, heads, (rows + block_q - 1) // block_q, (columns + block_kv - 1) // block_kv
 
 
-def _keeps(mask: Mask, q: Tensor, columns: int) -> tuple[Keep, ...]:
-    keeps = []
-    for tensor, block_q, block_kv in mask._keeps:
-        name = "mask" if block_q == 1 and block_kv == 1 else "the block layout of mask"
-        tensor = broadcastable(name, on_device(name, tensor, q.device), _score_shape(q, columns, block_q, block_kv))
-        keeps.append(Keep(tensor, block_q, block_kv))
-    return tuple(keeps)
+def _term(term: Term, q: Tensor, sequences: int, columns: int) -> Term:
+    """With its tensors checked, on q's device and at their full rank."""
+    kind, tensors, numbers, _ = term
+    if kind == "predicate":
+        return predicates.traced(term, q.device)
+    if kind == "tensor":
+        name = "mask" if numbers[0] == 1 and numbers[1] == 1 else "the block layout of mask"
+        shape = _score_shape(q, columns, numbers[0], numbers[1])
+        return Term(kind, (broadcastable(name, on_device(name, tensors[0], q.device), shape),), numbers)
+    batch, rows, placed = q.shape[0], q.shape[1], []
+    for n, given in enumerate(tensors):
+        tensor = given if given.dim() == 2 or kind in ("prefix", "chunks") else given.unsqueeze(0)
+        lines, size = tensor.shape[0], tensor.shape[-1]
+        if kind in ("prefix", "chunks") and size != sequences:
+            name = "prefix length" if kind == "prefix" else "chunk offset"
+            raise ValueError(f"the {name} has {size} entries; it needs one a sequence, {sequences}")
+        if kind == "spans" and (size != columns or not (lines == 1 or lines == sequences)):
+            raise ValueError(f"spans: ids has shape {tuple(given.shape)}; it needs one entry a key, {columns} a row")
+        if kind == "intervals" and (size != rows or not (lines == 1 or lines == batch)):
+            name = "stop" if n else "start"
+            raise ValueError(f"intervals: {name} has shape {tuple(given.shape)}; it must fit {(batch, rows)}")
+        placed.append(moved("a tensor of mask", plain("a tensor of mask", tensor), q.device))
+    return Term(kind, tuple(placed), numbers)
+
+
+def _sinks(sinks: Tensor, q: Tensor) -> Tensor:
+    if (sinks := float_tensor("sinks", sinks, q.device)).dim() != 1 or sinks.shape[0] != q.shape[2]:
+        raise ValueError(f"sinks has shape {tuple(sinks.shape)}; it must be [heads] = ({q.shape[2]},)")
+    return sinks.to(stats_dtype(q.dtype)).contiguous()
 
 
 def _slopes(alibi: Tensor, q: Tensor, sequences: int) -> Tensor:

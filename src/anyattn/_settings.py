@@ -7,19 +7,13 @@ from __future__ import annotations
 
 import os
 from pathlib import Path
-from typing import Callable
 
 MIB = 1 << 20
 LEAST_SCRATCH = 4 * MIB
 
 
-def _reader(name: str) -> Callable[[], str | None]:
-    """For a variable that every call reads: `os.environ.get` takes microseconds to raise and catch a KeyError."""
-    stored, key = os.environ._data, os.environ.encodekey(name)  # type: ignore[attr-defined]
-    return lambda: os.environ[name] if key in stored else None
-
-
-scratch_text, _check_text = _reader("ANYATTN_SCRATCH_MB"), _reader("ANYATTN_CHECK")
+def scratch_text() -> str | None:
+    return os.environ.get("ANYATTN_SCRATCH_MB")
 
 
 def scratch_cap(device_memory: int) -> int:
@@ -33,8 +27,8 @@ def scratch_cap(device_memory: int) -> int:
 
 
 def checking() -> bool:
-    """Whether lengths that live on a GPU are read back and validated, at the price of a synchronisation."""
-    text = _check_text() or ""
+    """Whether lengths that live on a GPU are validated before each pass, at the price of a synchronisation."""
+    text = os.environ.get("ANYATTN_CHECK", "")
     if text not in ("", "0", "1"):
         raise ValueError(f"ANYATTN_CHECK is {text!r}; it must be 0 or 1")
     return text == "1"

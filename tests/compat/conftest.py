@@ -4,7 +4,7 @@ from anyattn import _ops
 
 
 @pytest.fixture
-def calls(monkeypatch, no_shortcuts):
+def calls(monkeypatch):
     """Each `Call` that reaches anyattn."""
     seen, attend = [], _ops.attend
 

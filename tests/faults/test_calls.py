@@ -10,7 +10,7 @@ import torch
 
 import anyattn
 from anyattn._backends import blocked, scratch
-from anyattn._backends.base import Unavailable
+from anyattn._backends.errors import Unavailable
 from anyattn._plan import select
 from harness.cases import CASES
 from harness.compare import check
@@ -37,9 +37,7 @@ def fastest(monkeypatch):
     monkeypatch.setitem(select.BACKENDS, "hopper", backend)
     monkeypatch.setattr(select, "_failures", {})
     monkeypatch.setattr(select, "_warned", set())
-    select.choose.cache_clear()
     yield backend
-    select.choose.cache_clear()
 
 
 def plan():

@@ -7,7 +7,7 @@ from unittest import mock
 import pytest
 import torch
 
-from anyattn._backends.base import Unavailable
+from anyattn._backends.errors import Unavailable
 from anyattn._backends.hopper import compiler, config
 from anyattn._device import CARDS
 from anyattn._problem import Problem

@@ -11,9 +11,9 @@ from typing import Any
 
 import torch
 
-from .drawing import MASKS, STORAGES, STRIDES, Case
+from anyattn import Sequences
 
-__all__ = ["CASES", "HEAD_DIMS", "Case", "random_case"]
+from .drawing import MASKS, STORAGES, STRIDES, Case
 
 _LONG = (150,)  # more than one tile of most kernels
 _DOCUMENTS = (70, 1, 0, 131, 17)
@@ -124,6 +124,26 @@ CASES = {case.name: case for case in _LIST}
 
 # Pairs of head dim and value dim that libraries have refused or got wrong.
 HEAD_DIMS = (*((dim, dim) for dim in (1, 3, 40, 72, 96, 160, 257, 384, 512, 1024)), (192, 128), (576, 512), (64, 200))
+
+# For 100 packed queries. Keys have as many tokens, in 4 pages if there are pages.
+BAD_LENGTHS = {
+    "decreasing": {"q_offsets": [0, 90, 20, 100]},
+    "past_the_end": {"q_offsets": [0, 50, 1 << 28]},
+    "one_past_the_keys": {"q_offsets": [0, 50, 100], "kv_offsets": [0, 50, 101]},
+    "wraps_round_in_32_bits": {"q_offsets": [0, (1 << 32) + 50, 100]},
+    "negative": {"q_offsets": [-(1 << 28), 50, 100]},
+    "used_beyond_its_slot": {"q_offsets": [0, 50, 100], "q_used": [1 << 28, 70]},
+    "negative_use": {"q_offsets": [0, 50, 100], "kv_used": [50, -1]},
+    "cache_beyond_its_pages": {"q_offsets": [0, 1, 2], "kv_used": [1 << 20, 3], "pages": [[0, 1], [2, 3]]},
+    "page_out_of_range": {"q_offsets": [0, 1, 2], "kv_used": [40, 40], "pages": [[0, 1 << 28], [-5, 3]]},
+}
+
+
+def with_bad_lengths(name: str, device: str, dim: int) -> tuple[torch.Tensor, torch.Tensor, Sequences]:
+    """q, k and `seqs`."""
+    given: dict[str, Any] = {key: torch.tensor(values, device=device) for key, values in BAD_LENGTHS[name].items()}
+    q = torch.randn(100, 2, dim, dtype=torch.bfloat16, device=device, requires_grad=True)
+    return q, q.view(4, 25, 2, dim) if "pages" in given else q, Sequences.from_offsets(**given)
 
 
 def random_case(

@@ -13,11 +13,7 @@ from torch import Tensor
 _GUARD = 1024  # bytes on each side; it keeps the allocator's alignment
 _POISON = 0xFF  # NaN in every float type, and -1 in integers
 _MOST_HELD = 1 << 28  # bytes of buffers kept for one check of their guards
-_ALLOCATORS = (
-    *((torch, name) for name in ("empty", "empty_like", "empty_strided")),
-    (Tensor, "new_empty"),
-    (torch._C._dynamo.guards, "_empty_strided_cuda"),
-)
+_ALLOCATORS = (*((torch, name) for name in ("empty", "empty_like", "empty_strided")), (Tensor, "new_empty"))
 
 
 @contextlib.contextmanager

@@ -1,6 +1,6 @@
 """Dense attention, one sequence at a time, in the dtype of its inputs. It is slow and meant to be read.
 
-It shares nothing with the backends but the dropout hash and the raw fields of `Sequences` and `Mask`.
+It shares nothing with the backends but the dropout hash and the fields of `Sequences` and `Mask`.
 """
 
 from __future__ import annotations
@@ -10,10 +10,10 @@ from typing import Any, Callable
 import torch
 from torch import Tensor
 
+from anyattn._call import Side
 from anyattn._features.dropout import draw_seed, kept
 from anyattn._features.sequences import Sequences
-from anyattn._features.visibility import Mask, Rows, as_mask
-from anyattn._problem import Side
+from anyattn._features.visibility import Mask, as_mask
 
 
 def attention(
@@ -41,7 +41,8 @@ def attention(
     scale = q.shape[-1] ** -0.5 if scale is None else scale
     left, right = window or (None, None)
     seed = draw_seed(q.device) if dropout else None
-    packed = seqs._q.packed
+    q_side, kv_side = seqs._sides(torch.device("cpu"))
+    packed = q_side.packed
     q = q[None] if packed else q
     if seqs._pages is not None:
         pages = seqs._pages.to(k.device).long().clamp(0, len(k) - 1)
@@ -52,11 +53,11 @@ def attention(
     k, v = (tensor.repeat_interleave(heads // max(1, k.shape[2]), 2) for tensor in (k, v))
     out = q.new_zeros((batch, rows, heads, v.shape[3]))
     lse = q.new_full((batch, heads, rows), -torch.inf, dtype=torch.promote_types(q.dtype, torch.float32))
-    count = len(seqs._q.starts) - 1 if packed and seqs._q.starts is not None else batch
+    count = len(q_side.starts) - 1 if packed else batch
     head = torch.arange(heads, device=device)[:, None, None]
 
-    for n, own_rows, own_columns in zip(range(count), _spans(seqs._q, count, rows), _spans(seqs._kv, count, columns)):
-        b, kv_b = 0 if packed else n, 0 if seqs._kv.packed else n
+    for n, own_rows, own_columns in zip(range(count), _spans(q_side, count, rows), _spans(kv_side, count, columns)):
+        b, kv_b = 0 if packed else n, 0 if kv_side.packed else n
         row, column = (
             torch.arange(rows, device=device)[own_rows, None],
             torch.arange(columns, device=device)[own_columns],
@@ -82,16 +83,27 @@ def attention(
             visible &= j <= position + right
         visible &= (mask._band.top_low <= j - i) & (j - i <= mask._band.top_high)
         visible &= (mask._band.bottom_low <= j - position) & (j - position <= mask._band.bottom_high)
-        for interval in mask._intervals if len(j) else ():
-            index = (torch.arange(rows, device=device) - own_rows.start).expand(batch, rows)
-            facts = Rows(index * 0 + n, index, index + len(j) - len(i), index * 0 + own_columns.start, count, columns)
-            start, stop = (edge.expand(batch, rows)[b, own_rows, None] for edge in interval.edges(facts))
-            visible &= (start <= j) & (j < stop)
-        for layout, block_q, block_kv in mask._keeps:
-            layout = layout.expand(batch, heads, -(-rows // block_q), -(-columns // block_kv))
-            visible &= layout[b, head, row // block_q, column // block_kv]
-        for predicate in mask._predicates:
-            visible &= predicate(*address).expand(1, *visible.shape)[0]
+        for kind, tensors, numbers, function in mask._terms if len(i) and len(j) else ():
+            given = [tensor.to(device) for tensor in tensors]
+            last = given[0][n] if given and kind in ("prefix", "chunks") else numbers and numbers[-1]
+            if kind == "prefix":
+                visible &= (j <= position) | (j < last)
+            elif kind == "chunks":
+                visible &= (j + last) // numbers[0] == (position + last) // numbers[0]
+            elif kind == "spans":
+                ids = given[0].view(-1, columns)
+                ids = ids[n % len(ids), own_columns]
+                span = ((ids != ids.roll(1)) | (ids < 0)).cumsum(0)
+                together = (span[position.clamp(min=0)] == span) & (position >= 0)
+                visible &= together | ((j <= position) & (j >= position - last))
+            elif kind == "intervals":
+                start, stop = (edge.expand(batch, rows)[b, own_rows, None] for edge in given)
+                visible &= (start <= j) & (j < stop)
+            elif kind == "tensor":
+                layout = given[0].expand(batch, heads, -(-rows // numbers[0]), -(-columns // numbers[1]))
+                visible &= layout[b, head, row // numbers[0], column // numbers[1]]
+            else:
+                visible &= function(*address).expand(1, *visible.shape)[0]
         scores = scores.masked_fill(~visible, -torch.inf)
 
         if sinks is not None:

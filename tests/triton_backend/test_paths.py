@@ -4,15 +4,17 @@ import contextlib
 import os
 import subprocess
 import sys
+from unittest import mock
 
 import pytest
 import torch
 
 import anyattn
 from anyattn import Sequences, masks
-from anyattn._backends import scratch
+from anyattn._backends import faults, scratch
+from anyattn._features import sequences
 from harness import compare, reference
-from harness.cases import CASES, Case
+from harness.cases import BAD_LENGTHS, CASES, Case, with_bad_lengths
 from harness.drawing import Inputs
 from harness.hostile import hostile_memory
 
@@ -118,13 +120,49 @@ def test_descriptors_start_inside_their_tensors(dim, monkeypatch):
     assert all(isinstance(base, torch.Tensor) for base in bases)
 
 
-@pytest.mark.gpu
-def test_a_slab_call_with_an_understated_length_gives_nan_for_that_sequence():
-    q = normal(BLOCK + 30, 1, 264)
-    offsets = torch.tensor([0, 20, BLOCK + 30], dtype=torch.int32, device=DEVICE)
-    out = attention(q, q, q, seqs=Sequences.from_offsets(offsets, max_q_len=20))
-    assert out[20:].isnan().all()
-    assert torch.equal(out[:20], attention(q, q, q, seqs=Sequences.from_offsets(offsets))[:20])
+@contextlib.contextmanager
+def unread_lengths():
+    """In the interpreter the lengths are on the CPU, where the host would check them."""
+    with mock.patch.object(sequences, "_is_readable", lambda values, device: values is None):
+        yield
+
+
+@runs_kernels
+@pytest.mark.parametrize(
+    "case",
+    [
+        Case("plain", tiles(0.3, 1.2), storage="packed", heads=2, kv_heads=1, causal=True, dim=264, dtype=F16),
+        Case("options", (9, 20), tiles(1.1, 0.2), "gaps", heads=1, kv_heads=1, dim=136, value_dim=40, dtype=F32).at(
+            softcap=4.0, sinks=True, dropout=0.2, bias="qk", masks=("prefix",), lse_grad=True
+        ),
+    ],
+    ids=lambda case: case.name,
+)
+def test_sequences_longer_than_the_slabs_were_cut_for(case, launched):
+    inputs = case.draw(DEVICE)
+    q, kv = inputs.options["seqs"]._sides(inputs.q.device)
+    hinted = Sequences.from_offsets(q.starts, kv.starts, q_used=q.used, kv_used=kv.used, max_kv_len=20)
+    with unread_lengths():
+        check_inputs(inputs._replace(options={**inputs.options, "seqs": hinted}))
+    assert "overlong_keys" in launched
+
+
+@runs_kernels
+@pytest.mark.parametrize("name", [name for name in BAD_LENGTHS if "wraps" not in name])
+def test_bad_lengths_are_reported(name):
+    q, k, seqs = with_bad_lengths(name, DEVICE, 32)
+    with unread_lengths():
+        attention(q, k, k, seqs=seqs).cpu()
+    with pytest.raises(ValueError, match="seqs of an earlier call"):
+        faults.raise_any()
+
+
+@runs_kernels
+def test_spans_and_chunks_that_cross_the_programs_which_find_them():
+    ids = torch.tensor([-1] * 3 + [4] * 140 + [2] * 50 + [-1] * 7, dtype=torch.int16, device=DEVICE)
+    mask = masks.spans(ids, left=2) & masks.chunks(150, offset=torch.tensor([-7], device=DEVICE))
+    q, d_out = normal(2, 1, 130, 1, 32)
+    check_inputs(Inputs(q, *normal(2, 1, 200, 1, 32), {"mask": mask}, d_out))
 
 
 @runs_kernels

@@ -2,27 +2,14 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 
-from .._problem import Call, Feature, Gradients, Problem, Result, Stage, Upstream
-
-if TYPE_CHECKING:
-    from .tape import Recorder
-
-
-class Refusal(NamedTuple):
-    reason: str
-    remedy: str | None = None  # set only where the user can fix it, which makes a GPU call warn
-
-
-class Unavailable(RuntimeError):
-    """A backend could not load or compile, and has launched nothing that matters. The plan moves on."""
-
-    def __init__(self, reason: str, remedy: str | None = None) -> None:
-        super().__init__(reason)
-        self.refusal = Refusal(reason, remedy)
+from .._call import Call, Gradients, Result, Upstream
+from .._problem import Feature, Problem, Stage
+from .errors import Refusal
+from .tape import Recorder
 
 
 class Backend(Protocol):
@@ -54,8 +41,9 @@ class Support(NamedTuple):
 
     def refusals(self, problem: Problem) -> list[Refusal]:
         found = []
-        if problem.dtype not in self.dtypes:
-            found.append(f"takes {', '.join(map(dtype_name, self.dtypes))}, not {dtype_name(problem.dtype)}")
+        for dtype in (problem.dtype, problem.kv_dtype):
+            if dtype is not None and dtype not in self.dtypes:
+                found.append(f"takes {', '.join(map(dtype_name, self.dtypes))}, not {dtype_name(dtype)}")
         key_dims = range(self.dims.start, max(self.dims.stop, self.wider_keys + 1))
         if problem.dim not in key_dims or problem.value_dim not in self.dims:
             dim = problem.value_dim if problem.dim in key_dims else problem.dim

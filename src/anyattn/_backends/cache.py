@@ -16,5 +16,6 @@ def private_folder(name: str) -> Path | None:
         facts = folder.stat()
     except OSError:
         return None
-    private = os.name == "posix" and facts.st_uid == os.getuid() and not facts.st_mode & 0o022
-    return folder if private and os.access(folder, os.W_OK) else None
+    # Windows has no such owner or mode. There a folder under the user's profile, as the default is, is private.
+    shared = hasattr(os, "getuid") and (facts.st_uid != os.getuid() or facts.st_mode & 0o022)
+    return folder if not shared and os.access(folder, os.W_OK) else None

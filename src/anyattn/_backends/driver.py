@@ -13,8 +13,9 @@ from struct import Struct, calcsize
 from typing import Any, Callable, NamedTuple
 
 import torch
+from torch import Tensor
 
-from .base import Unavailable
+from .errors import Unavailable
 
 MAP_BYTES = 128
 SWIZZLE_128 = 3
@@ -28,24 +29,37 @@ _L2_PROMOTION_128 = 2
 _UPDATE = "update the NVIDIA driver"
 
 
+class Address(NamedTuple):
+    """So many bytes into a tensor. With no tensor, an address in memory that is never freed."""
+
+    tensor: Tensor | None
+    offset: int = 0
+
+
 class Field(NamedTuple):
-    """A part of a kernel's parameters."""
+    """A part of a kernel's parameters. It names the tensors that it points into, for a tape to put others there."""
 
     data: bytes
-    pointers: tuple[int, ...] = ()  # where it holds addresses
-    mapped: int = 0  # it starts with a tensor map of this address
+    pointers: Sequence[tuple[int, Address]] = ()  # each with its place in `data`
+    mapped: Tensor | None = None  # `data` starts with a tensor map of this
 
 
 class Format:
-    """A C struct in the notation of `struct`. Its addresses must be written as Q, and nothing else may be."""
+    """A C struct in the notation of `struct`, with Q for a pointer, whose value is a tensor, an `Address` or None."""
 
     def __init__(self, text: str) -> None:
         codes = "".join(code * int(count or 1) for count, code in re.findall(r"(\d*)(\D)", text))
-        self._pointers = tuple(calcsize(codes[: n + 1]) - 8 for n, code in enumerate(codes) if code == "Q")
+        ends = [(code, calcsize(codes[: n + 1])) for n, code in enumerate(codes) if code != "x"]
+        self._pointers = [(n, end - 8) for n, (code, end) in enumerate(ends) if code == "Q"]
         self._pack = Struct(text).pack
 
-    def __call__(self, *values: float) -> Field:
-        return Field(self._pack(*values), self._pointers)
+    def __call__(self, *given: Any) -> Field:
+        values, pointers = list(given), []
+        for n, place in self._pointers:
+            tensor, offset = address = values[n] if isinstance(values[n], Address) else Address(values[n])
+            values[n] = offset if tensor is None else tensor.data_ptr() + offset
+            pointers.append((place, address))
+        return Field(self._pack(*values), pointers)
 
 
 class Kernel:
@@ -80,7 +94,7 @@ class Launch:
     def __init__(self, kernel: Kernel, blocks: int, fields: Sequence[Field]) -> None:
         data = b"".join([field.data for field in fields])
         data += bytes(-len(data) % _ALIGNMENT)  # the driver reads a parameter up to its alignment
-        self._fields, self._memory = fields, array("B", bytes(_ALIGNMENT + len(data)))
+        self._memory = array("B", bytes(_ALIGNMENT + len(data)))
         own = self._memory.buffer_info()[0]
         self._base = base = own + -own % _ALIGNMENT
         self._data = memoryview(self._memory)[base - own : base - own + len(data)]
@@ -90,22 +104,22 @@ class Launch:
         _bind_context()
         self.start = partial(_function("cuLaunchKernelEx"), config, kernel.function, starts, None)
 
-    def addresses(self) -> Iterator[tuple[int, Callable[[int], Any]]]:
-        """Each address in the parameters, with a function that puts another in its place."""
+    def addresses(self, fields: Sequence[Field]) -> Iterator[tuple[Address, Callable[[int], Any]]]:
+        """Each address in the fields that it was made from, with a function that puts another in its place."""
         words, at = self._data.cast("Q"), 0
-        for data, pointers, mapped in self._fields:
-            if mapped:
-                yield mapped, partial(_function("cuTensorMapReplaceAddress", c_void_p, c_void_p), self._base + at)
-            for word in ((at + offset) // 8 for offset in pointers):
-                if words[word]:
-                    yield words[word], partial(words.__setitem__, word)
+        for data, pointers, mapped in fields:
+            if mapped is not None:
+                replace = _function("cuTensorMapReplaceAddress", c_void_p, c_void_p)
+                yield Address(mapped), partial(replace, self._base + at)
+            for place, address in pointers:
+                yield address, partial(words.__setitem__, (at + place) // 8)
             at += len(data)
 
 
 @lru_cache(maxsize=4096)
 def tensor_map(
     address: int, element: int, sizes: tuple[int, ...], strides: tuple[int, ...], box: tuple[int, ...], swizzle: int
-) -> Field:
+) -> bytes:
     """Dimensions go from the innermost out. `element` and `strides`, which start at the second, are in bytes."""
     memory, rank = ctypes.create_string_buffer(_ALIGNMENT + MAP_BYTES), len(sizes)
     start = ctypes.addressof(memory) + -ctypes.addressof(memory) % _ALIGNMENT
@@ -120,7 +134,16 @@ def tensor_map(
     if extent < 128 << 10 and _version() <= 13010:
         # These drivers can set a bit that is only for larger tensors. Triton 3.7 and CUTLASS clear it too.
         c_uint64.from_address(start + 8).value &= ~(1 << 21)
-    return Field(ctypes.string_at(start, MAP_BYTES), (), address)
+    return ctypes.string_at(start, MAP_BYTES)
+
+
+def lasting_zero() -> Address:
+    """32 bits, cleared on the current stream. torch's allocator might take them from a pool that a CUDA graph owns."""
+    address = c_uint64()
+    _bind_context()
+    _function("cuMemAlloc_v2")(byref(address), c_size_t(4))
+    _function("cuMemsetD32Async")(address, 0, c_size_t(1), c_void_p(current_stream()))
+    return Address(None, address.value)
 
 
 def current_stream() -> int:

@@ -20,6 +20,12 @@ def cap(device: torch.device) -> int:
     return _lowered.get() or _settings.scratch_cap(describe(device).memory)
 
 
+def is_exhausted(error: RuntimeError) -> bool:
+    """Only CUDA's allocator has an error type of its own."""
+    signs = ("DefaultCPUAllocator", "std::bad_alloc", "out of memory")
+    return isinstance(error, torch.cuda.OutOfMemoryError) or any(sign in str(error) for sign in signs)
+
+
 def with_less(device: torch.device, run: Callable[[], _Found]) -> _Found:
     """For a pass that ran out of memory: try it under ever lower caps."""
     size = cap(device)
@@ -28,8 +34,8 @@ def with_less(device: torch.device, run: Callable[[], _Found]) -> _Found:
         token = _lowered.set(size)
         try:
             return run()
-        except torch.cuda.OutOfMemoryError:
-            if size == _settings.LEAST_SCRATCH:
+        except RuntimeError as error:
+            if size == _settings.LEAST_SCRATCH or not is_exhausted(error):
                 raise
         finally:
             _lowered.reset(token)

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from .. import _api
+from .._call import Band
 from .._normalise import normalise
-from .._problem import Band
 from ..parallel import _blockwise
 from ..parallel._order import parted
 from ..parallel._routes import Ring
@@ -48,7 +48,7 @@ class _Replay:
         self.theirs = {
             owner: step.sent
             for owner in range(tokens.ranks)
-            for step in ring_steps(tokens, tokens, _CAUSAL, owner, k.device)[1:]
+            for step in ring_steps(tokens, tokens, _CAUSAL, owner)[1:]
             if step.target == rank
         }
 
@@ -74,8 +74,8 @@ def measure(work: Workload, ranks: int, device: torch.device, backend: str | Non
         link: Any = _Replay(rank, tokens, shards[1], shards[2])
 
         def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-            route = Ring(link, tokens, tokens, _CAUSAL, device)
-            return _blockwise.attend(normalise(q, k, v), route, None, backend)[0]
+            route = Ring(link, tokens, tokens, _CAUSAL)
+            return _blockwise.attend(normalise(q, k, v, backend=backend), route, None)[0]
 
         return *_timed(attend, [tensor[rank] for tensor in shards]), link
 
@@ -114,7 +114,7 @@ def model(work: Workload, measured: Measured, length: int, ranks: int, bytes_a_s
 def _largest_transfers(length: int, ranks: int) -> list[int]:
     """In tokens, for each turn of the ring."""
     tokens = _tokens(length, ranks)
-    by_rank = [ring_steps(tokens, tokens, _CAUSAL, rank, torch.device("cpu"))[1:] for rank in range(ranks)]
+    by_rank = [ring_steps(tokens, tokens, _CAUSAL, rank)[1:] for rank in range(ranks)]
     return [max(step.sent.count for step in turn) for turn in zip(*by_rank)]
 
 

@@ -9,8 +9,8 @@ from argparse import ArgumentTypeError
 import torch
 
 from .._bench.workloads import MASKS, Kind, Workload
+from .._call import MAX_ROWS, MAX_TOKENS
 from .._normalise import normalise
-from .._problem import MAX_ROWS, MAX_TOKENS
 
 DTYPES = ("float16", "bfloat16", "float32", "float64")
 _DTYPE_NICKNAMES = {"fp16": "float16", "half": "float16", "bf16": "bfloat16", "fp32": "float32", "fp64": "float64"}

@@ -34,14 +34,18 @@ def finite(name: str, value: object) -> float:
 
 
 def plain(name: str, tensor: Tensor) -> Tensor:
-    """A tensor that has an address and strides. An asynchronous collective's result has them once it is copied."""
+    """A tensor that has an address and strides, or a DTensor. An asynchronous collective's result is copied."""
     if tensor.is_nested or tensor.layout is not torch.strided:
         raise TypeError(f"{name} is nested or sparse; it must be a plain tensor (pack sequences, and pass seqs=)")
-    if type(tensor) is not Tensor and hasattr(tensor, "__tensor_flatten__"):
+    if type(tensor) is not Tensor and hasattr(tensor, "__tensor_flatten__") and not is_distributed(tensor):
         tensor = tensor.clone()
         if hasattr(tensor, "__tensor_flatten__"):
-            raise TypeError(f"{name} is a {type(tensor).__name__}; it must be a plain tensor, such as its local part")
+            raise TypeError(f"{name} is a {type(tensor).__name__}; it must be a plain tensor or a DTensor")
     return tensor
+
+
+def is_distributed(tensor: Tensor | None) -> bool:
+    return tensor is not None and type(tensor) is not Tensor and hasattr(tensor, "to_local")
 
 
 def integer_tensor(name: str, value: object, *ranks: int) -> Tensor:

@@ -1,60 +1,52 @@
-"""`Sequences`: where the sequences of a packed, padded or paged batch lie."""
+"""`Sequences`: where the sequences of a packed, padded or paged batch lie.
+
+It keeps the user's own tensors and remembers nothing about their contents. Each call reads them anew.
+"""
 
 from __future__ import annotations
 
+import itertools
 import operator
 from collections.abc import Sequence
-from typing import Union
+from typing import Any, Callable, Union
 
 import torch
 from torch import Tensor
 
-from .. import _settings
-from .._problem import MAX_TOKENS, Call, Side
+from .._call import MAX_TOKENS, Side
+from . import lengths
 from .arguments import integer, integer_tensor
-from .tracing import is_compiling, untraced_on_old_torch
+from .snapshots import is_capturing, moved
+from .tracing import is_plainly_eager, untraced_on_old_torch
 
 Integers = Union[Tensor, Sequence[int]]
+
+_CPU = torch.device("cpu")
+_in_graphs: list[Tensor] = []  # nothing tells when a CUDA graph that reads one of these is dropped
 
 
 class Sequences:
     """The sequences of a batch. Build it once a batch and pass it to every layer as `seqs=`.
 
-    Lists and CPU tensors are validated. Tensors on a GPU are used as they are, with no synchronisation, unless
-    ANYATTN_CHECK=1 is set. Contiguous int32 tensors on q's device are read in place at each call, as CUDA graphs
-    need; any others are copied there once.
+    A list is a value. A tensor is followed: each call sees what it holds then. Contiguous int32 tensors on q's device
+    cost the least, since all others are converted at each call.
     """
 
     def __init__(self, q: Side, kv: Side, pages: Tensor | None, in_row: bool = False) -> None:
         """Private: use `from_lengths`, `from_offsets` or `from_padding`.
 
-        `in_row` is for drop-ins whose packed operands are `[1, tokens, heads, dim]`. It saves eight views a call.
+        The sides hold tensors, `Listed` or `Derived`. `in_row` is for packed operands `[1, tokens, heads, dim]`.
         """
-        counts = {
-            name: tensor.shape[0] - extra
-            for name, tensor, extra in (
-                ("query starts", q.starts, 1 if q.packed else 0),
-                ("used query lengths", q.used, 0),
-                ("key starts", kv.starts, 1 if kv.packed else 0),
-                ("used key lengths", kv.used, 0),
-                ("pages", pages, 0),
-            )
-            if tensor is not None
-        }
-        sizes = list(counts.values())
-        if any(size != sizes[0] for size in sizes):
-            raise ValueError(f"Sequences: the arguments describe different numbers of sequences: {counts}")
-        self._count = sizes[0] if sizes else None
         self._q, self._kv, self._pages = q, kv, pages
         self._flat = (q.packed and not in_row, kv.packed and not in_row)  # whether q, and k and v, have rank 3
-        self._placed: dict[tuple[object, ...], tuple[Side, Side, Tensor | None]] = {}
+        self._count()
 
     @classmethod
     @untraced_on_old_torch
     def from_lengths(cls, q_lengths: Integers, kv_lengths: Integers | None = None) -> Sequences:
         """Sequences packed back to back in `[tokens, heads, dim]`. Keys have the queries' lengths by default."""
-        q = _side_from_lengths("q_lengths", q_lengths)
-        return cls(q, q if kv_lengths is None else _side_from_lengths("kv_lengths", kv_lengths), None)
+        q = _back_to_back("q_lengths", q_lengths)
+        return cls(q, q if kv_lengths is None else _back_to_back("kv_lengths", kv_lengths), None)
 
     @classmethod
     @untraced_on_old_torch
@@ -73,20 +65,22 @@ class Sequences:
 
         Without `kv_offsets` the keys share the queries' offsets, and by default their used lengths and maximum.
         With `pages` (`[sequences, pages a sequence]`), k and v are `[pages, page_size, kv_heads, dim]`, and the key
-        lengths come from `kv_used` or `kv_offsets`. The maxima are optional upper bounds that save empty launches.
+        lengths come from `kv_used` or `kv_offsets`. The maxima are hints: a wrong one costs speed, never the result.
         """
-        q = _side("q", "q_offsets", q_offsets, q_used, max_q_len, packed=True)
+        offsets = _integers("q_offsets", q_offsets)
+        q = Side(_hint("max_q_len", max_q_len), True, offsets, _optional("q_used", q_used))
+        used, hint = _optional("kv_used", kv_used), _hint("max_kv_len", max_kv_len)
         if pages is not None:
-            if kv_used is None:
+            if used is None:
                 if kv_offsets is None:
                     raise ValueError("pages needs the key lengths: pass kv_used or kv_offsets")
-                kv_used = _integers("kv_offsets", kv_offsets).diff()
-            return cls(q, _side("kv", "", None, kv_used, max_kv_len, packed=False), _integers("pages", pages, rank=2))
-        if kv_offsets is None:
-            if kv_used is None and max_kv_len is None:
-                return cls(q, q, None)
-            kv_offsets, kv_used = q_offsets, q_used if kv_used is None else kv_used
-        return cls(q, _side("kv", "kv_offsets", kv_offsets, kv_used, max_kv_len, packed=True), None)
+                used = differences("kv_offsets", kv_offsets)
+            return cls(q, Side(hint, False, None, used), integer_tensor("pages", pages, 2))
+        if kv_offsets is not None:
+            return cls(q, Side(hint, True, _integers("kv_offsets", kv_offsets), used), None)
+        if used is None and max_kv_len is None:
+            return cls(q, q, None)
+        return cls(q, Side(hint, True, offsets, q.used if used is None else used), None)
 
     @classmethod
     @untraced_on_old_torch
@@ -103,156 +97,185 @@ class Sequences:
 
         A missing start is 0 and a missing length runs to the row's end. `pages` is as in `from_offsets`.
         """
-        q = _side("q", "q_starts", q_starts, q_used, None, packed=False)
-        kv = _side("kv", "kv_starts", kv_starts, kv_used, None, packed=False)
-        return cls(q, kv, None if pages is None else _integers("pages", pages, rank=2))
+        q = Side(MAX_TOKENS, False, _optional("q_starts", q_starts), _optional("q_used", q_used))
+        kv = Side(MAX_TOKENS, False, _optional("kv_starts", kv_starts), _optional("kv_used", kv_used))
+        return cls(q, kv, None if pages is None else integer_tensor("pages", pages, 2))
 
     def __repr__(self) -> str:
-        if self._count is None:
+        if (count := self._count()) is None:
             return "Sequences(whole rows)"
-        kind = "packed" if self._q.packed else "padded"
-        return f"Sequences({self._count} {kind}{'' if self._pages is None else ', paged'})"
+        return f"Sequences({count} {'packed' if self._q.packed else 'padded'}{', paged' * (self._pages is not None)})"
 
-    def _place(self, q: Tensor, k: Tensor) -> tuple[Side, Side, Tensor | None]:
-        """Both sides and the page table on the device of rank-4 q and k, checked against their shapes."""
-        if not self._q.packed and self._count not in (None, q.shape[0]):
-            raise ValueError(f"seqs describes {self._count} sequences, but q has a batch of {q.shape[0]}")
-        rows, columns = q.shape[1], k.shape[1] * (1 if self._pages is None else self._pages.shape[1])
-        # Symbolic sizes cannot be keys, and checking mode looks at the values again at each call.
-        key = None
-        if not (is_compiling() or type(q) is not Tensor or _settings.checking()):
-            key = (q.device, rows, columns, k.shape[0], torch.is_inference_mode_enabled())
-            if key in self._placed:
-                return self._placed[key]
-        q_side = _place_side("q", self._q, rows, q.device)
-        same = key is not None and self._kv is self._q and rows == columns
-        kv_side = q_side if same else _place_side("k", self._kv, columns, q.device)
-        if self._pages is not None and _readable(self._pages):
-            _check_pages(self._pages, self._kv, k)
-        placed = q_side, kv_side, _move(self._pages, q.device)
-        if key is not None:
-            self._placed[key] = placed
-        return placed
+    def _count(self) -> int | None:
+        """Of the sequences, if any argument tells."""
+        q, kv, counts = self._q, self._kv, {}
+        for name, values, is_offsets in (
+            ("query starts", q.starts, q.packed),
+            ("used query lengths", q.used, False),
+            ("key starts", kv.starts, kv.packed),
+            ("used key lengths", kv.used, False),
+            ("pages", self._pages, False),
+        ):
+            if values is not None:
+                counts[name] = values.size(0) - 1 if is_offsets else values.size(0)
+        sizes = list(counts.values())
+        for size in sizes:
+            if size < 0:
+                raise ValueError("q_offsets is empty, or kv_offsets; they need one entry more than there are sequences")
+            if size != sizes[0]:
+                raise ValueError(f"Sequences: the arguments describe different numbers of sequences: {counts}")
+        return sizes[0] if sizes else None
 
+    def _sides(self, device: torch.device) -> tuple[Side, Side]:
+        """As they are now, with contiguous int32 tensors on the device."""
+        q, kv = self._q, self._kv
+        starts, used = _int32(q.starts, device), _int32(q.used, device)
+        kv_starts = starts if kv.starts is q.starts else _int32(kv.starts, device)
+        kv_used = used if kv.used is q.used else _int32(kv.used, device)
+        return Side(q.max_len, q.packed, starts, used), Side(kv.max_len, kv.packed, kv_starts, kv_used)
 
-def extents(side: Side, count: int, size: int, device: torch.device) -> tuple[Tensor, Tensor]:
-    """The first token and the length of each sequence as int64, clamped to rows of `size` tokens."""
-    starts = torch.zeros(count, dtype=torch.int64, device=device) if side.starts is None else side.starts.long()
-    starts = starts.clamp(0, size)
-    starts, lengths = (starts[:-1], starts.diff()) if side.packed else (starts, size - starts)
-    return starts, (lengths if side.used is None else torch.minimum(lengths, side.used)).clamp(min=0)
-
-
-def in_use(side: Side, count: int, size: int, device: torch.device) -> Tensor:
-    """Which stored tokens belong to a sequence: bool `[batch, size]`."""
-    (starts, lengths), stored = extents(side, count, size, device), torch.arange(size, device=device)
-    if not side.packed:
-        return (stored >= starts[:, None]) & (stored < (starts + lengths)[:, None])
-    return (stored < (starts + lengths)[owners(starts, stored)])[None] & (stored >= starts[0])
-
-
-def owners(starts: Tensor, tokens: Tensor) -> Tensor:
-    """The packed sequence in whose slot each token lies."""
-    return (torch.searchsorted(starts.contiguous(), tokens, right=True) - 1).clamp(min=0)
-
-
-def check_placed(call: Call) -> None:
-    """What `Sequences` could not check while a call was being traced."""
-    for name, side, size in (("q", call.q_side, call.q.shape[1]), ("k", call.kv_side, call.columns)):
-        if _checkable(side):
-            check_side(name, side, size)
-    if call.pages is not None and _readable(call.pages):
-        _check_pages(call.pages, call.kv_side, call.k)
-
-
-def _readable(tensor: Tensor) -> bool:
-    """Whether the values are to be looked at on the host."""
-    if is_compiling() or type(tensor) is not Tensor:
-        return False
-    return tensor.is_cpu or (_settings.checking() and not tensor.is_meta)
+    def _fields(self, q: Tensor, k: Tensor, count: int, columns: int) -> dict[str, Any]:
+        """Of a `Call` with rank-4 q and k. What is on the host is checked here, and the rest by the backend."""
+        eager, device, pages = is_plainly_eager(), q.device, self._pages
+        queries = _read("q", self._q, count, q.shape[1], device) if eager else None
+        same = self._kv is self._q and eager and columns == q.shape[1]
+        keys = queries if same else _read("k", self._kv, count, columns, device) if eager else None
+        checked = queries is not None and keys is not None and (pages is None or _is_readable(pages, device))
+        if checked and keys is not None and pages is not None:
+            lengths.check_pages(pages, keys, k)
+        q_side, kv_side = self._sides(device)
+        return {
+            "pages": _int32(pages, device),
+            "q_starts": q_side.starts,
+            "q_used": q_side.used,
+            "kv_starts": kv_side.starts,
+            "kv_used": kv_side.used,
+            "q_packed": q_side.packed,
+            "kv_packed": kv_side.packed,
+            "max_q_len": q_side.max_len if queries is None else max(queries.lengths, default=0),
+            "max_kv_len": kv_side.max_len if keys is None else max(keys.lengths, default=0),
+            "checked": checked,
+        }
 
 
-def _checkable(side: Side) -> bool:
-    readable = [_readable(tensor) for tensor in (side.starts, side.used) if tensor is not None]
-    return len(readable) > 0 and all(readable)
+class Listed:
+    """Integers that came as a list. They cannot change, so each stream needs them uploaded only once.
+
+    A CUDA graph cannot upload them at all, and reads the copy that its warm-up left.
+    """
+
+    def __init__(self, numbers: list[int] | Tensor) -> None:
+        """A tensor must be on the CPU, and nobody else may hold it."""
+        self.tensor = numbers if isinstance(numbers, Tensor) else torch.tensor(numbers, dtype=torch.int32, device="cpu")
+        self._uploaded: dict[tuple[torch.device, int], Tensor] = {}
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"tensor": self.tensor, "_uploaded": {}}
+
+    def size(self, dim: int) -> int:
+        return self.tensor.size(dim)
+
+    def on(self, device: torch.device) -> Tensor:
+        if device.type != "cuda" or not is_plainly_eager():
+            return moved("seqs", self.tensor, device)
+        if is_capturing(device):
+            earlier = [tensor for (where, _), tensor in self._uploaded.items() if where == device]
+            if not earlier:
+                raise ValueError("seqs was made from a list; use it once before capturing it, or give GPU tensors")
+            _in_graphs.append(earlier[0])
+            return earlier[0]
+        key = device, torch._C._cuda_getCurrentRawStream(device.index)
+        if key not in self._uploaded:
+            self._uploaded[key] = moved("seqs", self.tensor, device)
+        return self._uploaded[key]
 
 
-def _integers(name: str, values: Integers, rank: int = 1) -> Tensor:
-    if not isinstance(values, Tensor):
-        try:
-            numbers = [operator.index(value) for value in values]
-        except TypeError as error:
-            raise TypeError(f"{name} must be an integer tensor or a list of integers: {error}") from None
-        _check_range(name, min([0, *numbers]), max([0, *numbers]))
-        values = torch.tensor(numbers, dtype=torch.int64, device="cpu")
-    values = integer_tensor(name, values, rank)
-    # Unused entries of a page table are often -1.
-    if rank == 1 and _readable(values) and values.numel():
-        _check_range(name, int(values.min()), int(values.max()))
-    return values
+class Derived:
+    """Integers that each call works out from a tensor of the user's. There are `more` than that has on dim 0."""
+
+    def __init__(self, function: Callable[[Tensor], Tensor], tensor: Tensor, more: int) -> None:
+        self._function, self.tensor, self._more = function, tensor, more
+
+    def size(self, dim: int) -> int:
+        return self.tensor.size(dim) + self._more
+
+    def on(self, device: torch.device) -> Tensor:
+        return self._function(moved("seqs", self.tensor, device))
 
 
-def _check_range(name: str, low: int, high: int) -> None:
+def differences(name: str, offsets: Integers) -> Listed | Derived:
+    """The lengths between offsets."""
+    if isinstance(offsets, Tensor):
+        return Derived(_differences, integer_tensor(name, offsets, 1), -1)
+    numbers = _numbers(name, offsets)
+    return Listed(_numbers(f"the differences of {name}", list(map(operator.sub, numbers[1:], numbers))))
+
+
+def _differences(offsets: Tensor) -> Tensor:
+    return offsets[1:] - offsets[:-1]
+
+
+def _running_sums(sizes: Tensor) -> Tensor:
+    return torch.nn.functional.pad(sizes.cumsum(0), (1, 0))
+
+
+def _back_to_back(name: str, sizes: Integers) -> Side:
+    if isinstance(sizes, Tensor):
+        return Side(MAX_TOKENS, True, Derived(_running_sums, integer_tensor(name, sizes, 1), 1))
+    return Side(MAX_TOKENS, True, _integers(name, [0, *itertools.accumulate(_numbers(name, sizes))]))
+
+
+def _integers(name: str, values: Integers) -> Tensor | Listed:
+    return integer_tensor(name, values, 1) if isinstance(values, Tensor) else Listed(_numbers(name, values))
+
+
+def _optional(name: str, values: Integers | None) -> Any:
+    return None if values is None else _integers(name, values)
+
+
+def _numbers(name: str, values: Sequence[int]) -> list[int]:
+    try:
+        numbers = [operator.index(value) for value in values]
+    except TypeError as error:
+        raise TypeError(f"{name} must be an integer tensor or a list of integers: {error}") from None
+    low, high = min([0, *numbers]), max([0, *numbers])
     if low < 0 or high > MAX_TOKENS:
         raise ValueError(f"{name} holds {low if low < 0 else high}; its values must be from 0 to {MAX_TOKENS}")
+    return numbers
 
 
-def _side_from_lengths(name: str, values: Integers) -> Side:
-    offsets = torch.nn.functional.pad(_integers(name, values).cumsum(0), (1, 0))
-    return _side("", name, offsets, None, None, packed=True)
+def _hint(name: str, length: int | Tensor | None) -> int:
+    if isinstance(length, Tensor):
+        length = int(length) if is_plainly_eager() and type(length) is Tensor and length.is_cpu else None
+    return MAX_TOKENS if length is None else integer(name, length, 0)
 
 
-def _side(
-    prefix: str, name: str, starts: Integers | None, used: Integers | None, max_len: int | Tensor | None, packed: bool
-) -> Side:
-    first = _integers(name, starts) if packed or starts is not None else None  # type: ignore[arg-type]
-    if packed and first is not None and first.shape[0] == 0:
-        raise ValueError(f"{name} is empty; it needs one entry more than there are sequences")
-    if isinstance(max_len, Tensor):
-        max_len = int(max_len) if _readable(max_len) else None
-    lengths = None if used is None else _integers(f"{prefix}_used", used)
-    return Side(MAX_TOKENS if max_len is None else integer(f"max_{prefix}_len", max_len, 0), packed, first, lengths)
+def _tensor(values: Any, device: torch.device) -> Any:
+    if values is None:
+        return None
+    return moved("seqs", values, device) if isinstance(values, Tensor) else values.on(device)
 
 
-def _move(tensor: Tensor | None, device: torch.device) -> Tensor | None:
+def _int32(values: Any, device: torch.device) -> Any:
+    tensor = _tensor(values, device)
     if tensor is None:
         return None
-    return tensor.to(device, torch.int32, non_blocking=device.type == "cuda").contiguous()
+    if tensor.dtype is torch.int64:  # a bad value must not wrap round to a good one
+        tensor = tensor.clamp(-1, MAX_TOKENS + 1)
+    return (tensor if tensor.dtype is torch.int32 else tensor.int()).contiguous()
 
 
-def _place_side(name: str, side: Side, size: int, device: torch.device) -> Side:
-    max_len = min(side.max_len, size)
-    if _checkable(side):
-        max_len = check_side(name, side, size)
-    return Side(max_len, side.packed, _move(side.starts, device), _move(side.used, device))
+def _is_readable(values: Any, device: torch.device) -> bool:
+    """The host holds the values that the call will use. A CUDA graph reads a user's tensor again at each replay."""
+    if values is None or type(values) is Listed:
+        return True
+    tensor = values if isinstance(values, Tensor) else values.tensor
+    return tensor.is_cpu and type(tensor) is Tensor and not is_capturing(device)
 
 
-def check_side(name: str, side: Side, size: int) -> int:
-    """Raise unless the sequences fit `size` tokens; return the longest one's length."""
-    starts = torch.zeros(1, dtype=torch.int64, device="cpu") if side.starts is None else side.starts.cpu().long()
-    if starts.numel() and int(starts.max()) > size:
-        raise ValueError(f"seqs reaches token {int(starts.max())} of {name}, which has {size}")
-    lengths = starts.diff() if side.packed else size - starts
-    if (lengths < 0).any():
-        n = int((lengths < 0).nonzero()[0])
-        raise ValueError(f"seqs: offsets of {name} must not decrease, but {starts[n + 1]} follows {starts[n]}")
-    if side.used is not None:
-        room, lengths = torch.broadcast_tensors(lengths, side.used.cpu())
-        if (lengths > room).any():
-            n = int((lengths > room).nonzero()[0])
-            raise ValueError(f"seqs: sequence {n} uses {lengths[n]} tokens of {name}, but has room for {room[n]}")
-    longest = int(lengths.max()) if lengths.numel() else 0
-    if longest > side.max_len:
-        raise ValueError(f"seqs: the stated maximum length of {name} is {side.max_len}, but a sequence has {longest}")
-    return longest
-
-
-def _check_pages(pages: Tensor, side: Side, k: Tensor) -> None:
-    page_size, cpu = k.shape[1], torch.device("cpu")
-    side = side._replace(starts=_move(side.starts, cpu), used=_move(side.used, cpu))
-    starts, lengths = extents(side, pages.shape[0], pages.shape[1] * page_size, cpu)
-    first = torch.arange(pages.shape[1], device=cpu) * page_size
-    read = pages.cpu()[(first < (starts + lengths)[:, None]) & (first + page_size > starts[:, None])]
-    bad = read[(read < 0) | (read >= k.shape[0])]
-    if bad.numel():
-        raise ValueError(f"seqs: pages names page {int(bad[0])}, but k has pages 0 to {k.shape[0] - 1}")
+def _read(name: str, side: Side, count: int, size: int, device: torch.device) -> lengths.Extents | None:
+    if not (_is_readable(side.starts, device) and _is_readable(side.used, device)):
+        return None
+    return lengths.read(
+        name, Side(size, side.packed, _tensor(side.starts, _CPU), _tensor(side.used, _CPU)), count, size
+    )

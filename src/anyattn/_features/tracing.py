@@ -1,4 +1,4 @@
-"""What differs between torch versions when torch.compile meets our code."""
+"""Which of torch's tracers and transforms are at work, in any torch version."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ import torch
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
-HAS_OPERATORS = hasattr(torch.library, "custom_op")  # torch 2.4
+COMPILES = hasattr(torch.library, "custom_op")  # from torch 2.4 on, torch.compile can follow a call
 
 
 def _never() -> bool:
@@ -18,11 +18,28 @@ def _never() -> bool:
 
 
 is_compiling: Callable[[], bool] = getattr(getattr(torch, "compiler", None), "is_compiling", _never)
+is_jit_tracing = torch._C._is_tracing
+is_transforming = torch._C._are_functorch_transforms_active  # inside vmap, grad and the rest of torch.func
+dispatch_modes = torch._C._len_torch_dispatch_stack  # such as fake tensors, make_fx or a FLOP counter
+
+
+def is_plainly_eager() -> bool:
+    """Tensors have values that the host may read, and nothing records what is done with them."""
+    return not (is_compiling() or dispatch_modes() or is_transforming() or is_jit_tracing())
+
+
+def is_exporting_onnx() -> bool:
+    return (is_compiling() or is_jit_tracing() or dispatch_modes() > 0) and torch.onnx.is_in_onnx_export()
+
+
+def outside_the_graph(function: _Function) -> _Function:
+    """Under torch.compile the call breaks the graph."""
+    return cast(_Function, torch.compiler.disable(function)) if is_compiling() else function
 
 
 def untraced_on_old_torch(function: _Function) -> _Function:
-    """Without custom operators, the call breaks the graph. Those tracers would crash inside it."""
-    if HAS_OPERATORS:
+    """Before torch 2.4 the call breaks the graph. Those compilers would crash inside it."""
+    if COMPILES:
         return function
 
     @functools.wraps(function)

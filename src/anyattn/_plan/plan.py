@@ -5,15 +5,16 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from .._backends.base import Refusal, dtype_name
-from .._problem import FEW_QUERIES, Problem
+from .._backends.base import dtype_name
+from .._backends.errors import Refusal
+from .._call import FEW_QUERIES
+from .._problem import Problem
 
 
 class Choice(NamedTuple):
     backend: str
     config: Any
     refusals: tuple[tuple[str, Refusal], ...]  # of the faster backends
-    fixable: bool = False  # one of those has a remedy
 
 
 @dataclass(frozen=True)

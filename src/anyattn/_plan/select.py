@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import warnings
-from functools import lru_cache
 from typing import cast
 
 from .._backends import blocked, hopper, triton
-from .._backends.base import Backend, Refusal
+from .._backends.base import Backend
+from .._backends.errors import Refusal
 from .._problem import Problem, Stage
 from .plan import Choice, Plan, explained
 
@@ -17,15 +17,13 @@ _failures: dict[tuple[str, Problem, Stage], Refusal] = {}
 _warned: set[tuple[str, str]] = set()
 
 
-@lru_cache(maxsize=4096)
 def choose(problem: Problem, stage: Stage, forced: str | None) -> Choice:
     refused: list[tuple[str, Refusal]] = []
     for name in _fastest_first(problem, stage) if forced is None else (forced,):
-        failure = _failures.get((name, problem, stage))
+        failure = _failures.get((name, problem, stage)) if _failures else None
         refusals = [failure] if failure else BACKENDS[name].refusals(problem, stage)
         if not refusals:
-            within_reach = any(refusal.remedy for _, refusal in refused)
-            return Choice(name, BACKENDS[name].configure(problem, stage), tuple(refused), within_reach)
+            return Choice(name, BACKENDS[name].configure(problem, stage), tuple(refused))
         # A remedy that would leave another refusal standing is no remedy.
         fixable = all(refusal.remedy for refusal in refusals)
         refused += [(name, refusal if fixable else Refusal(refusal.reason)) for refusal in refusals]
@@ -46,7 +44,6 @@ def plan(problem: Problem, forced: str | None) -> Plan:
 def record_failure(name: str, problem: Problem, stage: Stage, refusal: Refusal) -> None:
     """A backend failed to load or compile: from now on that is a reason against it."""
     _failures[name, problem, stage] = refusal
-    choose.cache_clear()
 
 
 def warn_once(choice: Choice) -> None:

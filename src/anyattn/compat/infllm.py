@@ -11,7 +11,6 @@ from torch import Tensor
 
 from .. import attention, masks, merge
 from ._patching import Patcher
-from ._translation import Options, Translation, attend, from_heads_first, unchanged
 
 __all__ = ["MultiStageDotProductionAttention", "get_multi_stage_dot_production_attention"]
 
@@ -64,11 +63,17 @@ class MultiStageDotProductionAttention:
         """
         if self.end:
             raise RuntimeError("append came after the stage with end=True; use a new object for each chunk of queries")
-        form = self.q_shape, sliding_window, complement_sliding_window
-        out, lse = attend(_translate, q, k, v, {"return_lse": True}, form)
+        if q.shape != self.q_shape or not q.dim() == k.dim() == v.dim() == 4:
+            raise ValueError(
+                f"q, k and v have shapes {tuple(q.shape)}, {tuple(k.shape)} and {tuple(v.shape)}; they must be"
+                f" [batch, heads, len, dim], and q must have q_shape, {self.q_shape}"
+            )
+        left, right = _edges(q, k, sliding_window, complement_sliding_window)
+        mask = masks.band(left, right, align="top_left")
+        out, lse = attention(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), mask=mask, return_lse=True)
         self._outs.append(out)
         self._lses.append(lse)
-        self._scored.append(_Scored(q, k, *_edges(q, k, *form[1:])) if get_score else None)
+        self._scored.append(_Scored(q, k, left, right) if get_score else None)
         if end:
             self.finalize()
 
@@ -88,22 +93,6 @@ class MultiStageDotProductionAttention:
         if self._result is None:
             raise RuntimeError("get_result came before the last stage: pass end=True to that append")
         return self._result
-
-
-def _translate(q: Tensor, k: Tensor, v: Tensor, options: Options, form: tuple[Any, ...]) -> Translation:
-    q_shape, window, complement = form
-    if q.shape != q_shape or not q.dim() == k.dim() == v.dim() == 4:
-        raise ValueError(
-            f"q, k and v have shapes {tuple(q.shape)}, {tuple(k.shape)} and {tuple(v.shape)}; they must be"
-            f" [batch, heads, len, dim], and q must have q_shape, {q_shape}"
-        )
-    if window is not None:
-        (left, right), diagonal = _edges(q, k, window, complement), k.shape[2] - q.shape[2]
-        if right == diagonal and left is not None and left + diagonal >= 0:
-            options = {**options, "window": (left + diagonal, 0)}
-        else:
-            options = {**options, "mask": masks.band(left, right, align="top_left")}
-    return Translation(from_heads_first, options, unchanged)
 
 
 def _edges(q: Tensor, k: Tensor, window: Any, complement: bool) -> tuple[int | None, int | None]:

@@ -2,16 +2,14 @@
 
 from __future__ import annotations
 
-import functools
-
 import torch
 from torch import Tensor
 
+from .._call import UNLIMITED, Band, Term
 from .._features.arguments import integer, integer_tensor
+from .._features.predicates import Predicate
 from .._features.tracing import untraced_on_old_torch
-from .._features.visibility import Interval, Mask
-from .._problem import UNLIMITED, Band, Keep, Predicate
-from . import _edges
+from .._features.visibility import Mask
 
 _FARTHEST = 1 << 60  # of a chunk's offset: sums of such numbers fit int64
 
@@ -34,8 +32,9 @@ def band(left: int | None = None, right: int | None = None, *, align: str = "bot
 @untraced_on_old_torch
 def prefix(length: int | Tensor) -> Mask:
     """A prefix language model: keep `j <= p`, and also `j < length`, which is one number or one a sequence."""
-    length = integer_tensor("length", length, 1) if isinstance(length, Tensor) else _extent("length", length, 0)
-    return Mask(intervals=(Interval(_edges.prefix, length),))
+    if isinstance(length, Tensor):
+        return _of(Term("prefix", (integer_tensor("length", length, 1),), (0,)))
+    return _of(Term("prefix", (), (_extent("length", length, 0),)))
 
 
 @untraced_on_old_torch
@@ -46,10 +45,10 @@ def chunks(size: int, *, offset: int | Tensor = 0) -> Mask:
     """
     size = min(integer("size", size, 1), 2 * _FARTHEST)
     if isinstance(offset, Tensor):
-        offset = integer_tensor("offset", offset, 1)
-    elif not -_FARTHEST <= (offset := integer("offset", offset)) <= _FARTHEST:
+        return _of(Term("chunks", (integer_tensor("offset", offset, 1),), (size, 0)))
+    if not -_FARTHEST <= (offset := integer("offset", offset)) <= _FARTHEST:
         raise ValueError(f"offset is {offset}; it must be at most {_FARTHEST} in size")
-    return Mask(intervals=(Interval(_edges.chunks, size, offset),))
+    return _of(Term("chunks", (), (size, offset)))
 
 
 @untraced_on_old_torch
@@ -60,14 +59,14 @@ def spans(ids: Tensor, *, left: int | None = None) -> Mask:
     """
     ids = integer_tensor("ids", ids, 1, 2)
     reach = UNLIMITED if left is None else _extent("left", left, 0)
-    return Mask(intervals=(Interval(_edges.spans, ids, reach),))
+    return _of(Term("spans", (ids,), (reach,)))
 
 
 @untraced_on_old_torch
 def intervals(start: Tensor, stop: Tensor) -> Mask:
     """Keep `start <= j < stop`, given for each stored query: `[batch or 1, q_len]` or `[q_len]`."""
     start, stop = integer_tensor("start", start, 1, 2), integer_tensor("stop", stop, 1, 2)
-    return Mask(intervals=(Interval(_edges.intervals, start, stop),))
+    return _of(Term("intervals", (start, stop)))
 
 
 @untraced_on_old_torch
@@ -76,32 +75,25 @@ def blocks(layout: Tensor, size: int | tuple[int, int]) -> Mask:
     if not isinstance(layout, Tensor) or layout.dtype != torch.bool:
         raise TypeError(f"layout is {getattr(layout, 'dtype', type(layout).__name__)}; it must be a bool tensor")
     block_q, block_kv = size if isinstance(size, (tuple, list)) and len(size) == 2 else (size, size)
-    return Mask(keeps=(Keep(layout, _extent("size", block_q, 1), _extent("size", block_kv, 1)),))
+    return _of(Term("tensor", (layout,), (_extent("size", block_q, 1), _extent("size", block_kv, 1))))
 
 
 @untraced_on_old_torch
 def predicate(function: Predicate) -> Mask:
     """Keep the scores where `function(batch, head, row, column)` is true.
 
-    It is called block by block, with int64 index tensors of the stored tokens that broadcast against each other.
+    It gets int64 indices of stored tokens that broadcast against each other. Whatever else it reads counts as it
+    is at each call of `attention`.
     """
     if not callable(function):
         raise TypeError(f"function is a {type(function).__name__}; it must be callable")
-    return Mask(predicates=(functools.partial(_answer, function),))
+    return _of(Term("predicate", (), (0, 0), function))
+
+
+def _of(term: Term) -> Mask:
+    return Mask(None, (term,))
 
 
 def _extent(name: str, value: object, least: int | None = None) -> int:
     """A number of tokens. All those that no sequence can reach mean the same."""
     return max(-UNLIMITED, min(integer(name, value, least), UNLIMITED))
-
-
-def _answer(function: Predicate, *indices: Tensor) -> Tensor:
-    """What a user's predicate says, checked here for all backends."""
-    found = function(*indices)
-    if not isinstance(found, Tensor) or found.dtype != torch.bool:
-        kind = getattr(found, "dtype", type(found).__name__)
-        raise TypeError(f"the predicate of mask returned {kind}; it must return a bool tensor")
-    shape = tuple(torch.broadcast_tensors(*indices)[0].shape)
-    if found.dim() > len(shape) or any(have not in (1, want) for have, want in zip(found.shape[::-1], shape[::-1])):
-        raise ValueError(f"the predicate of mask returned shape {tuple(found.shape)}; it must broadcast to {shape}")
-    return found

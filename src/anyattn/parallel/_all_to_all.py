@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import math
 from typing import Any
 
@@ -10,11 +9,11 @@ import torch
 from torch import Tensor
 
 from .. import _ops
+from .._call import Call, Term
 from .._features.arguments import broadcastable, float_tensor
 from .._features.sequences import Sequences
 from .._features.visibility import Mask, as_mask
 from .._normalise import normalise
-from .._problem import Call, Predicate
 from ._link import Link
 from ._order import joined, parted
 from ._tokens import Tokens
@@ -30,12 +29,15 @@ def own_options(call: Call, link: Link, mask: Any, bias: Any, alibi: Any) -> dic
         tensor = broadcastable(name, tensor, shape)
         return tensor if tensor.shape[1] == 1 else tensor[:, own]
 
+    def own_term(term: Term) -> Term:
+        if term.kind == "tensor":
+            return term._replace(tensors=(by_score("mask", term.tensors[0], *term.numbers),))
+        return term._replace(numbers=(0, own.start)) if term.kind == "predicate" else term
+
     options: dict[str, Any] = {"sinks": None if call.sinks is None else call.sinks[own]}
     if mask is not None:
         mask = as_mask(mask)
-        keeps = tuple(keep._replace(tensor=by_score("mask", *keep)) for keep in mask._keeps)
-        predicates = tuple(functools.partial(_from_head, predicate, own.start) for predicate in mask._predicates)
-        options["mask"] = Mask(mask._band, mask._intervals, keeps, predicates)
+        options["mask"] = Mask(mask._band, tuple(map(own_term, mask._terms)))
     if bias is not None:
         options["bias"] = by_score("bias", float_tensor("bias", bias, call.q.device))
     if alibi is not None:
@@ -52,13 +54,14 @@ def attend(
     kv_tokens: Tokens,
     seqs: Sequences | None,
     options: dict[str, Any],
-    backend: str | None,
     return_lse: bool,
 ) -> tuple[Tensor, Tensor | None]:
     q, k, v = to_heads(call.q, call.k, call.v, link, q_tokens, kv_tokens)
-    whole = normalise(q, k, v, seqs=seqs, scale=call.scale, deterministic=call.deterministic, **options)
+    whole = normalise(
+        q, k, v, seqs=seqs, scale=call.scale, deterministic=call.deterministic, backend=call.backend, **options
+    )
     whole = whole._replace(band=call.band, softcap=call.softcap, dropout=call.dropout, seed=call.seed)
-    return to_tokens(*_ops.attend(whole, backend, return_lse), link, q_tokens)
+    return to_tokens(*_ops.attend(whole, return_lse), link, q_tokens)
 
 
 def to_heads(q: Tensor, k: Tensor, v: Tensor, link: Link, q_tokens: Tokens, kv_tokens: Tokens) -> list[Tensor]:
@@ -90,7 +93,3 @@ class _Trade(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None, None]:
         return _Trade.apply(gradient, *ctx.back), None, None, None
-
-
-def _from_head(predicate: Predicate, first: int, batch: Tensor, head: Tensor, row: Tensor, column: Tensor) -> Tensor:
-    return predicate(batch, head + first, row, column)

@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from .._features.sequences import Sequences
-from .._features.tracing import is_compiling, untraced_on_old_torch
+from .._features.tracing import outside_the_graph, untraced_on_old_torch
 from .._features.visibility import Mask
 from .._normalise import flag
 from . import _all_to_all, _blockwise
@@ -58,10 +58,10 @@ def attention(
         seqs: packed or padded sequences. Padding that describes one row holds for every row of the batch.
     """
     return_lse = flag("return_lse", return_lse)
-    options = {"causal": causal, "window": window, "mask": mask, "bias": bias, "scale": scale, "softcap": softcap}
-    options.update(alibi=alibi, sinks=sinks, dropout=dropout, deterministic=deterministic)
-    run = torch.compiler.disable(_attention) if is_compiling() else _attention
-    return run(q, k, v, group, seqs, backend, return_lse, layout=layout, strategy=strategy, **options)
+    options: dict[str, Any] = {"causal": causal, "window": window, "mask": mask, "bias": bias, "scale": scale}
+    options.update(softcap=softcap, alibi=alibi, sinks=sinks, dropout=dropout, deterministic=deterministic)
+    options.update(layout=layout, strategy=strategy, backend=backend)
+    return outside_the_graph(_attention)(q, k, v, group, seqs, return_lse, **options)
 
 
 def explain(q: Tensor, k: Tensor, v: Tensor, *, group: dist.ProcessGroup | None, **options: Any) -> str:
@@ -72,17 +72,17 @@ def explain(q: Tensor, k: Tensor, v: Tensor, *, group: dist.ProcessGroup | None,
     return f"{made.strategy}: {made.reason}"
 
 
-def run_blockwise(link: Link, made: Request, backend: str | None) -> tuple[Tensor, Tensor]:
+def run_blockwise(link: Link, made: Request) -> tuple[Tensor, Tensor]:
     call, tokens = made.call, made.q_tokens
-    route = (Ring if made.strategy == "ring" else AllGather)(link, tokens, made.kv_tokens, call.band, call.q.device)
+    route = (Ring if made.strategy == "ring" else AllGather)(link, tokens, made.kv_tokens, call.band)
     in_use = None
     if call.sinks is not None:
-        in_use = Pick((run.stored for part in tokens.runs(link.rank) for run in part), call.q.device)
+        in_use = Pick(run.stored for part in tokens.runs(link.rank) for run in part)
     if tokens.offsets is not None or len(tokens.sequences) <= 1:
-        return _blockwise.attend(call, route, in_use, backend)
+        return _blockwise.attend(call, route, in_use)
     # Rows with different padding become packed sequences.
     q, k, v = (tensor.flatten(0, 1).unsqueeze(0) for tensor in (call.q, call.k, call.v))
-    out, lse = _blockwise.attend(call._replace(q=q, k=k, v=v), route, in_use, backend)
+    out, lse = _blockwise.attend(call._replace(q=q, k=k, v=v), route, in_use)
     rows = call.q.shape[:2]
     return out.squeeze(0).unflatten(0, rows), lse.squeeze(0).unflatten(1, rows).transpose(0, 1).contiguous()
 
@@ -94,26 +94,24 @@ def returned(out: Tensor, lse: Tensor | None, tokens: Tokens, return_lse: bool) 
     return (out, lse) if return_lse else out
 
 
-def _attention(
-    q: Tensor, k: Tensor, v: Tensor, group: Any, seqs: Any, backend: str | None, return_lse: bool, **options: Any
-) -> Any:
+def _attention(q: Tensor, k: Tensor, v: Tensor, group: Any, seqs: Any, return_lse: bool, **options: Any) -> Any:
     link = Link(group)
-    made = agreed(link, functools.partial(request, link, q, k, v, seqs=seqs, backend=backend, **options), return_lse)
+    made = agreed(link, functools.partial(request, link, q, k, v, seqs=seqs, **options), return_lse, q)
     made = made.seeded(link.rank)
     if made.strategy == "all_to_all":
         seqs = None if seqs is None else _for_each_row(seqs, len(made.call.q))
-        out, lse = _all_to_all.attend(
-            made.call, link, made.q_tokens, made.kv_tokens, seqs, made.whole_row, backend, return_lse
-        )
+        out, lse = _all_to_all.attend(made.call, link, made.q_tokens, made.kv_tokens, seqs, made.whole_row, return_lse)
     else:
-        out, lse = run_blockwise(link, made, backend)
+        out, lse = run_blockwise(link, made)
     return returned(out, lse, made.q_tokens, return_lse)
 
 
 def _for_each_row(seqs: Sequences, batch: int) -> Sequences:
-    if seqs._q.packed or seqs._count in (None, batch):
+    if seqs._q.packed or seqs._count() in (None, batch):
         return seqs
     q_starts, q_used, kv_starts, kv_used = (
-        None if tensor is None else tensor.expand(batch) for tensor in (*seqs._q[2:], *seqs._kv[2:])
+        None if x is None else x.expand(batch)
+        for side in seqs._sides(torch.device("cpu"))
+        for x in (side.starts, side.used)
     )
     return Sequences.from_padding(q_starts=q_starts, q_used=q_used, kv_starts=kv_starts, kv_used=kv_used)

@@ -12,38 +12,31 @@ import torch
 from torch import Tensor
 
 from .. import _dispatch
+from .._call import Call, Result, Upstream, stats_dtype
+from .._features.arguments import plain
 from .._features.dropout import salted
 from .._features.statistics import add_sinks, combine, sink_gradient
-from .._ops.eager import Final
-from .._problem import Call, Result, Upstream, stats_dtype
 from ._routes import Route
 from ._schedule import Block
 from ._tokens import Pick
 
 
 class Job(NamedTuple):
-    options: Call  # its operands, sides and band are replaced for each block
+    options: Call  # its operands, lengths and band are replaced for each block
     route: Route
     in_use: Pick | None  # the rows that belong to a sequence; needed with sinks
-    backend: str | None
 
     def block_call(self, block: Block, number: int, q: Tensor, k: Tensor, v: Tensor) -> Call:
-        seed = self.options.seed
-        return self.options._replace(
-            q=block.rows.take(q),
-            k=block.keys.take(k),
-            v=block.keys.take(v),
-            q_side=block.q_side,
-            kv_side=block.kv_side,
-            band=block.band,
-            seed=None if seed is None else salted(seed, number),
-        )
+        q, k, v, seed = block.rows.take(q), block.keys.take(k), block.keys.take(v), self.options.seed
+        packing = {} if block.seqs is None else block.seqs._fields(q, k, block.seqs._count() or 0, k.shape[1])
+        seed = None if seed is None else salted(seed, number)
+        return self.options._replace(q=q, k=k, v=v, band=block.band, seed=seed, **packing)
 
 
-def attend(call: Call, route: Route, in_use: Pick | None, backend: str | None) -> tuple[Tensor, Tensor]:
+def attend(call: Call, route: Route, in_use: Pick | None) -> tuple[Tensor, Tensor]:
     """The output and the LSE."""
     options = call._replace(q=None, k=None, v=None, sinks=None)  # type: ignore[arg-type]
-    return _Blockwise.apply(call.q, call.k, call.v, call.sinks, Job(options, route, in_use, backend))
+    return _Blockwise.apply(call.q, call.k, call.v, call.sinks, Job(options, route, in_use))
 
 
 class _Blockwise(torch.autograd.Function):
@@ -55,7 +48,7 @@ class _Blockwise(torch.autograd.Function):
         stats[1] = -torch.inf
         for blocks, their_k, their_v in job.route.visit(k, v):
             for block in blocks:
-                part = _dispatch.forward(job.block_call(block, next(numbers), q, their_k, their_v), job.backend)
+                part = _dispatch.forward(job.block_call(block, next(numbers), q, their_k, their_v))
                 merged, shares = combine(block.rows.take(stats, 3), part.stats)
                 old, new = shares.mT[..., None]
                 block.rows.put(out, block.rows.take(out).mul_(old).addcmul_(part.out, new))
@@ -74,10 +67,23 @@ class _Blockwise(torch.autograd.Function):
     def backward(ctx: Any, d_out: Tensor | None, d_lse: Tensor | None) -> tuple[Tensor | None, ...]:
         saved = q, k, v, sinks, out, _ = ctx.saved_tensors
         with torch.no_grad():
-            gradients = _gradients(ctx.job, *saved, torch.zeros_like(out) if d_out is None else d_out, d_lse)
+            upstream = torch.zeros_like(out) if d_out is None else plain("the gradient of the output", d_out)
+            gradients = _gradients(ctx.job, *saved, upstream, d_lse)
         if torch.is_grad_enabled():
-            gradients = Final.apply(len(gradients), *gradients, q, k, v, sinks, d_out, d_lse)
+            gradients = _Final.apply(len(gradients), *gradients, q, k, v, sinks, d_out, d_lse)
         return *gradients, None
+
+
+class _Final(torch.autograd.Function):
+    """Ties the first `count` tensors to the rest, on which they depend, so that differentiating them raises."""
+
+    @staticmethod
+    def forward(ctx: Any, count: int, *tensors: Tensor | None) -> tuple[Tensor | None, ...]:
+        return tuple(None if tensor is None else tensor.detach() for tensor in tensors[:count])
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> None:
+        raise RuntimeError("the strategies 'ring' and 'all_gather' have no second derivative; 'all_to_all' has")
 
 
 def _gradients(job: Job, *tensors: Any) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
@@ -89,7 +95,7 @@ def _gradients(job: Job, *tensors: Any) -> tuple[Tensor, Tensor, Tensor, Tensor 
             call, take = job.block_call(block, next(numbers), q, their_k, their_v), block.rows.take
             result = Result(take(out).contiguous(), take(stats, 3).contiguous())
             upstream = Upstream(take(d_out), None if d_lse is None else take(d_lse, 2), False, partial=True)
-            part = _dispatch.backward(call, result, upstream, job.backend)
+            part = _dispatch.backward(call, result, upstream)
             block.rows.add(dq, part.dq)
             block.keys.add(dk, part.dk)
             block.keys.add(dv, part.dv)

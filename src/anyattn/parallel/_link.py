@@ -58,10 +58,11 @@ class Link:
         dist.all_to_all_single(incoming, outgoing, group=self.group)
         return self._arrived(incoming, tensor)
 
-    def poll(self, value: Any) -> list[Any]:
-        """Every rank's value. It waits for the device."""
+    def poll(self, value: Any, like: object) -> list[Any]:
+        """Every rank's value. NCCL sends it from the current GPU, so that becomes `like`'s, and is waited for."""
         values = [None] * self.ranks
-        dist.all_gather_object(values, value, self.group)
+        with torch.cuda.device(like.device if isinstance(like, Tensor) and like.is_cuda else -1):
+            dist.all_gather_object(values, value, self.group)
         return values
 
     def _wire(self, tensor: Tensor) -> Tensor:

@@ -2,28 +2,25 @@
 
 from __future__ import annotations
 
-from functools import lru_cache
-
-import torch
 from torch import Tensor
 
-from ._tokens import Tokens, indices
+from .._features.sequences import Listed
+from ._tokens import Tokens, indices, remembered
 
 
 def joined(shards: Tensor, tokens: Tokens) -> Tensor:
     """`[ranks, batch, local, ...]` -> `[batch, ranks * local, ...]`"""
     row = shards.transpose(0, 1).flatten(1, 2)
-    return row if tokens.layout == "contiguous" else row.index_select(1, _orders(tokens, row.device)[1])
+    return row if tokens.layout == "contiguous" else row.index_select(1, _orders(tokens)[1].on(row.device))
 
 
 def parted(row: Tensor, tokens: Tokens) -> Tensor:
     """The inverse of `joined`."""
-    row = row if tokens.layout == "contiguous" else row.index_select(1, _orders(tokens, row.device)[0])
+    row = row if tokens.layout == "contiguous" else row.index_select(1, _orders(tokens)[0].on(row.device))
     return row.unflatten(1, (tokens.ranks, tokens.local)).transpose(0, 1)
 
 
-@lru_cache(maxsize=16)
-def _orders(tokens: Tokens, device: torch.device) -> tuple[Tensor, Tensor]:
+@remembered
+def _orders(tokens: Tokens) -> tuple[Listed, Listed]:
     held = indices([span for rank in range(tokens.ranks) for span in tokens.held(rank)])
-    held = held.to(device, non_blocking=device.type == "cuda")
-    return held, held.argsort()
+    return Listed(held), Listed(held.argsort())

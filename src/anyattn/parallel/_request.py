@@ -10,19 +10,18 @@ import torch
 from torch import Tensor
 
 from .. import _settings
-from .._api import check_backend
+from .._call import Call, Side
+from .._features import lengths
 from .._features.dropout import draw_seed, salted
-from .._features.sequences import Sequences, check_side, extents
+from .._features.sequences import Sequences
 from .._features.visibility import Mask, as_mask
 from .._normalise import normalise
-from .._problem import Call, Side
 from ._all_to_all import own_options
 from ._link import Link
 from ._tokens import LAYOUTS, Span, Tokens
 
 STRATEGIES = ("ring", "all_to_all", "all_gather")
 
-_on_host: weakref.WeakKeyDictionary[Sequences, dict[Any, tuple[Tokens, Tokens]]] = weakref.WeakKeyDictionary()
 _agreed: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
@@ -48,7 +47,6 @@ def request(link: Link, q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Requ
         options.pop("seqs", None),
     )
     mask, bias, alibi = (options.pop(name, None) for name in ("mask", "bias", "alibi"))
-    check_backend(options.pop("backend", None))
     check_layout(layout)
     if strategy is not None and strategy not in STRATEGIES:
         raise ValueError(f"strategy is {strategy!r}; it must be None or one of {', '.join(STRATEGIES)}")
@@ -65,7 +63,7 @@ def request(link: Link, q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Requ
     call = normalise(q, k, v, mask=None if mask is None else Mask(mask._band), **options)
     q_tokens, kv_tokens = tokens_of(call, seqs, layout, link.ranks)
 
-    beyond_bands = mask is not None and bool(mask._intervals or mask._keeps or mask._predicates)
+    beyond_bands = mask is not None and bool(mask._terms)
     given = (("mask", beyond_bands), ("bias", bias is not None), ("alibi", alibi is not None))
     needs_row = " and ".join(name for name, present in given if present)
     reason = "it was asked for"
@@ -83,16 +81,16 @@ def request(link: Link, q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Requ
     return Request(call, q_tokens, kv_tokens, strategy, reason, own_options(call, link, mask, bias, alibi))
 
 
-def agreed(link: Link, make: Callable[[], Request], return_lse: bool) -> Request:
+def agreed(link: Link, make: Callable[[], Request], return_lse: bool, q: object) -> Request:
     """On a group's first call, and on each in checking mode, all ranks raise unless all make the same request."""
     if link.group in _agreed and not _settings.checking():
         return make()
     try:
         made = make()
     except (TypeError, ValueError) as error:
-        link.poll(str(error))
+        link.poll(str(error), q)
         raise
-    views = link.poll({**_facts(made), "return_lse": return_lse})
+    views = link.poll({**_facts(made), "return_lse": return_lse}, q)
     for rank, view in enumerate(views):
         if isinstance(view, str):
             raise ValueError(f"rank {rank} of the group has invalid arguments: {view}")
@@ -127,27 +125,22 @@ def _choose(call: Call, tokens: Tokens) -> tuple[str, str]:
 
 
 def tokens_of(call: Call, seqs: Sequences | None, layout: str, ranks: int) -> tuple[Tokens, Tokens]:
-    """Lengths on a GPU are read once for each `Sequences`."""
+    """The host plans the transfers, so it waits for lengths that are on a GPU."""
     batch, rows, columns = *call.q.shape[:2], call.k.shape[1]
-    known = {} if seqs is None or _settings.checking() else _on_host.setdefault(seqs, {})
-    if (key := (batch, rows, columns, layout, ranks)) not in known:
-        seqs = Sequences.from_padding() if seqs is None else seqs
-        count = 1 if seqs._count is None else seqs._count
-        if not seqs._q.packed and count not in (1, batch):
-            raise ValueError(f"seqs describes {count} sequences, but q has a batch of {batch}")
-        q, kv = _side("q", seqs._q, count, rows, layout, ranks), _side("k", seqs._kv, count, columns, layout, ranks)
-        if q.offsets is None and len(set(zip(q.sequences, kv.sequences))) == 1:
-            q, kv = q._replace(sequences=q.sequences[:1]), kv._replace(sequences=kv.sequences[:1])
-        known[key] = q, kv
-    return known[key]
+    seqs = Sequences.from_padding() if seqs is None else seqs
+    count = 1 if (stated := seqs._count()) is None else stated
+    if not seqs._q.packed and count not in (1, batch):
+        raise ValueError(f"seqs describes {count} sequences, but q has a batch of {batch}")
+    q_side, kv_side = seqs._sides(torch.device("cpu"))
+    q, kv = _side("q", q_side, count, rows, layout, ranks), _side("k", kv_side, count, columns, layout, ranks)
+    if q.offsets is None and len(set(zip(q.sequences, kv.sequences))) == 1:
+        return q._replace(sequences=q.sequences[:1]), kv._replace(sequences=kv.sequences[:1])
+    return q, kv
 
 
 def _side(name: str, side: Side, count: int, local: int, layout: str, ranks: int) -> Tokens:
-    first, used = (None if tensor is None else tensor.cpu() for tensor in (side.starts, side.used))
-    side = side._replace(starts=first, used=used)
-    check_side(f"{name} over all ranks", side, local * ranks)
-    starts, lengths = extents(side, count, local * ranks, torch.device("cpu"))
-    offsets = tuple(first.tolist()) if side.packed and first is not None else None
+    starts, used = lengths.read(f"{name} over all ranks", side, count, local * ranks)
+    offsets = tuple(side.starts.tolist()) if side.packed else None
     if layout == "zigzag":
         for edge in offsets or (local * ranks,):
             if edge % (2 * ranks):
@@ -155,17 +148,17 @@ def _side(name: str, side: Side, count: int, local: int, layout: str, ranks: int
                     f"zigzag over {ranks} ranks needs lengths that are multiples of {2 * ranks}, but a sequence of "
                     f"{name} ends at token {edge}; anyattn.parallel.Sharding pads them"
                 )
-    return Tokens(layout, ranks, local, tuple(map(Span, starts.tolist(), (starts + lengths).tolist())), offsets)
+    return Tokens(layout, ranks, local, tuple(Span(start, start + n) for start, n in zip(starts, used)), offsets)
 
 
 def _facts(made: Request) -> dict[str, Any]:
     call, learned = made.call, (made.call.q, made.call.k, made.call.v, made.call.sinks, made.whole_row.get("bias"))
-    lengths = hashlib.sha256(repr((made.q_tokens[3:], made.kv_tokens[3:])).encode()).hexdigest()[:8]
+    digest = hashlib.sha256(repr((made.q_tokens[3:], made.kv_tokens[3:])).encode()).hexdigest()[:8]
     return {
         **{f"the shape of {name}": tuple(getattr(call, name).shape) for name in "qkv"},
         "dtype": str(call.q.dtype),
         "layout": made.q_tokens.layout,
-        "seqs": f"lengths with the digest {lengths}",
+        "seqs": f"lengths with the digest {digest}",
         "causal or window": str(call.band),
         **{name: getattr(call, name) for name in ("scale", "softcap", "dropout")},
         "sinks": call.sinks is not None,

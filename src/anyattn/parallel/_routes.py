@@ -5,10 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Callable, Protocol
 
-import torch
 from torch import Tensor
 
-from .._problem import Band, stats_dtype
+from .._call import Band, stats_dtype
 from ._link import Arrival, Link
 from ._order import joined, parted
 from ._schedule import Block, Step, gathered_blocks, ring_steps
@@ -33,8 +32,8 @@ class Ring:
     same way and are summed once, in float32. All ranks post their transfers in one order, as NCCL needs.
     """
 
-    def __init__(self, link: Link, q: Tokens, kv: Tokens, band: Band, device: torch.device) -> None:
-        self._link, self.steps = link, ring_steps(q, kv, band, link.rank, device)
+    def __init__(self, link: Link, q: Tokens, kv: Tokens, band: Band) -> None:
+        self._link, self.steps = link, ring_steps(q, kv, band, link.rank)
 
     def visit(self, k: Tensor, v: Tensor) -> Iterator[tuple[list[Block], Tensor, Tensor]]:
         at_hand = [k, v]
@@ -71,8 +70,8 @@ class Ring:
 class AllGather:
     """Every rank holds all keys during a pass. The backward gathers them again, so no layer keeps them."""
 
-    def __init__(self, link: Link, q: Tokens, kv: Tokens, band: Band, device: torch.device) -> None:
-        self._link, self._tokens, self._blocks = link, kv, gathered_blocks(q, kv, band, link.rank, device)
+    def __init__(self, link: Link, q: Tokens, kv: Tokens, band: Band) -> None:
+        self._link, self._tokens, self._blocks = link, kv, gathered_blocks(q, kv, band, link.rank)
         self._rows = len(kv.sequences) if kv.offsets is None else 1  # of the batch, that lie end to end
 
     def visit(self, k: Tensor, v: Tensor) -> Iterator[tuple[list[Block], Tensor, Tensor]]:

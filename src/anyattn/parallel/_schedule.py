@@ -6,13 +6,11 @@ import bisect
 import itertools
 from collections import defaultdict
 from collections.abc import Iterator
-from functools import lru_cache
 from typing import NamedTuple
 
-import torch
-
-from .._problem import UNLIMITED, Band, Side
-from ._tokens import Pick, Span, Tokens, united
+from .._call import UNLIMITED, Band
+from .._features.sequences import Sequences
+from ._tokens import Pick, Span, Tokens, remembered, united
 
 _MOST_BANDS = 2  # launches for one pair of parts, before rows are cut so that at most four bands remain
 
@@ -22,8 +20,7 @@ class Block(NamedTuple):
 
     rows: Pick
     keys: Pick
-    q_side: Side
-    kv_side: Side
+    seqs: Sequences | None
     band: Band
 
 
@@ -69,24 +66,24 @@ class _Patch(NamedTuple):
         return filter(None, map(self.trimmed, cuts, cuts[1:]))
 
 
-@lru_cache(maxsize=16)
-def ring_steps(q: Tokens, kv: Tokens, band: Band, rank: int, device: torch.device) -> list[Step]:
+@remembered
+def ring_steps(q: Tokens, kv: Tokens, band: Band, rank: int) -> list[Step]:
     """Our own keys first, then by distance round the ring. Every rank has the same distances in the same order."""
-    steps = [Step(rank, rank, Pick((), device), 0, _blocks(_patches(q, rank, kv, rank, band), None, device))]
+    steps = [Step(rank, rank, Pick(()), 0, _blocks(_patches(q, rank, kv, rank, band), None))]
     for distance in sorted(range(1, q.ranks), key=lambda distance: min(distance, q.ranks - distance)):
         source, target = (rank - distance) % q.ranks, (rank + distance) % q.ranks
         ours, theirs = _patches(q, rank, kv, source, band), _patches(q, target, kv, rank, band)
         received = united(patch.keys for patches in ours for patch in patches)
-        sent = Pick((patch.keys for patches in theirs for patch in patches), device)
+        sent = Pick(patch.keys for patches in theirs for patch in patches)
         count = sum(span.stop - span.start for span in received)
-        steps.append(Step(source, target, sent, count, _blocks(ours, received, device)))
+        steps.append(Step(source, target, sent, count, _blocks(ours, received)))
     return steps
 
 
-@lru_cache(maxsize=16)
-def gathered_blocks(q: Tokens, kv: Tokens, band: Band, rank: int, device: torch.device) -> list[Block]:
+@remembered
+def gathered_blocks(q: Tokens, kv: Tokens, band: Band, rank: int) -> list[Block]:
     """Against the keys of all ranks, in their true order."""
-    return _blocks(_patches(q, rank, kv.whole(), 0, band), None, device)
+    return _blocks(_patches(q, rank, kv.whole(), 0, band), None)
 
 
 def _patches(q: Tokens, q_rank: int, kv: Tokens, kv_rank: int, band: Band) -> list[list[_Patch]]:
@@ -102,7 +99,7 @@ def _patches(q: Tokens, q_rank: int, kv: Tokens, kv_rank: int, band: Band) -> li
     return found
 
 
-def _blocks(pairs: list[list[_Patch]], received: list[Span] | None, device: torch.device) -> list[Block]:
+def _blocks(pairs: list[list[_Patch]], received: list[Span] | None) -> list[Block]:
     """Patches with one band share a launch. `received` are the only keys at hand, if they came from another rank."""
     starts = [span.start for span in received or ()]
     arrived = list(itertools.accumulate((span.stop - span.start for span in received or ()), initial=0))
@@ -122,8 +119,9 @@ def _blocks(pairs: list[list[_Patch]], received: list[Span] | None, device: torc
         for band, alike in by_band.items():
             for launch in _without_shared_keys(alike):
                 rows, keys = [patch.rows for patch in launch], [at_hand(patch.keys) for patch in launch]
-                sides = _side(rows, device), _side(keys, device)
-                blocks.append(Block(Pick(rows, device), Pick(keys, device), *sides, band))
+                lengths = ([span.stop - span.start for span in spans] for spans in (rows, keys))
+                seqs = Sequences.from_lengths(*lengths) if len(launch) > 1 else None
+                blocks.append(Block(Pick(rows), Pick(keys), seqs, band))
     return blocks
 
 
@@ -137,11 +135,3 @@ def _without_shared_keys(patches: list[_Patch]) -> list[list[_Patch]]:
         else:
             free.append(patch)
     return launches
-
-
-def _side(spans: list[Span], device: torch.device) -> Side:
-    lengths = [span.stop - span.start for span in spans]
-    if len(lengths) == 1:
-        return Side(lengths[0])
-    offsets = torch.tensor(list(itertools.accumulate(lengths, initial=0)), dtype=torch.int32, device="cpu")
-    return Side(max(lengths), True, offsets.to(device, non_blocking=device.type == "cuda"))

@@ -9,9 +9,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from .._call import MAX_TOKENS
 from .._features.arguments import integer
 from .._features.sequences import Sequences
-from .._problem import MAX_TOKENS
 from ._link import Link
 from ._order import joined
 from ._request import check_layout

@@ -2,13 +2,27 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterable
-from typing import NamedTuple
+from typing import Any, Callable, NamedTuple, TypeVar, cast
 
 import torch
 from torch import Tensor
 
+from .._features.sequences import Listed
+from .._features.tracing import is_plainly_eager
+
 LAYOUTS = ("contiguous", "zigzag")
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+
+def remembered(function: _Function) -> _Function:
+    """For a function of `Tokens` and numbers, which every layer repeats. A tracer's tensors are not kept."""
+    cached = functools.lru_cache(maxsize=16)(function)
+    return cast(
+        _Function, functools.wraps(function)(lambda *given: (cached if is_plainly_eager() else function)(*given))
+    )
 
 
 class Span(NamedTuple):
@@ -93,22 +107,22 @@ def indices(spans: list[Span]) -> Tensor:
 class Pick:
     """Some tokens, in rising order, of tensors that have their tokens on `dim`. Neighbours are taken as a view."""
 
-    def __init__(self, spans: Iterable[Span], device: torch.device) -> None:
+    def __init__(self, spans: Iterable[Span]) -> None:
         spans = united(spans)
         self.count = sum(span.stop - span.start for span in spans)
         self._start = spans[0].start if spans else 0
-        self._index = indices(spans).to(device, non_blocking=device.type == "cuda") if len(spans) > 1 else None
+        self._index = Listed(indices(spans)) if len(spans) > 1 else None
 
     def take(self, tensor: Tensor, dim: int = 1) -> Tensor:
         if self._index is None:
             return tensor.narrow(dim, self._start, self.count)
-        return tensor.index_select(dim, self._index)
+        return tensor.index_select(dim, self._index.on(tensor.device))
 
     def put(self, tensor: Tensor, part: Tensor, dim: int = 1) -> None:
         if self._index is None:
             self.take(tensor, dim).copy_(part)  # free if `part` is that view
         else:
-            tensor.index_copy_(dim, self._index, part)
+            tensor.index_copy_(dim, self._index.on(tensor.device), part)
 
     def add(self, tensor: Tensor, part: Tensor) -> None:
         self.put(tensor, self.take(tensor).add_(part))

@@ -9,11 +9,10 @@ from __future__ import annotations
 import functools
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from .._features.sequences import Sequences
-from .._features.tracing import is_compiling
+from .._features.tracing import outside_the_graph
 from .._normalise import normalise
 from ._all_to_all import to_heads, to_tokens
 from ._api import returned, run_blockwise
@@ -24,7 +23,7 @@ from ._tokens import Tokens
 
 def attention(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Any:
     """As `parallel.attention`, with `groups=(inner, outer)` for `group` and `strategy`."""
-    return (torch.compiler.disable(_attention) if is_compiling() else _attention)(q, k, v, **options)
+    return outside_the_graph(_attention)(q, k, v, **options)
 
 
 def _attention(
@@ -50,8 +49,8 @@ def _attention(
     operands = to_heads(q, k, v, inner, q_tokens, kv_tokens)
     own_sinks = None if sinks is None else sinks.narrow(0, inner.rank * share, share)
     options.update(layout=layout, strategy="ring", seqs=seqs, sinks=own_sinks)
-    made = agreed(outer, functools.partial(request, outer, *operands, **options), return_lse)
-    out, lse = run_blockwise(outer, made.seeded(outer.rank * inner.ranks + inner.rank), None)
+    made = agreed(outer, functools.partial(request, outer, *operands, **options), return_lse, q)
+    out, lse = run_blockwise(outer, made.seeded(outer.rank * inner.ranks + inner.rank))
     return returned(*to_tokens(out, lse if return_lse else None, inner, q_tokens), q_tokens, return_lse)
 
 

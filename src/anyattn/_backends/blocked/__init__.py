@@ -1,7 +1,8 @@
 """Attention from PyTorch operations: every option on every device, in linear memory.
 
-`groups` cuts a call into batches of equally long sequences, and `strips` cuts those into blocks of queries with the
-keys that they see. A group runs on torch's own kernel where `fused` finds that exact, and otherwise through `unfused`.
+`pieces` and `groups` turn a call into dense batches, and `strips` cuts those into blocks of queries with the keys that
+they see. A group runs on torch's own kernel where `fused` finds that exact, and otherwise through `unfused`.
+`derivatives` has every derivative beyond the first backward pass, for all backends.
 """
 
 from __future__ import annotations
@@ -10,12 +11,14 @@ from typing import NamedTuple
 
 import torch
 
+from ..._call import Call, Gradients, Result, Upstream, stats_dtype
 from ..._features.statistics import add_sinks
-from ..._problem import Call, Feature, Gradients, Problem, Result, Stage, Upstream, stats_dtype
-from ..base import Refusal, dtype_name
+from ..._problem import Feature, Problem, Stage
+from ..base import dtype_name
+from ..errors import Refusal
 from ..tape import Recorder
 from . import fused, unfused
-from .groups import Given, groups
+from .groups import Given, groups, is_one_group
 
 _NEVER_FUSED = {Feature.SOFTCAP, Feature.DROPOUT}
 
@@ -45,12 +48,12 @@ def configure(problem: Problem, stage: Stage) -> Config:
 
 def forward(call: Call, config: Config, recorder: Recorder) -> Result:
     q, (batch, rows, heads, _) = call.q, call.q.shape
-    whole = _is_one_group(call)
+    whole = is_one_group(call)
     if not whole:
         out = q.new_zeros((batch, rows, heads, call.v.shape[3]))
         stats = q.new_zeros((2, batch, heads, rows), dtype=stats_dtype(q.dtype))
         stats[1] = -torch.inf
-    for group in groups(call, whole):
+    for group in groups(call):
         found = None if config.fused is None else fused.forward(group, config.fused)
         part, part_stats = found or unfused.forward(group, config.operands)
         if call.sinks is not None:
@@ -67,17 +70,18 @@ def backward(call: Call, result: Result, upstream: Upstream, config: Config, rec
     q, k, v, bias, wide = call.q, call.k, call.v, call.bias, stats_dtype(call.q.dtype)
     d_bias = bias.new_zeros(bias.shape, dtype=wide) if bias is not None and upstream.bias_needs_grad else None
     delta = torch.zeros_like(result.stats[0])
-    whole, paged = _is_one_group(call), call.pages is not None
+    whole = is_one_group(call)
+    shared = call.pages is not None or call.band.width() < call.columns  # pieces may have keys in common
     if not whole:
         dq = q.new_zeros(q.shape)
-        dk, dv = (tensor.new_zeros(tensor.shape, dtype=wide if paged else q.dtype) for tensor in (k, v))
-    for group in groups(call, whole):
+        dk, dv = (tensor.new_zeros(tensor.shape, dtype=wide if shared else q.dtype) for tensor in (k, v))
+    for group in groups(call):
         queries, keys = group.queries, group.keys
         given = Given(
             queries.take(result.out),
             queries.take(result.stats.permute(1, 3, 2, 0)).permute(3, 0, 1, 2),
-            queries.take(upstream.d_out),
-            None if upstream.d_lse is None else queries.take(upstream.d_lse.transpose(1, 2)),
+            queries.take(upstream.d_out, fill_with_zeros=True),
+            None if upstream.d_lse is None else queries.take(upstream.d_lse.transpose(1, 2), fill_with_zeros=True),
             upstream.partial,
         )
         part_delta = None if call.sinks is None and not upstream.partial else given.delta()
@@ -87,16 +91,15 @@ def backward(call: Call, result: Result, upstream: Upstream, config: Config, rec
             queries.put(delta.transpose(1, 2), part_delta)
         if whole:
             dq, dk, dv = (_stored(part, q.dtype) for part in parts)
-        else:
-            queries.put(dq, parts[0])
-            keys.put(dk, parts[1], add=paged)  # sequences may share pages
-            keys.put(dv, parts[2], add=paged)
+            continue
+        queries.put(dq, parts[0])
+        for total, part in ((dk, parts[1]), (dv, parts[2])):
+            if shared:
+                keys.add(total, part, call.deterministic)
+            else:
+                keys.put(total, part)
     d_bias = None if bias is None or d_bias is None else d_bias.to(bias.dtype)
     return Gradients(dq, dk.to(q.dtype), dv.to(q.dtype), d_bias, delta)
-
-
-def _is_one_group(call: Call) -> bool:
-    return call.q_side.plain and call.kv_side.plain and call.pages is None and not call.batch_invariant
 
 
 def _stored(part: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:

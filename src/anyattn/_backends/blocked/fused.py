@@ -12,7 +12,8 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from ..._problem import Feature, Problem, Stage, stats_dtype
+from ..._call import stats_dtype
+from ..._problem import Feature, Problem, Stage
 from .. import scratch
 from . import torch_kernels
 from .groups import Given, Group
@@ -70,7 +71,7 @@ def backward(group: Group, given: Given, dtype: torch.dtype) -> tuple[Tensor, Te
     # The rounded output leaves each row of dS with a sum that is not quite zero, and in dq that multiplies the mean
     # key. Moving all keys by one vector changes only the LSE, unless there is a sink. Keys that a mask hides may hold
     # anything, so they would spoil the mean.
-    movable = call.sinks is None and call.bias is None and not call.keeps and not call.predicates
+    movable = call.sinks is None and call.bias is None and not call.masks and not call.predicates
     if (movable or given.out.element_size() == 2) and not given.partial and (offset := _key_offset(k)) is not None:
         if not movable:
             return None
@@ -122,8 +123,8 @@ def _key_offset(k: Tensor) -> Tensor | None:
 
 def _as_one_launch(group: Group) -> bool | None:
     """The kernel's causal flag, if the group needs no other mask."""
-    call, (low, high) = group.call, group.limits()
-    if call.keeps or call.predicates or any(t is not None for t in (call.intervals, call.bias, call.alibi)):
+    call, low, high = group.call, group.low, group.high
+    if call.terms or any(tensor is not None for tensor in (group.intervals, call.bias, call.alibi)):
         return None
     if low > 1 - group.q.shape[2]:
         return None
@@ -134,10 +135,11 @@ def _strips(group: Group) -> Iterator[Strip]:
     """Only the mask takes memory, so a strip spans all the members and heads that share one."""
     call, (members, kv_heads) = group.call, group.k.shape[:2]
     share, most = group.q.shape[1] // kv_heads, scratch.cap(group.q.device) // _BYTES_A_SCORE
-    tensors = [tensor for tensor in (call.bias, *(keep.tensor for keep in call.keeps)) if tensor is not None]
+    tensors = [tensor for tensor in (call.bias, *(mask.tensors[0] for mask in call.masks)) if tensor is not None]
     anywhere = bool(call.predicates) or call.alibi is not None
     by_head = anywhere or any(tensor.shape[1] > 1 for tensor in tensors)
-    by_member = by_head or call.intervals is not None or any(tensor.shape[0] > 1 for tensor in tensors)
+    gathered = isinstance(group.numbers, Tensor)
+    by_member = by_head or group.intervals is not None or any(gathered or tensor.shape[0] > 1 for tensor in tensors)
     rows = min(group.q.shape[2], max(64, 256 // share) if group.q.is_cpu else 1024)
     rows = max(1, min(rows, most // (share * reach(group, rows))))
     masks = max(1, most // (share * rows * reach(group, rows)))

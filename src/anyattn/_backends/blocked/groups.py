@@ -1,49 +1,93 @@
-"""A call as dense batches of equally long sequences. Padding ends here: nothing further in ever reads it."""
+"""A call as dense batches. Padding ends here: nothing further in ever reads it.
+
+A group of one piece is a view of the operands. A group of several is a copy, in which a member that is too short is
+filled up with its own last token. So it holds no NaN but its own, and whatever comes of the filling is dropped.
+"""
 
 from __future__ import annotations
 
-from collections import defaultdict
+import itertools
+from array import array
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from ..._features.sequences import extents
-from ..._problem import Call
-
-# A sequence with fewer scores than this costs less to copy into a batch than to run alone.
-_GATHER_BELOW = 1 << 16
+from ..._call import Call
+from ..._features import intervals
+from .pieces import Batch, Piece, batches
 
 
 class Place(NamedTuple):
     """Where the tokens of a group lie in tensors `[batch, tokens, heads, ...]`."""
 
-    where: tuple[slice, slice] | tuple[Tensor, Tensor]
-    start: int | Tensor  # the row or column of each sequence's first token: one for all, or [members]
+    where: tuple[Any, Any]  # the batch rows and the tokens: both slices, or both tensors
+    stored: slice | Tensor  # their rows or columns: the same for all members, or [members, length]
+    real: Tensor | None = None  # bool [members, length], if some are filling
 
-    def take(self, tensor: Tensor) -> Tensor:
+    def take(self, tensor: Tensor, fill_with_zeros: bool = False) -> Tensor:
         """`[members, heads, length, ...]`"""
-        return tensor[self.where].transpose(1, 2)
+        if (index := self._flat_index(tensor)) is None:
+            part = tensor[self.where]
+        else:  # it copies whole tokens, several times faster than indexing
+            part = tensor.flatten(0, 1).index_select(0, index.flatten()).unflatten(0, index.shape)
+        if fill_with_zeros and self.real is not None:
+            part.masked_fill_(~self.real.view(*self.real.shape, *[1] * (part.dim() - 2)), 0)
+        return part.transpose(1, 2)
 
-    def put(self, tensor: Tensor, part: Tensor, add: bool = False) -> None:
+    def put(self, tensor: Tensor, part: Tensor) -> None:
         if isinstance(self.where[0], slice):
             self.take(tensor).copy_(part)
+            return
+        where = [index.flatten() for index in torch.broadcast_tensors(*self.where)]
+        part = part.transpose(1, 2).flatten(0, 1)
+        if self.real is not None:
+            real = self.real.flatten().nonzero()[:, 0]
+            where, part = [index[real] for index in where], part.index_select(0, real)
+        if tensor.is_contiguous():
+            tensor.flatten(0, 1).index_copy_(0, where[0] * tensor.shape[1] + where[1], part.to(tensor.dtype))
         else:
-            tensor.index_put_(self.where, part.transpose(1, 2).to(tensor.dtype), accumulate=add)  # type: ignore[arg-type]
+            tensor[tuple(where)] = part.to(tensor.dtype)
+
+    def add(self, total: Tensor, part: Tensor, deterministic: bool) -> None:
+        """Members may share tokens. `total` is contiguous, and `part` is zero in the filling."""
+        if (index := self._flat_index(total)) is None:
+            self.take(total).add_(part)
+        else:
+            accumulate(total.flatten(0, 1), index.flatten(), part.transpose(1, 2).flatten(0, 1), deterministic)
+
+    def _flat_index(self, tensor: Tensor) -> Tensor | None:
+        """Into the first two dims as one, if a view has them so."""
+        batch, token = self.where
+        size = tensor.shape[1]
+        if isinstance(batch, Tensor) and (len(tensor) == 1 or tensor.stride(0) == size * tensor.stride(1)):
+            return batch * size + token
+        return None
+
+
+def accumulate(total: Tensor, index: Tensor, part: Tensor, deterministic: bool) -> None:
+    """`total[index] += part`, with repeats. Which operation sums in a fixed order depends on the device."""
+    if deterministic and not total.is_cpu:
+        total.index_put_((index,), part.to(total.dtype), accumulate=True)
+    else:
+        total.index_add_(0, index, part.to(total.dtype))
 
 
 class Group(NamedTuple):
+    """Query i of a member sees no keys but `i + low` to `i + high`, and has key `i + diagonal` on its diagonal."""
+
     call: Call
-    numbers: range | Tensor  # of its sequences
+    numbers: slice | Tensor  # of its members' sequences
     queries: Place
     keys: Place
-    q: Tensor  # [members, heads, q_len, dim]
+    q: Tensor  # [members, heads, rows, dim]
     k: Tensor
     v: Tensor
-
-    def limits(self) -> tuple[int, int]:
-        return self.call.band.limits(self.q.shape[2], self.k.shape[2])
+    low: int
+    high: int
+    diagonal: int | Tensor
+    intervals: Tensor | None  # [members, 1, rows, 2]: the keys start <= j < stop, where a query sees fewer than those
 
 
 class Given(NamedTuple):
@@ -60,50 +104,74 @@ class Given(NamedTuple):
         return delta if self.d_lse is None else delta - self.d_lse
 
 
-def groups(call: Call, whole: bool) -> Iterator[Group]:
-    """Every sequence that has a query, once."""
-    if whole:
-        place = Place((slice(None), slice(None)), 0)
-        q, k, v = call.q.transpose(1, 2), call.k.transpose(1, 2), call.v.transpose(1, 2)
-        yield Group(call, range(q.shape[0]), place, place, q, k, v)
+def is_one_group(call: Call) -> bool:
+    """Whole batch rows, and no window that is narrow beside them."""
+    plain = call.q_side.plain and call.kv_side.plain and call.pages is None and not call.batch_invariant
+    return plain and (call.q.shape[1] < 256 or 3 * call.band.width() > call.k.shape[1])
+
+
+def groups(call: Call) -> Iterator[Group]:
+    table = None
+    if call.intervals and call.columns and call.sequences:
+        table = torch.stack(intervals.seen_columns(call, intervals.places(call)), -1)[:, :, None]
+    if is_one_group(call):
+        (members, rows), columns = call.q.shape[:2], call.k.shape[1]
+        whole = Piece(0, 0, 0, rows, columns, *call.band.limits(rows, columns), columns - rows)
+        yield _viewed(call, whole, members, table)
         return
-    device = call.q.device
-    q_starts, q_lens = extents(call.q_side, call.sequences, call.q.shape[1], device)
-    kv_starts, kv_lens = extents(call.kv_side, call.sequences, call.columns, device)
-    table = torch.stack((q_starts, kv_starts, q_lens, kv_lens), 1).tolist()
-    alike = defaultdict(list)
-    for number, (_, _, q_len, kv_len) in enumerate(table):
-        if q_len:
-            alike[q_len, kv_len].append(number)
-    may_gather = call.bias is None and not call.keeps and call.pages is None and not call.batch_invariant
-    for (q_len, kv_len), numbers in alike.items():
-        if may_gather and len(numbers) > 2 and q_len * kv_len * call.q.shape[2] < _GATHER_BELOW:
-            chosen = torch.tensor(numbers, device=device)
-            queries = _gathered(call.q_side.packed, chosen, q_starts[chosen], q_len)
-            yield _group(call, chosen, queries, _gathered(call.kv_side.packed, chosen, kv_starts[chosen], kv_len))
-            continue
-        for number in numbers:
-            q_start, kv_start = table[number][:2]
-            if call.pages is None:
-                keys = _sliced(call.kv_side.packed, number, kv_start, kv_len)
-            else:
-                keys = _paged(call.pages[number], call.k, kv_start, kv_len)
-            yield _group(call, range(number, number + 1), _sliced(call.q_side.packed, number, q_start, q_len), keys)
+    for batch in batches(call):
+        yield _viewed(call, batch.pieces[0], 1, table) if batch.members == 1 else _gathered(call, batch, table)
 
 
-def _group(call: Call, numbers: range | Tensor, queries: Place, keys: Place) -> Group:
-    return Group(call, numbers, queries, keys, queries.take(call.q), keys.take(call.k), keys.take(call.v))
+def _viewed(call: Call, piece: Piece, members: int, table: Tensor | None) -> Group:
+    numbers = slice(piece.sequence, piece.sequence + members)
+    rows, columns = slice(piece.row, piece.row + piece.rows), slice(piece.column, piece.column + piece.columns)
+    queries = Place((slice(0, 1) if call.q_packed else numbers, rows), rows)
+    keys = Place((slice(0, 1) if call.kv_packed else numbers, columns), columns)
+    if call.pages is not None:
+        stored = torch.arange(columns.start, columns.stop, device=call.q.device)[None]
+        keys = Place(_in_pages(call.pages[numbers], stored, call.k.shape[1]), columns)
+    edges = None if table is None else queries.take(table) - piece.column
+    operands = queries.take(call.q), keys.take(call.k), keys.take(call.v)
+    return Group(call, numbers, queries, keys, *operands, piece.low, piece.high, piece.diagonal, edges)
 
 
-def _sliced(packed: bool, number: int, start: int, length: int) -> Place:
-    return Place((slice(0, 1) if packed else slice(number, number + 1), slice(start, start + length)), start)
+def _gathered(call: Call, batch: Batch, table: Tensor | None) -> Group:
+    device, own = call.q.device, _members(batch, call.q.device)
+    i, j = torch.arange(batch.rows, device=device), torch.arange(batch.columns, device=device)
+    rows, columns = own.row + torch.minimum(i, own.rows - 1), own.column + torch.minimum(j, own.columns - 1)
+    filled = any(piece.rows < batch.rows for piece in batch.pieces)
+    queries = Place((own.sequence * (not call.q_packed), rows), rows, i < own.rows if filled else None)
+    where = own.sequence * (not call.kv_packed), columns
+    if call.pages is not None:
+        where = _in_pages(call.pages[own.sequence[:, 0]], columns, call.k.shape[1])
+    keys = Place(where, columns, j < own.columns if any(p.columns < batch.columns for p in batch.pieces) else None)
+    edges = None
+    if batch.ragged or table is not None:
+        i = rows - own.row
+        start, stop = i + own.low, torch.minimum(i + own.high + 1, own.columns)
+        if table is not None:
+            first, end = (queries.take(table)[:, 0] - own.column[..., None]).unbind(-1)
+            start, stop = torch.maximum(start, first), torch.minimum(stop, end)
+        edges = torch.stack((start, stop), -1)[:, None]
+    operands = queries.take(call.q), keys.take(call.k), keys.take(call.v)
+    return Group(call, own.sequence[:, 0], queries, keys, *operands, batch.low, batch.high, own.diagonal, edges)
 
 
-def _gathered(packed: bool, numbers: Tensor, starts: Tensor, length: int) -> Place:
-    batch = torch.zeros_like(numbers) if packed else numbers
-    return Place((batch[:, None], starts[:, None] + torch.arange(length, device=starts.device)), starts)
+def _members(batch: Batch, device: torch.device) -> Any:
+    """A `Piece` whose fields are tensors `[members, 1]`."""
+    numbers = array("q", itertools.chain.from_iterable(batch.pieces))
+    table = torch.frombuffer(numbers, dtype=torch.int64).view(len(batch.pieces), -1)
+    if batch.members > len(batch.pieces):
+        repeats = table[:, -1]
+        earlier = (repeats.cumsum(0) - repeats).repeat_interleave(repeats)
+        table = table.repeat_interleave(repeats, 0)
+        given: Any = Piece(*table.T)
+        moved = (torch.arange(batch.members, device="cpu") - earlier) * given.rows
+        given.row.add_(moved)
+        given.column.add_(moved)
+    return Piece(*table.to(device, non_blocking=device.type == "cuda").T[..., None])
 
 
-def _paged(pages: Tensor, k: Tensor, start: int, length: int) -> Place:
-    columns = torch.arange(start, start + length, device=k.device)[None]
-    return Place((pages[columns // k.shape[1]].long().clamp(0, k.shape[0] - 1), columns % k.shape[1]), start)
+def _in_pages(pages: Tensor, columns: Tensor, size: int) -> tuple[Tensor, Tensor]:
+    return pages.gather(1, columns // size).long(), columns % size

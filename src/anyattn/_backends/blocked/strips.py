@@ -5,14 +5,18 @@ A strip holds whole rows, so a softmax needs no running statistics. Its size is 
 
 from __future__ import annotations
 
+import functools
+import operator
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from ..._problem import Keep
-from .groups import Group
+from ..._call import Term
+from ..._features import dropout
+from ..._features.predicates import answers
+from .groups import Group, Place, accumulate
 
 
 class Chunk(NamedTuple):
@@ -26,7 +30,7 @@ class Chunk(NamedTuple):
 class Strip(NamedTuple):
     group: Group
     chunk: Chunk
-    rows: slice  # like the columns, counted inside the sequence
+    rows: slice  # like the columns, counted inside the group
     columns: slice | Tensor
 
     @property
@@ -43,50 +47,50 @@ class Strip(NamedTuple):
 
     def address(self) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         """The batch, head, row and column where each score is stored, at rank 4."""
-        group, (i, j) = self.group, self.indices()
-        batch = self._numbers()[:, None, None, None]
-        row, column = (
-            index + (start if isinstance(start, int) else start[self.chunk.members, None, None, None])
-            for index, start in ((i[None, None], group.queries.start), (j[None, None, None], group.keys.start))
-        )
+        group, batch = self.group, self._numbers()[:, None, None, None]
+        row, column = self._stored(group.queries, self.rows), self._stored(group.keys, self.columns)
         heads = self._range(self.chunk.heads)[None, :, None, None]
-        return batch[:1] * 0 if group.call.q_side.packed else batch, heads, row, column
+        return batch[:1] * 0 if group.call.q_packed else batch, heads, row[:, None, :, None], column[:, None, None]
 
-    def within(self, shape: torch.Size, block_q: int = 1, block_kv: int = 1) -> tuple[slice | Tensor, ...]:
-        """The index of this strip in a tensor that broadcasts over the scores, or over blocks of them."""
-        group, members = self.group, self.chunk.members
-        # Gathered groups have no bias and no mask tensors.
-        assert isinstance(group.numbers, range)
-        assert isinstance(group.queries.start, int) and isinstance(group.keys.start, int)
-        numbers = group.numbers[members]
-        rows, columns = _moved(self.rows, group.queries.start), _moved(self.columns, group.keys.start)
-        assert isinstance(rows, slice)
-        index = (
-            slice(numbers.start, numbers.stop),
-            self.chunk.heads,
-            slice(rows.start // block_q, (rows.stop - 1) // block_q + 1),
-            columns if block_kv == 1 else self._range(columns) // block_kv,
-        )
-        return tuple(slice(None) if size == 1 else part for size, part in zip(shape, index))
+    def read(self, tensor: Tensor, block_q: int = 1, block_kv: int = 1) -> Tensor:
+        """This strip of a tensor that broadcasts over the scores, or over blocks of them."""
+        if isinstance(self.group.numbers, Tensor):
+            return tensor[self._gathered(tensor.shape, block_q, block_kv)]
+        tile = tensor[self._sliced(tensor.shape, block_q, block_kv)]
+        if block_q == 1 or tile.shape[2] == 1:
+            return tile
+        blocks = self._stored(self.group.queries, self.rows)[0] // block_q
+        return tile[:, :, blocks - blocks[0]]
+
+    def add_to(self, total: Tensor, part: Tensor) -> None:
+        """The converse of `read`, for a contiguous tensor such as the gradient of the bias."""
+        if isinstance(self.group.numbers, Tensor):
+            index: Any = sum(at * step for at, step in zip(self._gathered(total.shape), total.stride()))
+            part = part.sum_to_size(index.shape)
+            accumulate(total.view(-1), index.flatten(), part.flatten(), self.group.call.deterministic)
+        else:
+            shape = [1 if size == 1 else have for size, have in zip(total.shape, part.shape)]
+            total[self._sliced(total.shape)] += part.sum_to_size(shape)
 
     def terms(self, dtype: torch.dtype) -> Iterator[Tensor]:
         """What is added to the scores."""
         call = self.group.call
         if call.bias is not None:
-            bias = call.bias[self.within(call.bias.shape)]
-            if bias.dtype == torch.float64 != dtype:  # a finite bias must stay finite
-                bias = bias.where(bias.isinf(), bias.clamp(torch.finfo(dtype).min, torch.finfo(dtype).max))
-            yield bias.to(dtype)
+            yield in_dtype(self.read(call.bias), dtype)
         if call.alibi is not None:
-            i, j = self.indices()
-            slopes = call.alibi if call.alibi.shape[0] == 1 else call.alibi[self._numbers()]
-            distance = (i + (self.group.k.shape[2] - self.group.q.shape[2]) - j).abs().to(dtype)
-            yield -slopes[:, self.chunk.heads, None, None] * distance
+            yield self.alibi(call.alibi, dtype)
+
+    def alibi(self, slopes: Tensor, dtype: torch.dtype) -> Tensor:
+        group, members = self.group, self.chunk.members
+        i, j = (self._inside(*axis) for axis in ((group.queries, self.rows), (group.keys, self.columns)))
+        i = i + (group.diagonal[members] if isinstance(group.diagonal, Tensor) else group.diagonal)
+        slopes = slopes if slopes.shape[0] == 1 else slopes[self._numbers()]
+        return -slopes[:, self.chunk.heads, None, None] * (i[:, None, :, None] - j[:, None, None]).abs().to(dtype)
 
     def hidden(self) -> Iterator[tuple[slice, Tensor]]:
         """Ranges of the strip's columns, each with the scores to hide in it. Only a band's edges pay for it."""
-        call, rows, columns, (low, high) = self.group.call, self.rows, self.columns, self.group.limits()
-        everywhere, parts = slice(None), []
+        group, rows, columns = self.group, self.rows, self.columns
+        low, high, parts = group.low, group.high, []
         if isinstance(columns, Tensor):
             i, j = self.indices()
             parts.append((j < i + low) | (j > i + high))
@@ -97,33 +101,35 @@ class Strip(NamedTuple):
             if (start := max(columns.start, rows.start + high + 1)) < columns.stop:
                 i, j = self._replace(columns=slice(start, columns.stop)).indices()
                 yield slice(start - columns.start, None), j > i + high
-        if call.intervals is not None:
-            edges, j = self._intervals(call.intervals), self._range(columns)
+        if group.intervals is not None:
+            edges, j = group.intervals[self.chunk.members, :, rows], self._range(columns)
             parts.append((j < edges[..., :1]) | (j >= edges[..., 1:]))
-        parts += [~self._kept(keep) for keep in call.keeps]
-        parts += [~predicate(*self.address()) for predicate in call.predicates]
+        parts += [~self.read(mask.tensors[0], *mask.numbers) for mask in group.call.masks]
+        parts += [~answers(term, *self.address()) for term in group.call.predicates]
         if parts:
-            hidden = parts[0]
-            for part in parts[1:]:
-                hidden = hidden | part
-            yield everywhere, hidden
+            yield slice(None), functools.reduce(operator.or_, parts)
+
+    def dropped(self) -> Tensor:
+        call = self.group.call
+        assert call.seed is not None
+        return ~dropout.kept(call.seed, call.dropout, *self.address())
 
     def narrowed(self) -> Strip | None:
         """Without the keys that intervals or mask tensors hide from every query; None if that is all."""
-        call, strip = self.group.call, self
+        group, strip = self.group, self
         assert isinstance(self.columns, slice)
         start, stop = self.columns.start, self.columns.stop
-        if call.intervals is not None:
-            edges = self._intervals(call.intervals)
+        if group.intervals is not None and group.call.intervals:
+            edges = group.intervals[self.chunk.members, :, self.rows]
             start, stop = max(start, int(edges[..., 0].min())), min(stop, int(edges[..., 1].max()))
             strip = self._replace(columns=slice(start, stop))
         if start >= stop:
             return None
-        if not call.keeps:
+        if not group.call.masks or isinstance(group.numbers, Tensor):
             return strip
-        wanted = torch.ones(stop - start, dtype=torch.bool, device=call.q.device)
-        for keep in call.keeps:
-            wanted &= keep.tensor[strip.within(keep.tensor.shape, *keep[1:])].view(torch.uint8).amax((0, 1, 2)).bool()
+        wanted = torch.ones(stop - start, dtype=torch.bool, device=group.q.device)
+        for mask in group.call.masks:
+            wanted &= strip._any_by_key(mask)
         seen = wanted.nonzero()[:, 0] + start
         if not len(seen):
             return None
@@ -131,28 +137,55 @@ class Strip(NamedTuple):
         # Gathering keys costs a copy, which must save a good part of the work.
         return self._replace(columns=seen if 4 * len(seen) < 3 * (stop - start) else slice(start, stop))
 
-    def _kept(self, keep: Keep) -> Tensor:
-        tile = keep.tensor[self.within(keep.tensor.shape, *keep[1:])]
-        if keep.block_q == 1 or tile.shape[2] == 1:
-            return tile
-        blocks = (self._range(self.rows) + self.group.queries.start) // keep.block_q
-        return tile[:, :, blocks - blocks[0]]
+    def _any_by_key(self, mask: Term) -> Tensor:
+        (tensor,) = mask.tensors
+        return tensor[self._sliced(tensor.shape, *mask.numbers)].view(torch.uint8).amax((0, 1, 2)).bool()
 
-    def _intervals(self, table: Tensor) -> Tensor:
-        return self.group.queries.take(table[:, :, None])[self.chunk.members, :, self.rows]
+    def _sliced(self, shape: torch.Size, block_q: int = 1, block_kv: int = 1) -> tuple[slice | Tensor, ...]:
+        group: Any = self.group
+        rows: Any = _moved(self.rows, group.queries.stored.start)
+        columns = _moved(self.columns, group.keys.stored.start)
+        index = (
+            _moved(self.chunk.members, group.numbers.start),
+            self.chunk.heads,
+            slice(rows.start // block_q, (rows.stop - 1) // block_q + 1),
+            columns if block_kv == 1 else self._range(columns) // block_kv,
+        )
+        return tuple(slice(None) if size == 1 else part for size, part in zip(shape, index))
+
+    def _gathered(self, shape: torch.Size, block_q: int = 1, block_kv: int = 1) -> tuple[Tensor, ...]:
+        batch, head, row, column = self.address()
+        index, nowhere = (batch, head, row // block_q, column // block_kv), batch.new_zeros((1, 1, 1, 1))
+        return tuple(nowhere if size == 1 else part for size, part in zip(shape, index))
+
+    def _stored(self, place: Place, span: slice | Tensor) -> Tensor:
+        """`[members or 1, length]`"""
+        if isinstance(place.stored, Tensor):
+            return place.stored[self.chunk.members][:, span]
+        return self._range(_moved(span, place.stored.start))[None]
+
+    def _inside(self, place: Place, span: slice | Tensor) -> Tensor:
+        """Likewise, but counted inside the group. Filling has the index of the token that it repeats."""
+        first = place.stored[self.chunk.members, :1] if isinstance(place.stored, Tensor) else place.stored.start
+        return self._stored(place, span) - first
 
     def _numbers(self) -> Tensor:
-        numbers = self.group.numbers[self.chunk.members]
-        return numbers if isinstance(numbers, Tensor) else self._range(slice(numbers.start, numbers.stop))
+        numbers, members = self.group.numbers, self.chunk.members
+        return numbers[members] if isinstance(numbers, Tensor) else self._range(_moved(members, numbers.start))
 
     def _range(self, span: slice | Tensor) -> Tensor:
         return span if isinstance(span, Tensor) else torch.arange(span.start, span.stop, device=self.group.q.device)
 
 
+def in_dtype(bias: Tensor, dtype: torch.dtype) -> Tensor:
+    if bias.dtype == torch.float64 != dtype:  # a finite bias must stay finite
+        bias = bias.where(bias.isinf(), bias.clamp(torch.finfo(dtype).min, torch.finfo(dtype).max))
+    return bias.to(dtype)
+
+
 def reach(group: Group, rows: int) -> int:
     """A bound on the keys in a strip of that many queries."""
-    low, high = group.limits()
-    return max(1, min(group.k.shape[2], high - low + rows))
+    return max(1, min(group.k.shape[2], group.high - group.low + rows))
 
 
 def chunks(group: Group, members: int, kv_heads: int) -> Iterator[Chunk]:
@@ -169,7 +202,7 @@ def chunks(group: Group, members: int, kv_heads: int) -> Iterator[Chunk]:
 
 def strips(group: Group, chunk: Chunk, rows: int) -> Iterator[Strip]:
     """The strips of at most that many queries in which anything may be visible."""
-    q_len, kv_len, (low, high) = group.q.shape[2], group.k.shape[2], group.limits()
+    q_len, kv_len, low, high = group.q.shape[2], group.k.shape[2], group.low, group.high
     if low > high:
         return
     end = min(q_len, kv_len - low)

@@ -7,9 +7,9 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
+from ..._call import stats_dtype
 from ..._features import dropout
 from ..._features.statistics import add_sinks
-from ..._problem import stats_dtype
 from .. import scratch
 from .groups import Given, Group
 from .strips import Chunk, Strip, chunks, reach, strips
@@ -30,7 +30,7 @@ def forward(group: Group, operands: torch.dtype) -> tuple[Tensor, Tensor]:
     for strip, q, k, v in _work(group, operands):
         weights, strip_stats, _ = _softmax(strip, q, k)
         if call.dropout:
-            weights.masked_fill_(_dropped(strip), 0)
+            weights.masked_fill_(strip.dropped(), 0)
         part = _product(_folded(weights, k), v, dropout.keep_scale(call.dropout)).view(*weights.shape[:3], -1)
         out[strip.queries] = part.masked_fill_(strip_stats[1, ..., None] == -torch.inf, 0)
         stats[(slice(None), *strip.queries)] = strip_stats
@@ -56,7 +56,7 @@ def backward(
         share = _share(strip, stats, given)
         d_out = _folded(d_out if share is None else d_out * share, k)
         d_scores = _product(d_out, v.mT, boost).to(wide).view_as(weights)
-        dropped = _dropped(strip) if call.dropout else None
+        dropped = strip.dropped() if call.dropout else None
         if dropped is not None:
             d_scores.masked_fill_(dropped, 0)
         d_scores *= weights
@@ -73,7 +73,7 @@ def backward(
             weights.masked_fill_(dropped, 0)
         dv[strip.keys] += _product(_folded(weights, k).mT, d_out, boost).unflatten(0, (weights.shape[0], -1))
         if d_bias is not None:
-            _add_broadcast(d_bias, strip.within(d_bias.shape), d_scores)
+            strip.add_to(d_bias, d_scores)
         if capped is not None:
             d_scores *= capped.square_().neg_().add_(1)
         d_scores = _folded(d_scores, k)
@@ -147,16 +147,6 @@ def _share(strip: Strip, stats: Tensor, given: Given) -> Tensor | None:
         return apart.sum(0).clamp(max=0).exp().masked_fill(stats[1] == -torch.inf, 0)[..., None]
     sinks = strip.group.call.sinks
     return None if sinks is None else add_sinks(stats, sinks[strip.chunk.heads])[1][..., None]
-
-
-def _dropped(strip: Strip) -> Tensor:
-    call = strip.group.call
-    assert call.seed is not None
-    return ~dropout.kept(call.seed, call.dropout, *strip.address())
-
-
-def _add_broadcast(total: Tensor, index: tuple[slice | Tensor, ...], part: Tensor) -> None:
-    total[index] += part.sum_to_size([1 if size == 1 else have for size, have in zip(total.shape, part.shape)])
 
 
 def _without_overflow(operands: torch.dtype, *products: tuple[Tensor, Tensor, float]) -> torch.dtype:

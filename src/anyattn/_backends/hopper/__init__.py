@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import importlib.util
+from functools import cache
 
 import torch
 
-from ..._problem import Call, Feature, Gradients, Problem, Result, Stage, Upstream
-from ..base import Refusal, Support
+from ..._call import Call, Gradients, Result, Upstream
+from ..._problem import Feature, Problem, Stage
+from ..base import Support
+from ..errors import Refusal
 from ..tape import Recorder
 from . import config, forward_pass, fused_pass, operands, slab_pass
 from .compiler import INSTALL
@@ -25,7 +28,7 @@ def refusals(problem: Problem, stage: Stage) -> list[Refusal]:
     if problem.device.kind != "cuda" or problem.device.capability != (9, 0):
         return [Refusal(f"needs an sm90 card (H100, H200), not {problem.device}")]
     found = SUPPORT.refusals(problem)
-    if not (importlib.util.find_spec("cuda") and importlib.util.find_spec("cuda.bindings")):
+    if not _has_bindings():
         found.append(Refusal("cuda-bindings is not installed", INSTALL))
     return found
 
@@ -51,3 +54,8 @@ def backward(call: Call, result: Result, upstream: Upstream, config: Config, rec
         dq *= factor
     dq, dk, dv = map(operands.trimmed, (dq, dk, dv), call[:3])
     return Gradients(dq, dk, dv, None, delta)
+
+
+@cache
+def _has_bindings() -> bool:
+    return bool(importlib.util.find_spec("cuda") and importlib.util.find_spec("cuda.bindings"))

@@ -10,9 +10,9 @@ from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ..base import Unavailable
 from ..cache import private_folder
 from ..driver import Kernel
+from ..errors import Unavailable
 
 INSTALL = "pip install cuda-bindings, in the major version of torch's CUDA (12 or later)"
 _SOURCES = Path(__file__).with_name("kernels")

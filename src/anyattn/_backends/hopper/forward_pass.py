@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
+from ..._call import Call, Result
 from ..._device import describe
-from ..._problem import Call, Result
-from ..driver import Format
+from .. import faults
+from ..driver import Address, Format
 from ..tape import Recorder
 from . import structs
 from .compiler import compile_together, loaded
 from .config import Config
 
-_OUTPUTS = Format("4Q")
+_OUTPUTS = Format("5Q")
 
 
 def run(call: Call, config: Config, recorder: Recorder) -> Result:
@@ -26,7 +27,7 @@ def run(call: Call, config: Config, recorder: Recorder) -> Result:
         blocks, q_box, k_box, v_box = blocks - blocks % 2, 64, config.block_kv // 2, 32
     else:
         q_box, k_box, v_box = config.block_q, config.block_kv, config.block_kv
-    shift = stats.data_ptr()
+    report = None if call.checked else Address(None, faults.memory().data_ptr())
     recorder.launch(
         kernel,
         blocks,
@@ -36,6 +37,6 @@ def run(call: Call, config: Config, recorder: Recorder) -> Result:
         structs.layout(call),
         structs.scores(call.scale, call.softcap),
         structs.schedule(recorder, heads, heads // kv_heads, 2 * (dim + value_dim)),
-        _OUTPUTS(out.data_ptr(), shift, shift + 4 * batch * heads * rows, structs.address(call.sinks)),
+        _OUTPUTS(out, stats, Address(stats, 4 * batch * heads * rows), call.sinks, report),
     )
     return Result(out, stats)

@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-from functools import lru_cache
-
 from torch import Tensor
 
+from ..._call import Call, Gradients, Result, Upstream
 from ..._device import describe
-from ..._problem import Call, Gradients, Result, Upstream
-from ..driver import Format
+from ..driver import Address, Format
 from ..tape import Recorder
 from . import prepare, structs
 from .compiler import loaded
@@ -30,7 +28,7 @@ def run(call: Call, result: Result, upstream: Upstream, config: Config, recorder
     gradients, layout, terms, sums = prepare.run(
         call, result, upstream, config, recorder, sum_bytes, 16 * heads * slots
     )
-    query_sums = _SUMS(sums.data_ptr(), sums.data_ptr() + sum_bytes, call.deterministic, 0)
+    query_sums = _SUMS(sums, Address(sums, sum_bytes), call.deterministic, 0)
 
     group = heads // kv_heads
     parts = _parts(group, batch * kv_heads * -(-columns // config.block_kv), processors)
@@ -50,9 +48,9 @@ def run(call: Call, result: Result, upstream: Upstream, config: Config, recorder
         structs.schedule(recorder, kv_heads * parts, 1, group // parts * (6 * dim + 2 * value_dim)),
         terms,
         query_sums,
-        _OUTPUTS(*map(structs.address, (gradients.dk, gradients.dv, dk_parts, dv_parts)), parts, group // parts),
+        _OUTPUTS(gradients.dk, gradients.dv, dk_parts, dv_parts, parts, group // parts),
     )
-    fields = _FINISH(gradients.dq.data_ptr(), call.scale)
+    fields = _FINISH(gradients.dq, call.scale)
     recorder.launch(finish, -(-heads * slots // _SLOTS_A_BLOCK), layout, query_sums, fields)
     if dk_parts is not None and dv_parts is not None:
         recorder.afterwards(_sum_parts, dk_parts, gradients.dk)
@@ -64,7 +62,6 @@ def _sum_parts(parts: Tensor, total: Tensor) -> None:
     total.copy_(parts.sum(3))
 
 
-@lru_cache(maxsize=1024)
 def _parts(group: int, tiles: int, processors: int) -> int:
     """Into how many tiles the query heads of one block of keys are split, so that there are enough tiles."""
     enough = (parts for parts in range(1, group) if tiles * parts >= _TILES_A_PROCESSOR * processors)

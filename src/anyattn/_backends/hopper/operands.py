@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from torch import Tensor
 
-from ..._problem import Call
+from ..._call import Call
 
 _LEAST_SCALE = 1e-30
 

@@ -7,9 +7,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ..._call import Call, Gradients, Result, Upstream
 from ..._device import describe
-from ..._problem import Call, Gradients, Result, Upstream
-from ..driver import Field, Format
+from ..driver import Address, Field, Format
 from ..tape import Recorder
 from . import structs
 from .compiler import loaded
@@ -38,14 +38,12 @@ def run(
     scratch = recorder.buffer((blank + zeros + centre_bytes + 4 * rows,), torch.uint8)
     dq, dk, dv = [recorder.buffer(tensor.shape, tensor.dtype) for tensor in (q, k, v)]
     delta = recorder.buffer((batch, heads, length))
-    shift, zeroed = stats.data_ptr(), scratch.data_ptr() + blank
-    centres = zeroed + zeros
-    terms = _SHARED(shift, shift + 4 * rows, centres + centre_bytes, delta.data_ptr(), centres if centred else 0)
-    d_lse = None if upstream.d_lse is None else upstream.d_lse.contiguous()
+    centres, offsets = Address(scratch, blank + zeros), Address(scratch, blank + zeros + centre_bytes)
+    terms = _SHARED(stats, Address(stats, 4 * rows), offsets, delta, centres if centred else None)
     fields = _FIELDS(
-        *(result.out.data_ptr(), structs.address(d_lse)),
-        *(d_out.data_ptr(), *d_out.stride()[:3], k.data_ptr(), *k.stride()[:3]),
-        *(dq.data_ptr(), dk.data_ptr(), dv.data_ptr(), zeroed, zeros // 16),
+        *(result.out, None if upstream.d_lse is None else upstream.d_lse.contiguous()),
+        *(d_out, *d_out.stride()[:3], k, *k.stride()[:3]),
+        *(dq, dk, dv, Address(scratch, blank), zeros // 16),
     )
     most = max(rows, batch * columns * kv_heads)
     blocks = min(-(-most // _ROWS_A_BLOCK), _BLOCKS_A_PROCESSOR * describe(device).processors)

@@ -4,15 +4,15 @@ from __future__ import annotations
 
 import torch
 
+from ..._call import Call, Gradients, Result, Upstream
 from ..._device import describe
-from ..._problem import Call, Gradients, Result, Upstream
 from .. import scratch
-from ..driver import Format
+from ..driver import Address, Format
 from ..tape import Recorder
 from . import prepare, structs
 from .compiler import loaded
 from .config import Config
-from .slabs import CELL_BYTES, Extent, carried_bytes
+from .slabs import CELL_BYTES, Extent
 
 _SLABS, _OUTPUTS = Format("4Q6i"), Format("3Q")
 
@@ -28,11 +28,9 @@ def run(call: Call, result: Result, upstream: Upstream, config: Config, recorder
     memory = recorder.scratch(slab.size, extent.slab(0).size)
     if memory.numel() < slab.size:
         slab = extent.slab(memory.numel())
-    # In float32, for the keys of one slab's heads: linear in the length, and not under the cap.
-    ring, banks = extent.carried_blocks(slab)
-    block_bytes = carried_bytes(k.shape[3]) + carried_bytes(v.shape[3])
-    key_carry = recorder.buffer((banks * slab.kv_heads * ring * block_bytes,), torch.uint8)
-    cells = memory.data_ptr()
+    # In float32, for the keys of one slab's heads. One head's are linear in the length, and may exceed the cap.
+    ring, banks = extent.carried_blocks(slab.tiles)
+    key_carry = recorder.buffer((banks * slab.kv_heads * ring * extent.block_bytes,), torch.uint8)
     recorder.launch(
         kernel,
         describe(device).processors,
@@ -41,9 +39,9 @@ def run(call: Call, result: Result, upstream: Upstream, config: Config, recorder
         structs.scores(call.scale, call.softcap),
         terms,
         _SLABS(
-            *(cells, cells + slab.cells * CELL_BYTES, key_carry.data_ptr(), counters.data_ptr()),
+            *(memory, Address(memory, slab.cells * CELL_BYTES), key_carry, counters),
             *(slab.kv_heads, slab.tiles, slab.width, ring, banks, 0),
         ),
-        _OUTPUTS(gradients.dq.data_ptr(), gradients.dk.data_ptr(), gradients.dv.data_ptr()),
+        _OUTPUTS(gradients.dq, gradients.dk, gradients.dv),
     )
     return gradients

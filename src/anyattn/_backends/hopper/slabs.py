@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import math
-from functools import lru_cache
 from typing import NamedTuple
 
-from ..._problem import Call
+from ..._call import Call
 
 CELL = 128
 CELL_BYTES = 4 * CELL * (CELL + 1)
@@ -35,41 +34,46 @@ class Slab(NamedTuple):
 class Extent(NamedTuple):
     sequences: int
     slots: int  # for tiles of queries
-    blocks: int  # of keys, in the longest sequence
-    width: int  # the most blocks that a tile sees
+    blocks: int  # of keys: no sequence has more
+    reach: int  # no tile sees more blocks
+    width: int  # the most blocks that a tile is expected to see. A wrong guess only costs time
     kv_heads: int
     group: int
     dim: int
+    value_dim: int
 
     @staticmethod
     def of(call: Call) -> Extent:
-        (batch, rows, heads, dim), kv_heads = call.q.shape, call.k.shape[2]
-        slots = rows // CELL + call.sequences if call.q_side.packed else batch * _ceil_div(rows, CELL)
-        blocks = max(1, _ceil_div(call.kv_side.max_len, CELL))
-        width = min(blocks, _ceil_div(call.band.width() + CELL - 1, CELL) + 1)
-        return Extent(call.sequences, slots, blocks, width, kv_heads, heads // kv_heads, dim)
+        (batch, rows, heads, dim), (_, columns, kv_heads, value_dim) = call.q.shape, call.v.shape
+        slots = rows // CELL + call.sequences if call.q_packed else batch * _ceil_div(rows, CELL)
+        expected = max(1, _ceil_div(call.kv_side.max_len, CELL))
+        blocks = expected if call.checked else _ceil_div(columns, CELL)
+        reach = min(blocks, _ceil_div(call.band.width() + CELL - 1, CELL) + 1)
+        width = min(reach, expected)
+        return Extent(call.sequences, slots, blocks, reach, width, kv_heads, heads // kv_heads, dim, value_dim)
+
+    @property
+    def block_bytes(self) -> int:
+        """The running sums of dK and dV for a block of keys."""
+        return carried_bytes(self.dim) + carried_bytes(self.value_dim)
 
     def slab(self, budget: int) -> Slab:
         """The largest within that many bytes, or the smallest there is."""
-        return _slab(self, budget)
+        # Near to a square, a slab has the least running sums to load and store.
+        cells = max(1, budget // (2 * CELL_BYTES * self.group))
+        width = min(self.width, _MOST_WIDTH, 2 * math.isqrt(cells), max(1, cells - 2))
+        strip_bytes = self.group * (2 * width * CELL_BYTES + carried_bytes(self.dim))
+        strips = max(1, budget // strip_bytes)
+        tiles = _even_share(self.slots, min(strips, _MOST_TILES))
+        carrying = budget // (math.prod(self.carried_blocks(tiles)) * self.block_bytes)
+        kv_heads = _even_share(self.kv_heads, min(strips // tiles, max(1, carrying)))
+        return Slab(kv_heads, tiles, width, 2 * kv_heads * self.group * tiles * width, kv_heads * tiles * strip_bytes)
 
-    def carried_blocks(self, slab: Slab) -> tuple[int, int]:
-        """The ring and the banks for the running sums of dK and dV."""
-        if slab.tiles >= self.slots:
+    def carried_blocks(self, tiles: int) -> tuple[int, int]:
+        """The ring and the banks for the running sums of dK and dV, where a slab has so many tiles of queries."""
+        if tiles >= self.slots:
             return 1, 1
-        return self.width, 1 if self.sequences == 1 and self.width == self.blocks else 2
-
-
-@lru_cache(maxsize=1024)
-def _slab(extent: Extent, budget: int) -> Slab:
-    # Near to a square, a slab has the least running sums to load and store.
-    cells = max(1, budget // (2 * CELL_BYTES * extent.group))
-    width = min(extent.width, _MOST_WIDTH, 2 * math.isqrt(cells), max(1, cells - 2))
-    strip_bytes = extent.group * (2 * width * CELL_BYTES + carried_bytes(extent.dim))
-    strips = max(1, budget // strip_bytes)
-    tiles = _even_share(extent.slots, min(strips, _MOST_TILES))
-    kv_heads = _even_share(extent.kv_heads, strips // tiles)
-    return Slab(kv_heads, tiles, width, 2 * kv_heads * extent.group * tiles * width, kv_heads * tiles * strip_bytes)
+        return self.reach, 1 if self.sequences == 1 and self.reach == self.blocks else 2
 
 
 def _even_share(total: int, most: int) -> int:

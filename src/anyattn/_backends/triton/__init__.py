@@ -9,8 +9,10 @@ from types import ModuleType
 
 import torch
 
-from ..._problem import Call, Feature, Gradients, Problem, Result, Stage, Upstream
-from ..base import Refusal, Support, Unavailable
+from ..._call import Call, Gradients, Result, Upstream
+from ..._problem import Feature, Problem, Stage
+from ..base import Support
+from ..errors import Refusal, Unavailable
 from ..tape import Recorder
 from .config import Config, configure
 

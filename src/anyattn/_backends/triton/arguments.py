@@ -5,12 +5,10 @@ from __future__ import annotations
 import math
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
-from ... import _problem
+from ..._call import Call, Side
 from ..._features import dropout
-from ..._problem import Call
 from ..tape import Recorder
 from .records import (
     LARGEST_TILE,
@@ -39,23 +37,21 @@ class Job(NamedTuple):
     recorder: Recorder
 
 
-def prepare(call: Call, parts: int, origin: int, whole: int, recorder: Recorder) -> Job:
-    """`call.q` holds the rows from `origin` of `whole`, and so do its bias and masks."""
+def prepare(call: Call, intervals: Tensor | None, parts: int, origin: int, whole: int, recorder: Recorder) -> Job:
+    """`call.q` holds the rows from `origin` of `whole`, and so do its bias and masks. `intervals` has all rows."""
     q, bias, alibi, scale = call.q, call.bias, call.alibi, call.scale
-    _, rows, heads, _ = q.shape
-    count, columns = call.sequences, call.columns
+    heads, terms = q.shape[2], call.masks
     unit = scale if call.softcap is None else call.softcap
     raw = parts == 0 and bias is None and 1e-10 < unit < 1e10
     drop = None
     if call.dropout > 0:
         drop = Dropout(call.seed, dropout.threshold(call.dropout), dropout.keep_scale(call.dropout))
-    from_zero = call.kv_side.starts is None
+    from_zero = call.kv_starts is None
     biases = None if bias is None else grid(bias, from_zero)
-    keeps = tuple(grid(keep.tensor.view(torch.uint8), from_zero and keep.block_kv == 1) for keep in call.keeps)
+    masks = tuple(grid(term.tensors[0], from_zero and term.numbers[1] == 1) for term in terms)
     page_size = 0 if call.pages is None else call.k.shape[1]
     params = Parameters(
-        _side(call.q_side, count, rows, origin, whole),
-        _side(call.kv_side, count, columns, 0, columns),
+        *sides(call, origin, whole),
         heads,
         heads // call.k.shape[2],
         *call.band,
@@ -65,28 +61,28 @@ def prepare(call: Call, parts: int, origin: int, whole: int, recorder: Recorder)
         biases,
         None if alibi is None else Alibi(alibi, 0 if alibi.shape[0] == 1 else heads),
         call.sinks,
-        call.intervals,
-        keeps or None,
+        intervals,
+        masks or None,
         drop,
     )
     traits = Traits(
         q.dtype,
         parts,
-        (_side_kind(call.q_side), _side_kind(call.kv_side)),
+        side_kinds(call),
         page_size,
         math.gcd(page_size, LARGEST_TILE) if from_zero else 1,
         raw,
         "" if biases is None else biases.layout,
-        tuple(keep.layout for keep in keeps),
-        tuple(keep[1:] for keep in call.keeps) if call.keeps else (),
-        bool(keeps) and from_zero and call.q_side.starts is None and origin % LARGEST_TILE == 0,
-        any(keep.head for keep in keeps),
+        tuple(mask.layout for mask in masks),
+        tuple(term.numbers for term in terms),
+        bool(masks) and from_zero and call.q_starts is None and origin % LARGEST_TILE == 0,
+        any(mask.head for mask in masks),
         (
             None if bias is None else bias.dtype,
             call.softcap is None,
             alibi is None,
             call.sinks is None,
-            call.intervals is None,
+            intervals is None,
             drop is None,
         ),
     )
@@ -119,13 +115,23 @@ def planes(x: Tensor) -> Planes:
     return Planes(x, x.stride(0))
 
 
-def _side(side: _problem.Side, count: int, size: int, origin: int, whole: int) -> SideLayout:
+def sides(call: Call, origin: int, whole: int) -> tuple[SideLayout, SideLayout]:
+    count, rows, columns = call.sequences, call.q.shape[1], call.columns
+    return _side(call.q_side, count, rows, origin, whole), _side(call.kv_side, count, columns, 0, columns)
+
+
+def side_kinds(call: Call) -> tuple[int, int]:
+    """Which fields of the two sides are None."""
+    return _side_kind(call.q_side), _side_kind(call.kv_side)
+
+
+def _side(side: Side, count: int, size: int, origin: int, whole: int) -> SideLayout:
     if side.packed:
         return SideLayout(side.starts, None, side.used, count, size, origin, whole)
     return SideLayout(None, side.starts, side.used, count, size, origin, whole)
 
 
-def _side_kind(side: _problem.Side) -> int:
+def _side_kind(side: Side) -> int:
     return side.packed + 2 * (side.starts is None) + 4 * (side.used is None)
 
 

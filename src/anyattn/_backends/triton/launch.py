@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import re
 import tempfile
 import threading
 from collections.abc import Hashable
@@ -19,8 +20,8 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from ..._device import Device, describe
 from .. import driver
-from ..base import Unavailable
 from ..cache import private_folder
+from ..errors import Unavailable
 from ..tape import Recorder
 from .packing import Packing
 from .records import Dims
@@ -30,6 +31,7 @@ Run = Callable[[Recorder, int, tuple[Any, ...]], None]  # with the number of pro
 _loaded: dict[Hashable, Run] = {}
 _compiling = threading.Lock()  # Triton's settings are global
 _FOR_LAUNCHERS = "a C compiler, Python's headers and "
+_UNKNOWN_CARD = re.compile(r"is not defined for option 'gpu-name'|[Uu]nsupported \.?target")  # as ptxas says it
 
 
 class Spec:
@@ -72,11 +74,20 @@ def load(kernel: Any, device: torch.device, facts: tuple[Any, ...], arguments: t
             compiled = build(kernel, facts, arguments, target_of(card), card.shared_memory)
             return _by_driver(compiled) if card.kind == "cuda" else _by_triton(compiled, device.index)
     except Exception as error:
-        raise Unavailable(
-            f"Triton {triton.__version__} could not build {kernel.__name__}: {_cause(error)}",
-            f"install {'' if card.kind == 'cuda' else _FOR_LAUNCHERS}the Triton version that your torch requires, "
-            "and point ANYATTN_CACHE_DIR at an empty folder on a disk with room for the cache",
-        ) from error
+        reason = f"Triton {triton.__version__} could not build {kernel.__name__}: {_cause(error)}"
+        raise Unavailable(reason, _remedy(error, card)) from error
+
+
+def _remedy(error: Exception, card: Device) -> str:
+    if _UNKNOWN_CARD.search(str(error)):
+        return (
+            f"this Triton does not know {card}: use a newer torch, which brings a newer Triton, or point "
+            "TRITON_PTXAS_PATH at the ptxas of a CUDA toolkit that knows the card"
+        )
+    return (
+        f"install {'' if card.kind == 'cuda' else _FOR_LAUNCHERS}the Triton version that your torch requires, "
+        "and point ANYATTN_CACHE_DIR at an empty folder on a disk with room for the cache"
+    )
 
 
 def target_of(card: Device) -> Any:
@@ -162,6 +173,6 @@ def _signature(kernel: Any, arguments: tuple[Any, ...]) -> tuple[dict[str, Any],
             return mangle_type(TensorDescriptor(value.base, value.shape, value.strides, value.block_shape))
         if isinstance(value, int):
             return "i64" if note in ("Long", "Stride") else "i32"
-        return mangle_type(value)
+        return "*u8" if getattr(value, "dtype", None) is torch.bool else mangle_type(value)
 
     return {kernel.arg_names[n]: kind(value, None, (n,)) for n, value in enumerate(arguments)}, constants, attributes

@@ -43,22 +43,18 @@ class Packing:
 
     def fields(self, arguments: tuple[Any, ...]) -> list[Field]:
         maps: list[Field] = []
-        numbers: list[float] = []
+        numbers: list[Any] = []
         self._gather(arguments, maps, numbers)
         return [*maps, self._rest(*numbers)]
 
-    def _gather(self, values: tuple[Any, ...], maps: list[Field], numbers: list[float]) -> None:
+    def _gather(self, values: tuple[Any, ...], maps: list[Field], numbers: list[Any]) -> None:
         for value in values:
-            if type(value) is int:
-                numbers.append(value)
-            elif value is None:
+            if value is None:
                 pass
+            elif isinstance(value, (int, float, Tensor)):
+                numbers.append(value)
             elif isinstance(value, tuple):
                 self._gather(value, maps, numbers)
-            elif isinstance(value, Tensor):
-                numbers.append(value.data_ptr())
-            elif isinstance(value, (int, float)):
-                numbers.append(value)
             else:
                 maps.append(_encoded(value, self._maps[len(maps)]))
                 numbers += (*value.shape, *value.strides)
@@ -67,7 +63,8 @@ class Packing:
 def _encoded(descriptor: Any, how: dict[str, Any]) -> Field:
     element, sizes, box = how["elem_size"], tuple(descriptor.shape[::-1]), tuple(how["block_size"][::-1])
     strides = tuple([element * stride for stride in descriptor.strides[-2::-1]])
-    return tensor_map(descriptor.base.data_ptr(), element, sizes, strides, box, how["swizzle"])
+    encoded = tensor_map(descriptor.base.data_ptr(), element, sizes, strides, box, how["swizzle"])
+    return Field(encoded, mapped=descriptor.base)
 
 
 def _kinds(signature: Iterable[Any]) -> Iterator[str]:

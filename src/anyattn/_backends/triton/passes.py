@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from ..._problem import NO_BAND, Call, Gradients, Result, Upstream
+from ..._call import NO_BAND, Call, Gradients, Result, Upstream
 from .. import scratch
 from ..tape import Recorder
 from .arguments import Job, operand, output, planes, prepare
@@ -15,8 +15,10 @@ from .kernels import (
     backward_q,
     bias_gradient,
     centres,
+    check,
     decode,
     forward,
+    intervals,
     padding,
     row_terms,
     slab_backward,
@@ -28,12 +30,9 @@ from .stripes import stripes
 
 
 def run_forward(call: Call, config: Config, recorder: Recorder) -> Result:
-    rows = call.q.shape[1]
-    if not (call.predicates or call.keeps or call.intervals is not None):
-        return _forward(prepare(call, config.parts, 0, rows, recorder), config)
-    whole = None
+    rows, table, whole = call.q.shape[1], intervals.run(call, recorder), None
     for cut, stripe in stripes(call):
-        part = _forward(_job(call, stripe, cut.start, config, recorder), config)
+        part = _forward(_job(call, stripe, table, cut.start, config, recorder), config)
         if cut.stop - cut.start == rows:
             return part
         whole = whole or _empty_result(call, Recorder(call.q.device))
@@ -46,19 +45,19 @@ def run_backward(call: Call, result: Result, upstream: Upstream, config: Config,
     rows = call.q.shape[1]
     if call.pages is not None:
         return _paged_backward(call, call.pages, result, upstream, config)
-    if not (call.predicates or call.keeps or call.intervals is not None):
-        return _backward(prepare(call, config.parts, 0, rows, recorder), result, upstream, config)
     dq = dk = dv = d_bias = delta = None
+    table = intervals.run(call, recorder)
     for cut, stripe in stripes(call):
+        job = _job(call, stripe, table, cut.start, config, recorder)
+        if cut.stop - cut.start == rows:
+            return _backward(job, result, upstream, config)
         d_lse = None if upstream.d_lse is None else upstream.d_lse[..., cut]
         part = _backward(
-            _job(call, stripe, cut.start, config, recorder),
+            job,
             Result(result.out[:, cut].contiguous(), result.stats[..., cut].contiguous()),
             upstream._replace(d_out=upstream.d_out[:, cut], d_lse=d_lse),
             config,
         )
-        if cut.stop - cut.start == rows:
-            return part
         if dq is None or dk is None or dv is None or delta is None:
             dq, delta = call.q.new_empty(call.q.shape), torch.empty_like(result.stats[0])
             dk, dv = (torch.zeros_like(x, dtype=torch.float32) for x in (part.dk, part.dv))
@@ -76,11 +75,10 @@ def run_backward(call: Call, result: Result, upstream: Upstream, config: Config,
     return Gradients(dq, dk.to(dq.dtype), dv.to(dq.dtype), d_bias, delta)
 
 
-def _job(call: Call, stripe: Call, origin: int, config: Config, recorder: Recorder) -> Job:
-    """A stripe that is not the whole call has a log of its own, which frees its buffers before the next."""
-    return prepare(
-        stripe, config.parts, origin, call.q.shape[1], recorder if stripe is call else Recorder(recorder.device)
-    )
+def _job(call: Call, stripe: Call, table: Tensor | None, origin: int, config: Config, recorder: Recorder) -> Job:
+    """A stripe that is not the whole call has a recorder of its own, which frees its buffers before the next."""
+    recorder = recorder if stripe is call else Recorder(recorder.device)
+    return prepare(stripe, table, config.parts, origin, call.q.shape[1], recorder)
 
 
 def _empty_result(call: Call, recorder: Recorder) -> Result:
@@ -95,6 +93,8 @@ def _forward(job: Job, config: Config) -> Result:
     result = _empty_result(call, job.recorder)
     q, k, v = operand(call.q), operand(call.k, call.pages), operand(call.v, call.pages)
     out, stats = output(result.out), planes(result.stats)
+    if not call.checked:
+        check.run(job, k)
     if method is Method.DECODE:
         decode.run(job, config.tiles[0], q, k, v, out, stats)
     else:
@@ -160,7 +160,7 @@ def _room_for_d_scores(job: Job) -> Tensor | None:
         return None
     if bias.shape != shape and shape.numel() * bias.element_size() > scratch.cap(job.recorder.device):
         return None
-    hidden = call.band != NO_BAND or call.keeps or call.intervals is not None
+    hidden = call.band != NO_BAND or call.terms
     return job.recorder.buffer(shape, bias.dtype, zeroed=bool(hidden) or not (call.q_side.plain and call.kv_side.plain))
 
 

@@ -181,7 +181,7 @@ class Slab(NamedTuple):
     slots: int
     column_first: int
     columns: int
-    max_len: int  # the bound on key lengths that the slabs were cut for
+    max_len: int  # the slabs reach all of a sequence with no more keys than this
     sharers: int  # programs of the score pass for each query tile, at most `columns`
 
 
@@ -249,7 +249,7 @@ class Traits(NamedTuple):
     raw: bool = True  # scores stay unscaled: see Parameters.unit
     bias_layout: str = ""
     mask_layouts: tuple[str, ...] = ()
-    mask_blocks: tuple[tuple[int, int], ...] = ()
+    mask_blocks: tuple[tuple[int, ...], ...] = ()
     on_grid: bool = False  # every tile starts at a multiple of its size, counted in the stored tensors
     by_head: bool = False  # masks differ between heads
     options: tuple[Any, ...] = ()

@@ -31,8 +31,10 @@ class Cut(NamedTuple):
 def cut(job: Job, block: int, planes: int, dtype: torch.dtype, key_slices: int = 0) -> Cut:
     """`key_slices` programs sum over the queries of each key tile."""
     params, call, processors = job.params, job.call, describe(job.recorder.device).processors
-    all_slots, max_len = params.q.slots(block), call.kv_side.max_len
-    width = max(1, min(-(-max_len // block), -(-(call.band.width() + block - 1) // block) + 1))
+    all_slots, expected = params.q.slots(block), max(1, -(-call.kv_side.max_len // block))
+    reach = -(-(call.band.width() + block - 1) // block) + 1
+    width = min(expected, reach)
+    max_len = call.columns if call.checked or reach <= expected else expected * block
     tile_bytes = planes * block * block * dtype.itemsize
     wanted = params.heads * all_slots * width * tile_bytes
     memory = job.recorder.scratch(wanted, tile_bytes)

@@ -9,7 +9,8 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from ..._problem import Call, Keep
+from ..._call import Call, Term
+from ..._features.predicates import answers
 from .. import scratch
 
 _TEMPORARY_BYTES = 32  # that a predicate is taken to need for each score while it runs
@@ -19,8 +20,11 @@ _SMALLEST_TILE = 32 * 64
 def stripes(call: Call) -> Iterator[tuple[slice, Call]]:
     """Calls without predicates that hold the given rows of q, the bias and the masks. Each is valid until the next."""
     (batch, rows, heads, _), columns, room = call.q.shape, call.columns, scratch.cap(call.q.device) // 2
+    if not call.terms:
+        yield slice(0, rows), call
+        return
     # Two lists of int32 entries, for each head if a mask has heads.
-    row_bytes = batch * (heads if call.predicates or any(k.tensor.shape[1] > 1 for k in call.keeps) else 1)
+    row_bytes = batch * (heads if call.predicates or any(mask.tensors[0].shape[1] > 1 for mask in call.masks) else 1)
     row_bytes = row_bytes * columns * 8 // _SMALLEST_TILE
     if call.predicates:
         shape = _evaluate(call, 0, 1, min(columns, 2)).shape[:2]
@@ -32,17 +36,16 @@ def stripes(call: Call) -> Iterator[tuple[slice, Call]]:
     step = step if step < 256 else step // 128 * 128
     for first in range(0, rows, step):
         end = min(first + step, rows)
-        keeps = [_keep_rows(keep, first, end) for keep in call.keeps]
+        terms = [*call.intervals, *(_rows_of(mask, first, end) for mask in call.masks)]
         if call.predicates:
-            keeps.append(Keep(_mask(call, first, end, shape, room), 1, 1))
+            terms.append(Term("tensor", (_mask(call, first, end, shape, room),), (1, 1)))
         bias = call.bias if call.bias is None or call.bias.shape[2] == 1 else call.bias[:, :, first:end]
-        yield slice(first, end), call._replace(q=call.q[:, first:end], bias=bias, keeps=tuple(keeps), predicates=())
+        yield slice(first, end), call._replace(q=call.q[:, first:end], bias=bias, terms=tuple(terms))
 
 
-def _keep_rows(keep: Keep, first: int, end: int) -> Keep:
-    if keep.tensor.shape[2] == 1:
-        return keep
-    return keep._replace(tensor=keep.tensor[:, :, first // keep.block_q : -(-end // keep.block_q)])
+def _rows_of(mask: Term, first: int, end: int) -> Term:
+    (tensor,), (block, _) = mask.tensors, mask.numbers
+    return mask if tensor.shape[2] == 1 else mask._replace(tensors=(tensor[:, :, first // block : -(-end // block)],))
 
 
 def _mask(call: Call, first: int, end: int, shape: torch.Size, room: int) -> Tensor:
@@ -62,5 +65,4 @@ def _evaluate(call: Call, first: int, end: int, columns: int) -> Tensor:
         torch.arange(*bounds, device=call.q.device).view([-1 if n == axis else 1 for n in range(4)])
         for axis, bounds in enumerate(ranges)
     ]
-    found = functools.reduce(operator.and_, (predicate(*indices) for predicate in call.predicates))
-    return found[(None,) * (4 - found.dim())]
+    return functools.reduce(operator.and_, (answers(term, *indices) for term in call.predicates))

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ..._features.cache import Rotary, rotate
-from ..._features.sequences import owners
+from ..._features.lengths import owners
 from ._conventions import refuse
 
 

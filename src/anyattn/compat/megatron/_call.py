@@ -42,7 +42,7 @@ def attend(
         if layout == "thd":
             slots = (packed.cu_seqlens_q_padded, packed.cu_seqlens_kv_padded)
             offsets = (packed.cu_seqlens_q, packed.cu_seqlens_kv, *slots, packed.max_seqlen_q, packed.max_seqlen_kv)
-            options["seqs"] = _lengths.packed(*offsets, split=context is not None)
+            options["seqs"] = _lengths.packed(*offsets)
         elif packed.cu_seqlens_q is not None:
             options["seqs"] = _lengths.padded(packed.cu_seqlens_q, packed.cu_seqlens_kv)
     if bias is not None:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import os
-from functools import lru_cache
 from typing import Any, Callable
 
 import torch
@@ -178,7 +177,7 @@ class DotProductAttention(nn.Module):
                 raise ValueError(f"attn_mask_type is {attn_mask_type!r}; with qkv_format 'thd' it must name padding")
             slots = (cu_seqlens_q_padded, cu_seqlens_kv_padded)
             maxima = (max_seqlen_q, max_seqlen_kv)
-            options["seqs"] = _lengths.packed(cu_seqlens_q, cu_seqlens_kv, *slots, *maxima, context is not None)
+            options["seqs"] = _lengths.packed(cu_seqlens_q, cu_seqlens_kv, *slots, *maxima)
         elif padding and cu_seqlens_q is not None and cu_seqlens_kv is not None:
             options["seqs"] = _lengths.padded(cu_seqlens_q, cu_seqlens_kv)
         elif padding:
@@ -270,10 +269,8 @@ def _add_bias(
         )
 
 
-@lru_cache(maxsize=16)
 def _default_slopes(heads: int, device: torch.device) -> Tensor:
     """The ALiBi paper's: a geometric series for the largest power of two, then every other term of the next one's."""
     base = 1 << (heads.bit_length() - 1)
-    steps = [*range(2, 2 * base + 1, 2), *range(1, 2 * (heads - base), 2)]
-    with torch.inference_mode(False):
-        return torch.tensor([2 ** (-4 * step / base) for step in steps], device=device)
+    head = torch.arange(heads, device=device, dtype=torch.float32)
+    return torch.exp2(torch.where(head < base, 2 * head + 2, 2 * (head - base) + 1) * (-4 / base))

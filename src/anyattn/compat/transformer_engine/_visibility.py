@@ -60,4 +60,4 @@ def _extent(dropped: Tensor) -> tuple[Tensor, Tensor]:
 def is_dense(options: dict[str, Any]) -> bool:
     """Whether the mask has a tensor in it."""
     mask = options.get("mask")
-    return mask is not None and (isinstance(mask, Tensor) or bool(mask._keeps))
+    return mask is not None and (isinstance(mask, Tensor) or any(term.kind == "tensor" for term in mask._terms))

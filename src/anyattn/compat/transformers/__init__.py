@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ... import attention
 from .._patching import Patcher
-from .._translation import Operands, Options, Translation, attend, from_heads_first, unchanged
 from ._layout import Frame, Layout, lay_out, real_keys
 from ._mask import ModelMask, attention_mask, stated_documents
 from ._pattern import Pattern
@@ -57,26 +57,24 @@ def attention_forward(
                 keep = dense
     if keep is not None:
         mask = keep.to(query.device) if mask is None else mask & keep.to(query.device)
-    ours: Options = {"window": window, "scale": scaling, "softcap": softcap, "dropout": dropout}
-    if seqs is not None:
-        ours["seqs"] = seqs
-    if mask is not None or bias is not None or s_aux is not None:
-        ours.update(mask=mask, bias=bias, sinks=s_aux)
-    if options.get("deterministic"):
-        ours["deterministic"] = True
-    return attend(_translate, query, key, value, ours, flat and batch != 1), None
-
-
-def _translate(query: Tensor, key: Tensor, value: Tensor, options: Options, join_rows: bool) -> Translation:
-    if not join_rows:
-        return Translation(from_heads_first, options, unchanged)
-    batch, heads, q_len, dim = *query.shape[:3], value.shape[3]
-    return Translation(_as_one_row, options, lambda out: out.view(batch, q_len, heads, dim))
-
-
-def _as_one_row(query: Tensor, key: Tensor, value: Tensor) -> Operands:
-    q, k, v = (tensor.flatten(0, 1)[None] for tensor in from_heads_first(query, key, value))
-    return q, k, v
+    q, k, v = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
+    if joined := flat and batch != 1:
+        q, k, v = (tensor.flatten(0, 1)[None] for tensor in (q, k, v))
+    out = attention(
+        q,
+        k,
+        v,
+        seqs=seqs,
+        window=window,
+        mask=mask,
+        bias=bias,
+        sinks=s_aux,
+        scale=scaling,
+        softcap=softcap,
+        dropout=dropout,
+        deterministic=options.get("deterministic") or None,
+    )
+    return out.view(batch, q_len, *out.shape[2:]) if joined else out, None
 
 
 def _without_structure(

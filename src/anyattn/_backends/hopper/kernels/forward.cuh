@@ -13,6 +13,7 @@ struct Forward {
   Target<VALUE_DIM> out;
   float *shift, *log_sum;
   const float* sinks;  // may be null
+  Offset* report;      // of bad lengths, in the host's memory. Null if the host has checked them
 
   // Writes the statistics of a warpgroup's rows, from this one on, and leaves their normalisers in `softmax.factor`.
   DEVICE void finish(OnlineSoftmax& softmax, const Tokens& queries, int row) const {
@@ -26,6 +27,7 @@ struct Forward {
 
   // Padding, and queries that see no key. Run by each block's spare warps, numbered from 0.
   DEVICE void fill_idle_rows(int warp, int warps) const {
+    if (report) layout.check(32 * (warps * blockIdx.x + warp) + lane(), 32 * warps * gridDim.x, report);
     layout.for_idle_tokens<false>(warps * blockIdx.x + warp, warps * gridDim.x, [&](int batch, int token, bool is_padding) {
       out.clear(layout.q, batch, token);
       NO_UNROLL for (int head = lane(); head < layout.q.heads; head += 32) {

@@ -45,6 +45,12 @@ struct SideLayout {
     return {first, first + (used ? clamp(used[number], 0, room) : room)};
   }
 
+  // Whether `extent` has nothing to clamp.
+  DEVICE bool fits(int number, bool packed) const {
+    const int first = starts ? starts[number] : 0, stop = packed ? starts[number + 1] : size;
+    return 0 <= first && first <= stop && stop <= size && (!used || (0 <= used[number] && used[number] <= stop - first));
+  }
+
   // Where a token lies in a contiguous [batch, size, heads] and in a contiguous [batch, heads, size].
   DEVICE Offset token_major(int batch, int token, int head) const { return ((Offset)batch * size + token) * heads + head; }
   DEVICE Offset head_major(int batch, int token, int head) const { return ((Offset)batch * heads + head) * size + token; }
@@ -67,6 +73,14 @@ struct Layout {
     if (low > high || rows <= 0 || columns <= 0) rows = columns = 0;
     const Band band = {rows, columns, low + q_skip - kv_skip, high + q_skip - kv_skip};
     return {band, queries.start + q_skip, keys.start + kv_skip, packed ? 0 : number, number};
+  }
+
+  // Tells the host of a sequence that does not fit, as faults.py describes.
+  DEVICE void check(int thread, int threads, Offset* report) const {
+    NO_UNROLL for (int number = thread; number < count; number += threads) {
+      const int what = !q.fits(number, packed) ? 1 : !kv.fits(number, packed) ? 2 : 0;
+      if (what) *report = 4 * (Offset)number + what;
+    }
   }
 
   // The last sequence whose `position` is at most x, or the first.

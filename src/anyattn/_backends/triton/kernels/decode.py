@@ -6,7 +6,6 @@ running total, maximum and sum, and `merge_shares` finishes the softmax.
 
 from __future__ import annotations
 
-from functools import lru_cache
 from typing import NamedTuple
 
 import triton
@@ -157,7 +156,6 @@ def _shares(job: Job, tiles: Tiles, programs: int, bytes_each: int) -> int:
     return 1 if wanted < 2 else max(1, min(wanted, scratch.cap(job.recorder.device) // bytes_each))
 
 
-@lru_cache(maxsize=1024)
 def _filling(programs: int, places: int, waves: int) -> int:
     """The fewest shares that make up so many waves, and leave little of the last one empty."""
     shares = max(1, waves * places // programs)

@@ -20,9 +20,9 @@ from ..tile.memory import carried, load, load_values, store
 from ..tile.products import Sum, add_weighted, anchor, power_below, scaled, zeros
 from ..tile.ranges import tile_at
 from ..tile.sequence import Extent, Sequence, find_tile, first_slot, locate
-from ..tile.slab import key_piece, piece_walk, poison, query_piece, read_stored, stored_at, sums_of
+from ..tile.slab import key_piece, piece_walk, query_piece, read_stored, stored_at, sums_of
 from ..tile.softmax import recentred
-from . import slab_scores
+from . import overlong, slab_scores
 from .bound import d_scores_bound
 from .centres import Recentring
 from .tile_lists import key_lists, query_lists
@@ -54,8 +54,8 @@ def _row_sums(stored: Store, slab: Slab, head: tl.tensor, slot: tl.tensor, block
 
 
 @triton.jit
-def _finished(total: Sum, factor: tl.tensor, target: Target, slab: Slab, seq: Sequence) -> Sum:
-    return scaled(total, tl.where(seq.kv.length == target.zero_at, 0.0, factor) * poison(slab, seq))
+def _finished(total: Sum, factor: tl.tensor, target: Target, seq: Sequence) -> Sum:
+    return scaled(total, tl.where(seq.kv.length == target.zero_at, 0.0, factor))
 
 
 @triton.jit
@@ -107,7 +107,7 @@ def _query_product(
                 excess *= power_below(tl.load(stored.bound))[1]
             total = recentred(total, excess, centres, params, seq, head, feature, spec.k_dims)
         if piece.closes:
-            total = _finished(total, factor, target, slab, seq)
+            total = _finished(total, factor, target, seq)
             store(target.out, seq.q, head, tile * block + rows, feature, total, spec.k_dims)
         else:
             store(target.carry, own, 0, rows, feature, total, spec.k_dims)
@@ -165,7 +165,7 @@ def _key_product(
                 head = tl.where(n + 1 == walk.tiles * steps, head + 1, head)
                 n = tl.where(n + 1 == walk.tiles * steps, 0, n + 1)
         if piece.closes:
-            store(target.out, seq.kv, kv_head, j, feature, _finished(total, factor, target, slab, seq), dims)
+            store(target.out, seq.kv, kv_head, j, feature, _finished(total, factor, target, seq), dims)
         else:
             store(target.carry, seq.kv, program % keys.heads, j, feature, total, dims)
 
@@ -285,6 +285,7 @@ def run(job: Job, score_tiles: Tiles, tiles: Tiles, x: Inputs, rows: RowFacts, o
         longest = min(slab.slots, slab.columns) * min(slab.heads, params.group)
         rotation = 0 if longest >= slab.columns else key_programs
         launch(slab_products, job.recorder, programs, facts, *fixed, slab, keys, rotation)
+    overlong.backward(job, first.max_len, x, rows, outs)
 
 
 def _keys(params: Parameters, slab: Slab, block: int) -> Keys:

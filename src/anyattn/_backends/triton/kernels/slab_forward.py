@@ -16,9 +16,9 @@ from ..tile.products import anchor, scaled, zeros
 from ..tile.ranges import tile_at
 from ..tile.scores import INF
 from ..tile.sequence import Extent, find_tile, locate, row_address
-from ..tile.slab import key_piece, piece_walk, poison, read_stored, stored_at
+from ..tile.slab import key_piece, piece_walk, read_stored, stored_at
 from ..tile.softmax import Running, absorb, conclude, store_pair
-from . import slab_scores
+from . import overlong, slab_scores
 from .tile_lists import key_lists
 
 
@@ -69,10 +69,10 @@ def slab_softmax(
         state = absorb(state, x + zero, values, params, seq, at, spec)
     if piece.closes:
         factor, shift, log_sum = conclude(state.row_max, state.row_sum, params, head)
-        total = scaled(state.total, (factor * poison(slab, seq))[:, None])
+        total = scaled(state.total, factor[:, None])
         store(out, seq.q, head, i, feature, total, spec.v_dims)
         real = (i < seq.q.length) & (feature == 0)
-        store_pair(stats, row_address(params, seq, head, i), real, shift, log_sum * poison(slab, seq))
+        store_pair(stats, row_address(params, seq, head, i), real, shift, log_sum)
     else:
         store(carry, own, 0, rows, feature, state.total, spec.v_dims)
         tl.debug_barrier()  # threads share rows, and each has to read the old sums first
@@ -104,3 +104,4 @@ def run(job: Job, score_tiles: Tiles, tiles: Tiles, x: Inputs, out: Output, stat
             (tiles.visiting(lists).indirect(lists is not None or x.v.pages is not None), job.traits),
             *arguments,
         )
+    overlong.forward(job, pieces.slabs[0].max_len, x, out, stats)

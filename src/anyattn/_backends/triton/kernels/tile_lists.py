@@ -116,7 +116,7 @@ def _run(job: Job, survey: _Survey, slots: int, width: int) -> Lists:
 
 
 @cache
-def _survey(block_q: int, block_kv: int, by_key: bool, blocks: tuple[tuple[int, int], ...]) -> _Survey:
+def _survey(block_q: int, block_kv: int, by_key: bool, blocks: tuple[tuple[int, ...], ...]) -> _Survey:
     reach = tuple((_reach(block_q, rows), _reach(block_kv, columns)) for rows, columns in blocks)
     largest = max([block_q * 4, *(rows * columns for rows, columns in reach)])
     return _Survey(block_q, block_kv, by_key, max(1, _ELEMENTS // largest), reach)

@@ -24,13 +24,8 @@ class Piece(NamedTuple):
 
 @triton.jit
 def overlong(slab: Slab, seq: Sequence) -> tl.tensor:
-    """The caller understated the longest sequence, so the slabs may not reach all of this one. Its results are NaN."""
+    """The slabs were cut for shorter sequences, and leave this one to `kernels/overlong.py`."""
     return seq.kv.length > slab.max_len
-
-
-@triton.jit
-def poison(slab: Slab, seq: Sequence) -> tl.tensor:
-    return tl.where(overlong(slab, seq), float("nan"), 1.0)
 
 
 @triton.jit

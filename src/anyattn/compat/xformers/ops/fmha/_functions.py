@@ -10,9 +10,8 @@ from torch import Tensor
 
 from ..... import merge
 from ....._features.autocast import autocast_for
-from ...._translation import attend
 from ._operators import wants_packed_lse
-from ._translate import read, translate
+from ._translate import attend
 from .attn_bias import AttentionBias
 
 
@@ -149,19 +148,13 @@ def _attend(
     if (cast := autocast_for(query)) is not None and cast != query.dtype == key.dtype == value.dtype:
         with torch.autocast(query.device.type, enabled=False):  # the original computes in the query's dtype
             return _attend(query, key, value, bias, p, scale, return_lse)
-    options, form = read(query, key, value, bias)
-    options["scale"], options["dropout"] = scale, p
-    if return_lse:
-        options["return_lse"] = True
     try:
-        result = attend(translate, query, key, value, options, form)
+        out, lse = attend(query, key, value, bias, scale=scale, dropout=p, return_lse=return_lse)
     except TypeError as error:
         if key.dtype == value.dtype == torch.int32:
             raise NotImplementedError("key and value are int32: a quantised cache is not supported") from None
         raise ValueError(str(error)) from None
-    if not return_lse:
-        return result, None
-    return result[0], result[1].reshape(query.shape[0], *(query.shape[2:-1] or (1,)), query.shape[1])
+    return out, None if lse is None else lse.reshape(query.shape[0], *(query.shape[2:-1] or (1,)), query.shape[1])
 
 
 def _refuse_dropout(p: float) -> None:

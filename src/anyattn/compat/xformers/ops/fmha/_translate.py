@@ -7,61 +7,40 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..... import Sequences, masks
+from ..... import Sequences, attention, masks
 from ...._offsets import in_row
-from ...._translation import Operands, Options, Translation, as_given, from_one_head, unchanged
 from . import attn_bias
 from .attn_bias import AttentionBias
+
+Options = dict[str, Any]
 
 _kinds: dict[type, type[AttentionBias]] = {}
 
 
-def read(query: Tensor, key: Tensor, value: Tensor, bias: Any) -> tuple[Options, tuple[bool, int | None]]:
-    """The options of the bias, and the form for `translate`: whether a group shares its keys, and the page size."""
+def attend(query: Tensor, key: Tensor, value: Tensor, bias: Any, **options: Any) -> tuple[Tensor, Tensor | None]:
+    """The output in the original's layout, and the LSE in anyattn's if the options ask for it."""
     rank = query.dim()
-    if not 3 <= rank <= 5 or key.dim() != rank or value.dim() != rank:
+    if not 3 <= rank <= 5 or key.dim() != rank or value.dim() != rank or query.shape[2:-1] != key.shape[2:-1]:
         raise _misshapen(query, key, value)
-    shared = rank == 5 and _shared(key) and _shared(value)
-    if bias is None:
-        return {}, (shared, None)
-    kind = _kinds.get(type(bias))
-    if kind is None and (kind := _kind(type(bias))) is None:
-        return {"bias": _tensor_bias(bias, rank)}, (shared, None)
-    page_size = bias.page_size if issubclass(kind, attn_bias._Paged) else None
-    return _structure(query, key, bias, kind), (shared, page_size)
-
-
-def translate(query: Tensor, key: Tensor, value: Tensor, options: Options, form: tuple[bool, Any]) -> Translation:
-    q_shape, k_shape, (shared, page_size) = tuple(query.shape), tuple(key.shape), form
-    if q_shape[2:-1] != k_shape[2:-1]:
-        raise _misshapen(query, key, value)
-    sizes = (*q_shape[:-1], value.shape[-1])
-    if len(q_shape) == 4:
-        enter = as_given
-    elif len(q_shape) == 3:
-        enter = from_one_head
-    else:
-        enter = _one_head_a_group if shared and k_shape[3] == value.shape[3] > 0 else _all_heads
-    if "seqs" not in options or options["seqs"]._pages is None:
-        return Translation(enter, options, unchanged if len(q_shape) == 4 else lambda out: out.view(*sizes))
-    if page_size is not None and k_shape[1] % page_size:
-        raise ValueError(f"key has {k_shape[1]} tokens; that must be a multiple of page_size, {page_size}")
-
-    def as_pages(*operands: Tensor) -> Operands:
-        q, k, v = enter(*operands)
-        if page_size is not None:
-            k, v = (tensor[0].unflatten(0, (k_shape[1] // page_size, page_size)) for tensor in (k, v))
-        return q, k, v
-
-    return Translation(as_pages, options, lambda out: out.view(*sizes))
-
-
-def _one_head_a_group(q: Tensor, k: Tensor, v: Tensor) -> Operands:
-    return q.flatten(2, 3), k.select(3, 0), v.select(3, 0)
-
-
-def _all_heads(q: Tensor, k: Tensor, v: Tensor) -> Operands:
-    return q.flatten(2, 3), k.flatten(2, 3), v.flatten(2, 3)
+    q, k, v = query, key, value
+    if rank == 3:
+        q, k, v = q.unsqueeze(2), k.unsqueeze(2), v.unsqueeze(2)
+    elif rank == 5 and _shared(k) and _shared(v) and k.shape[3] == v.shape[3] > 0:
+        q, k, v = q.flatten(2, 3), k.select(3, 0), v.select(3, 0)
+    elif rank == 5:
+        q, k, v = q.flatten(2, 3), k.flatten(2, 3), v.flatten(2, 3)
+    kind = None if bias is None else _kinds.get(type(bias)) or _kind(type(bias))
+    if kind is not None:
+        options.update(_structure(query, key, bias, kind))
+        if issubclass(kind, attn_bias._Paged):
+            if k.shape[1] % bias.page_size:
+                raise ValueError(f"key has {k.shape[1]} tokens; that must be a multiple of page_size, {bias.page_size}")
+            k, v = (tensor[0].unflatten(0, (-1, bias.page_size)) for tensor in (k, v))
+    elif bias is not None:
+        options["bias"] = _tensor_bias(bias, rank)
+    found = attention(q, k, v, **options)
+    out, lse = found if isinstance(found, tuple) else (found, None)
+    return out if rank == 4 else out.view(*query.shape[:-1], value.shape[-1]), lse
 
 
 def _structure(query: Tensor, key: Tensor, bias: Any, kind: Any) -> Options:
@@ -69,14 +48,7 @@ def _structure(query: Tensor, key: Tensor, bias: Any, kind: Any) -> Options:
     blocks = issubclass(kind, attn_bias._Blocks)
     # The original's objects lack the method, and torch.compile in 2.4 cannot call one through its class.
     if (band := bias._band() if type(bias) is kind else kind._band(bias)) is not None:
-        square = bias.q_seqinfo is bias.k_seqinfo if blocks else query.shape[1] == key.shape[1]
-        left, right, align = band
-        if not (square or align == "bottom_right"):
-            options["mask"] = masks.band(left, right, align=align)
-        elif left is None and right == 0:
-            options["causal"] = True
-        else:
-            options["window"] = (left, right)
+        options["mask"] = masks.band(band[0], band[1], align=band[2])
     if blocks:
         options["seqs"] = _packed(query, key, bias, kind)
     elif kind is attn_bias.LowerTriangularMaskWithTensorBias:
@@ -133,19 +105,7 @@ def _packed(query: Tensor, key: Tensor, bias: Any, kind: type) -> Sequences:
             f"attn_bias describes {queries.seqstart_py[-1]} queries and {keys.seqstart_py[-1]} keys, but query has"
             f" {rows} and key {columns}"
         )
-    # Every layer gets the same bias. The kernels read its tensors in place, so updates to them need no new Sequences.
-    used, tables = getattr(keys, "seqlen", None), bias.block_tables if paged else None
-    sources = (queries.seqstart, keys.seqstart, used, tables)
-    known = getattr(bias, "_sequences", None)
-    if known is None or not _same(known[0], sources) or known[1] != (queries.max_seqlen, keys.max_seqlen):
-        known = sources, (queries.max_seqlen, keys.max_seqlen), in_row(_sequences(bias, kind))
-        if not issubclass(kind, attn_bias.PagedBlockDiagonalGappyKeysMask):  # its lengths are derived
-            bias._sequences = known
-    return known[2]
-
-
-def _same(a: tuple[object, ...], b: tuple[object, ...]) -> bool:
-    return a[0] is b[0] and a[1] is b[1] and a[2] is b[2] and a[3] is b[3]
+    return in_row(_sequences(bias, kind))
 
 
 def _sequences(bias: Any, kind: type) -> Sequences:

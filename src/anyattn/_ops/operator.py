@@ -1,0 +1,84 @@
+"""The operator `anyattn::attend`, which is how tracers and dispatch modes see any pass.
+
+Its arguments are the pass's tensors, its numbers, and a form: JSON text with everything else. So the schema never
+changes, and numbers can be symbolic. It plans when it runs, so a graph holds no choice of kernel and no length.
+"""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Sequence
+from typing import Any, Callable
+
+import torch
+from torch import Tensor
+
+from .._call import NAMED, Band, Call, Spec, Tensors, join
+from .._features import chains
+from .._features.predicates import Untraced
+from .._features.tracing import is_jit_tracing
+from .passes import compute, empty_outputs
+
+Kernel = Callable[[Spec, str, Tensors], Sequence[Any]]
+
+_BAND = Call._fields.index("band") - NAMED
+_OVERLOADS = {"attend": "SymInt", "attend.traced": "int"}  # torch.jit.trace takes no list of symbolic integers
+
+_library = torch.library.Library("anyattn", "FRAGMENT")
+
+
+def call(spec: Spec, chain: str, tensors: Tensors) -> list[Any]:
+    operator = torch.ops.anyattn.attend.traced if is_jit_tracing() else torch.ops.anyattn.attend.default
+    found = operator(*encoded(spec, chain, tensors))
+    if not chain:
+        return found
+    present = iter(found)
+    return [role and next(present) for role in chains.output_roles(join(tensors, spec), chain)]
+
+
+def untraced(spec: Spec) -> Untraced | None:
+    """A predicate that is still a Python function, which no operator can be given."""
+    return next((function for *_, function in spec[0] if isinstance(function, Untraced)), None)
+
+
+def encoded(spec: Spec, chain: str, tensors: Tensors) -> tuple[list[Tensor], list[int], list[float], str]:
+    given: tuple[list[Any], list[Any], list[Any]] = [], [], []
+    form = _written((spec, chain, tensors), given)
+    return *given, form
+
+
+def decoded(tensors: list[Tensor], integers: list[int], reals: list[float], form: str) -> tuple[Spec, str, Tensors]:
+    given: list[Any] = [iter(tensors), iter(integers), iter(reals)]
+
+    def read(items: list[Any]) -> tuple[Any, ...]:
+        return tuple([next(given[x]) if type(x) is int else read(x) if type(x) is list else x for x in items])
+
+    spec, chain, found = read(json.loads(form))
+    return (*spec[:_BAND], Band(*spec[_BAND]), *spec[_BAND + 1 :]), chain, found
+
+
+def implement(key: str, kernel: Kernel) -> None:
+    def run(*arguments: Any) -> list[Tensor]:
+        return [tensor for tensor in kernel(*decoded(*arguments)) if tensor is not None]
+
+    for name in _OVERLOADS:
+        _library.impl(name, run, key)
+
+
+def _written(value: Any, given: tuple[list[Any], ...]) -> str:
+    """A tensor, an integer or a real goes to the list of its kind, and the text gets that list's number."""
+    if isinstance(value, tuple):
+        return "[" + ",".join([_written(item, given) for item in value]) + "]"
+    if value is None or isinstance(value, bool):
+        return "null" if value is None else "true" if value else "false"
+    if isinstance(value, str):
+        return '"' + value.replace("\\", "\\\\").replace('"', '\\"') + '"'
+    kind = 0 if isinstance(value, Tensor) else 1 if isinstance(value, (int, torch.SymInt)) else 2
+    given[kind].append(value)
+    return str(kind)
+
+
+for _name, _integer in _OVERLOADS.items():
+    _library.define(f"{_name}(Tensor[] tensors, {_integer}[] integers, float[] reals, str form) -> Tensor[]")
+implement("CompositeExplicitAutograd", compute)
+implement("Meta", empty_outputs)
