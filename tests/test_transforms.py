@@ -44,7 +44,12 @@ def directions(primals, seed):
 
 def loss_of(function):
     """Linear in the results, so that rounding them moves no derivative."""
-    return lambda given: sum((x * along).sum() for x, along in zip(*(found := function(given), directions(found, 9))))
+
+    def loss(given):
+        found = function(given)
+        return sum((x * along).sum() for x, along in zip(found, directions(found, 9)))
+
+    return loss
 
 
 def along(function, primals):
@@ -90,7 +95,8 @@ DEEPER = {
 
 
 def assert_close(found, exact, dtype):
-    for ours, right in zip(found, exact, strict=True) if hasattr(int, "bit_count") else zip(found, exact):
+    assert len(found) == len(exact)
+    for ours, right in zip(found, exact):
         allowed = {torch.float64: 1e-9, torch.bfloat16: 0.02}[dtype]
         assert ours.shape == right.shape and (ours - right).norm() <= allowed * right.norm() + allowed
 
@@ -270,7 +276,7 @@ def test_transforms_inside_a_compiled_function(name):
 @pytest.mark.plain_memory
 @pytest.mark.parametrize("derivative", ["gradient of a jvp", "penalty"])
 def test_memory_is_linear(target, derivative, monkeypatch):
-    length, cap = (512, 8) if target.device == "cpu" else (4096, 256)
+    length, cap = (768, 32) if target.device == "cpu" else (4096, 256)
     monkeypatch.setenv("ANYATTN_SCRATCH_MB", str(cap))
 
     def peak(length):
@@ -280,7 +286,7 @@ def test_memory_is_linear(target, derivative, monkeypatch):
 
     if target.backend != "blocked":
         pytest.skip("these derivatives are the same for all backends")
-    assert peak(4 * length) < 2 * (cap << 20) < 2 * (4 * length) ** 2 * 4
+    assert peak(4 * length) < cap << 20 < 2 * (4 * length) ** 2 * 4
 
 
 def through_patched_sdpa(q, k, v):

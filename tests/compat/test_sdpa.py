@@ -8,6 +8,7 @@ import warnings
 import pytest
 import torch
 import torch.nn.functional as F
+from torch import func
 from torch.nn.functional import scaled_dot_product_attention as imported_earlier
 from torch.utils.checkpoint import checkpoint
 
@@ -150,7 +151,7 @@ def test_a_causal_bias_stays_structure(variant, device, calls):
     torch.testing.assert_close(sdpa.scaled_dot_product_attention(q, k, v, bias), right)
     with anyattn.patch("sdpa"):
         torch.testing.assert_close(F.scaled_dot_product_attention(q, k, v, attn_mask=bias), right)
-    assert [(call.keeps, call.bias) for call in calls] == [((), None)] * 2
+    assert [(call.terms, call.bias) for call in calls] == [((), None)] * 2
 
 
 def test_the_patch_reaches_every_caller_and_is_undone(device, calls):
@@ -186,22 +187,65 @@ def test_autocast(device):
 
 
 @needs_new_torch
-def test_what_only_torch_can_do_still_works(calls):
+def test_what_torchs_math_kernel_can_do_is_served(calls):
     x = torch.randn(2, 3, 4, dtype=torch.float64, requires_grad=True)
 
     def attend(x):
         return F.scaled_dot_product_attention(x, x, x)
 
-    def program():
+    def penalty():
         with only(enable_math=True):
-            assert torch.autograd.gradgradcheck(attend, x, fast_mode=True)
-        with torch.autograd.forward_ad.dual_level():
-            tangent = torch.autograd.forward_ad.unpack_dual(attend(torch.autograd.forward_ad.make_dual(x, x))).tangent
-        return torch.func.vmap(torch.func.grad(lambda x: attend(x).sum()))(x), tangent
+            return torch.autograd.grad(torch.autograd.grad(attend(x).square().sum(), x, create_graph=True), x, x)
 
+    def tangent():
+        with torch.autograd.forward_ad.dual_level():
+            return torch.autograd.forward_ad.unpack_dual(attend(torch.autograd.forward_ad.make_dual(x, x))).tangent
+
+    for n, program in enumerate((penalty, tangent, lambda: func.vmap(func.grad(lambda x: attend(x).sum()))(x))):
+        with anyattn.patch("sdpa"):
+            found = program()
+        torch.testing.assert_close(found, program())
+        assert len(calls) == n + 1
     with anyattn.patch("sdpa"):
-        found = program()
-    torch.testing.assert_close(found, program())
+        torch.testing.assert_close(func.functionalize(attend)(x), attend(x))
+
+
+@pytest.mark.plain_memory
+@pytest.mark.parametrize("gradients", [False, True])
+@pytest.mark.parametrize("shape", [(1, 2, 64, 16), (2, 4, 256, 64)])
+def test_a_row_of_the_least_float_is_the_mean_at_any_size(shape, gradients, device):
+    q, k, v = (torch.randn(shape, device=device, requires_grad=gradients) for _ in "qkv")
+    mask = torch.zeros(shape[2], shape[2], device=device)
+    mask[1] = torch.finfo(torch.float32).min
+    with anyattn.patch("sdpa"):
+        row = F.scaled_dot_product_attention(q, k, v, mask)[:, :, 1]
+    torch.testing.assert_close(row, v.mean(2))
+    if gradients:
+        torch.testing.assert_close(torch.autograd.grad(row.sum(), v)[0], torch.full_like(v, 1 / shape[2]))
+
+
+@pytest.mark.skipif(torch.__version__ < "2.6", reason="jagged tensors with holes are newer")
+@pytest.mark.plain_memory
+@pytest.mark.parametrize("causal", [False, True])
+@pytest.mark.parametrize("kind", ["self", "cross", "holes", "no heads"])
+def test_jagged_tensors(kind, causal, device, calls):
+    heads = () if kind == "no heads" else (2,)
+    values = [torch.randn(12, *heads, 8, device=device, requires_grad=True) for _ in "qkv"]
+    cuts = [[0, 3, 12], *[[0, 7, 12] if kind == "cross" else [0, 3, 12]] * 2]
+    offsets = {tuple(each): torch.tensor(each, device=device) for each in cuts}
+    used = torch.tensor([2, 6], device=device) if kind == "holes" else None
+    given = [torch.nested.nested_tensor_from_jagged(x, offsets[tuple(each)], used) for x, each in zip(values, cuts)]
+    given = [x.transpose(1, 2) for x in given] if heads else given
+    with anyattn.patch("sdpa"):
+        out = F.scaled_dot_product_attention(*given, is_causal=causal)
+    assert out.shape == given[0].shape and len(calls) == 1
+    found, right = out.values(), []
+    for n in range(2):
+        spans = [slice(each[n], each[n + 1] if used is None else each[n] + int(used[n])) for each in cuts]
+        part = F.scaled_dot_product_attention(*(x[at].movedim(0, -2) for x, at in zip(values, spans)), is_causal=causal)
+        torch.testing.assert_close(found[..., spans[0], :], part)
+        right.append(part.square().sum())
+    torch.testing.assert_close(*(torch.autograd.grad(loss, values) for loss in (found.square().sum(), sum(right))))
 
 
 @needs_new_torch
@@ -225,7 +269,7 @@ def test_a_traced_program_follows_its_input(causal_bias):
         (64, {}, True),
         (63, {}, False),
         (64, {"is_causal": True}, False),
-        (64, {"attn_mask": torch.zeros(2, 64)}, True),
+        (64, {"attn_mask": torch.zeros(2, 64)}, False),
         (64, {"attn_mask": torch.ones(2, 64, dtype=torch.bool)}, True),
         (64, {"attn_mask": torch.zeros(2, 64, requires_grad=True)}, False),
         (64, {"scale": -1.0}, False),
@@ -265,7 +309,7 @@ HALF, SMALL, LARGE = torch.bfloat16, (2, 4, 128, 128), (1, 32, 4096, 128)
         (SMALL, torch.float32, {}, "h100", True),
         (SMALL[1:], HALF, {}, "h100", True),
         (SMALL, HALF, {"mask": torch.bool}, "h100", True),
-        (SMALL, HALF, {"mask": HALF}, "h100", True),
+        (SMALL, HALF, {"mask": HALF}, "h100", False),
         (SMALL, HALF, {"mask": HALF, "is_causal": True}, "h100", False),
         (LARGE, HALF, {"mask": torch.bool}, "h100", False),
         (SMALL, HALF, {"scale": 0.0}, "h100", False),
@@ -319,7 +363,7 @@ def test_a_small_call_is_right_in_rows_that_a_bool_mask_hides(q_len, kv_len, dim
 @pytest.mark.plain_memory
 @pytest.mark.parametrize("way", ["plain", "flash only", "compiled"])
 @pytest.mark.parametrize("shape", [SMALL, LARGE])
-def test_either_side_of_the_size_limit_trains_as_torch_does(shape, way, calls):
+def test_small_and_large_calls_train_as_torchs_do(shape, way, calls):
     inputs = [torch.randn(shape, dtype=HALF, device="cuda", requires_grad=True) for _ in "qkv"]
 
     def step(attend):
@@ -332,7 +376,7 @@ def test_either_side_of_the_size_limit_trains_as_torch_does(shape, way, calls):
 
     with anyattn.patch("sdpa"):
         found = step(torch.compile(attend, fullgraph=True, backend="aot_eager") if way == "compiled" else attend)
-    assert bool(calls) == (shape == LARGE)
+    assert calls
     for ours, torchs in zip(found, step(attend)):
         assert (ours - torchs).float().norm() <= 1e-2 * torchs.float().norm()
 

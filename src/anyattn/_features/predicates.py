@@ -65,6 +65,8 @@ class _Value(Proxy):
 
 
 class _Tracer(TracerBase):
+    graph = torch.fx.Graph()  # a proxy asks it for names. It stays empty
+
     def __init__(self, device: torch.device) -> None:
         self.device = device
         self.steps: list[Any] = []

@@ -18,7 +18,7 @@ def _never() -> bool:
 
 
 is_compiling: Callable[[], bool] = getattr(getattr(torch, "compiler", None), "is_compiling", _never)
-is_jit_tracing = torch._C._is_tracing
+is_jit_tracing = torch.jit.is_tracing
 is_transforming = torch._C._are_functorch_transforms_active  # inside vmap, grad and the rest of torch.func
 dispatch_modes = torch._C._len_torch_dispatch_stack  # such as fake tensors, make_fx or a FLOP counter
 

@@ -70,7 +70,8 @@ class Pass(torch.autograd.Function):
 
     @staticmethod
     def forward(*arguments: Any) -> tuple[Any, ...]:
-        return tuple(_below_autograd(arguments[0], arguments[1], arguments[2:]))
+        found = _below_autograd(arguments[0], arguments[1], arguments[2:])
+        return tuple([x.detach() if x is not None and x._is_view() else x for x in found])  # or none could be edited
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Any, ...]) -> None:

@@ -32,6 +32,7 @@ def vmap(apply: Kernel, size: int, dims: Sequence[int | None], spec: Spec, chain
     roles = [*axes.roles(call), *chains.extra_roles(chain)]
     # Dropout and predicates know their batch row, pages belong to no row, and packed sequences all have the same.
     joins = not (call.dropout or call.predicates or call.q_packed or call.pages is not None or "sinks" in outputs)
+    varying = {*outputs, *(role for role, dim in zip(roles, dims) if dim is not None)}
     joined: list[Any] = []
     for role, x, dim in zip(roles, mapped, dims):
         axis = axes.BY_ROLE[role].batch
@@ -39,7 +40,7 @@ def vmap(apply: Kernel, size: int, dims: Sequence[int | None], spec: Spec, chain
             joined.append(x)
         elif axis is None:
             joins = False
-        elif dim is None and x.shape[axis] == 1 and role in ("bias", "alibi", "tensor") and role not in outputs:
+        elif x.shape[axis] == 1 and role in ("bias", "alibi", "tensor") and role not in varying:
             joined.append(x)
         else:
             x = (x.expand(size, *x.shape) if dim is None else x).movedim(0, axis)
@@ -65,7 +66,8 @@ def old_vmap(apply: Kernel, level: int, spec: Spec, chain: str, tensors: Tensors
     dims = [0 if x is not None and len(x) else None for x in bare]
     size = max(len(x) for x in bare if x is not None)
     given = tuple(x if dim is None else mapped for x, mapped, dim in zip(tensors, bare, dims))
-    return [x if x is None else torch._add_batch_dim(x, 0, level) for x in vmap(apply, size, dims, spec, chain, given)]
+    found = vmap(apply, size, dims, spec, chain, given)
+    return [x if x is None else torch._add_batch_dim(x.contiguous(), 0, level) for x in found]
 
 
 def _is_old_batched(x: Tensor) -> bool:

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from ... import attention, masks
 from ..._features.tracing import is_plainly_eager
+from . import _jagged
 
 _TOP_LEFT = masks.band(None, 0, align="top_left")
 _BOTTOM_RIGHT = masks.band(None, 0)
@@ -30,19 +31,22 @@ def scaled_dot_product_attention(
     """As torch's: `[..., heads, len, dim]` of any rank from 2, with `is_causal` aligned top-left.
 
     `attn_mask` is bool (True keeps), additive, or a `CausalBias`. A mask and `is_causal` are intersected.
+    Jagged tensors take `is_causal` and no mask.
     """
     band = _TOP_LEFT if is_causal else None
     if attn_mask is not None and type(attn_mask) is not Tensor and hasattr(attn_mask, "seq_len_kv"):
         band, attn_mask = _causal_bias(attn_mask, is_causal, query, key), None
     options = {"scale": scale, "dropout": dropout_p}
     try:
+        if query.is_nested:
+            return _jagged.attend(query, key, value, attn_mask, band, enable_gqa, options)
         q, k, v = query.shape, key.shape, value.shape
         usual = len(q) == len(k) == len(v) == 4 and q[0] == k[0] == v[0] and q[3] > 0 and v[3] > 0
         if usual and k[1] == v[1] and (enable_gqa or q[1] == k[1]):
             return _rank_4(query, key, value, attn_mask, band, options)
         return _any_rank(query, key, value, attn_mask, band, enable_gqa, options)
     except (TypeError, ValueError) as error:
-        shapes = ", ".join(str(tuple(tensor.shape)) for tensor in (query, key, value))
+        shapes = ", ".join("nested" if tensor.is_nested else str(tuple(tensor.shape)) for tensor in (query, key, value))
         raise RuntimeError(f"scaled_dot_product_attention on {shapes}: {error}") from error
 
 
@@ -86,8 +90,10 @@ def _any_rank(
 
 
 def _broadcast(*sizes: int) -> int:
-    """`expand` raises later if they do not fit."""
-    return next((size for size in sizes if size != 1), sizes[0])
+    found = next((size for size in sizes if size != 1), sizes[0])
+    if any(1 != size != found for size in sizes):
+        raise ValueError(f"the sizes {sizes} do not broadcast")
+    return found
 
 
 def _raised(shape: Shape, rank: int, as_batch: bool) -> Shape:

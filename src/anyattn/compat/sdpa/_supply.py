@@ -8,39 +8,46 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 
+from ..._features.arguments import is_distributed
+from ..._features.tracing import is_exporting_onnx, is_plainly_eager, is_transforming
 from .._patching import Patcher
+from .._tally import left
+from . import _jagged
 from ._function import scaled_dot_product_attention
 from ._torch_first import additive, torch_is_better
 from ._varlen import varlen_attn, varlen_attn_out
 
 _run_kernel = torch.ops.aten.scaled_dot_product_attention.default._op_dk  # `decompose`, less its host time
-_transforming = torch._C._are_functorch_transforms_active
 _TORCHS_KERNEL = torch._C.DispatchKey.CompositeImplicitAutograd
+_KEYS = ("CPU", "AutogradCPU", "CUDA", "AutogradCUDA", "FuncTorchDynamicLayerFrontMode")  # the last is torch.func's
 
 
 def _kernel(query: Tensor, key: Tensor, value: Tensor, *rest: Any, **keywords: Any) -> Tensor:
-    """What the operator runs once it is patched. A program that leans on torch's plain operators keeps them.
+    """What the operator runs once it is patched.
 
     `rest` is `attn_mask`, `dropout_p` and `is_causal`, less trailing defaults, which would take time to hand back.
     """
-    wrapped = type(query) is not Tensor and hasattr(query, "__tensor_flatten__")  # DTensor and the like
-    if not (wrapped or _transforming()):
-        if torch_is_better(query, key, value, *rest, **keywords):
-            if rest and rest[0] is not None and rest[0].dtype is torch.bool and query.is_cuda:
-                rest = additive(rest[0], query), *rest[1:]
-        elif forward_ad._current_level < 0 and not _asks_for_second_derivatives(query, key, value):
-            return scaled_dot_product_attention(query, key, value, *rest, **keywords)
+    if (type(query) is not Tensor or not is_plainly_eager()) and _needs_torchs_operators(query):
+        left["SDPA calls left to torch for an exporter or a tensor subclass"] += 1
+    elif is_distributed(query) or is_transforming() or not torch_is_better(query, key, value, *rest, **keywords):
+        return scaled_dot_product_attention(query, key, value, *rest, **keywords)
+    else:
+        left["SDPA calls left to torch, which runs them as fast"] += 1
+        if rest and rest[0] is not None and rest[0].dtype is torch.bool and query.is_cuda:
+            rest = additive(rest[0], query), *rest[1:]
     return _run_kernel(_TORCHS_KERNEL, query, key, value, *rest, **keywords)
 
 
-def _asks_for_second_derivatives(query: Tensor, key: Tensor, value: Tensor) -> bool:
-    """A program does that by choosing the math backend alone."""
-    if not (query.requires_grad or key.requires_grad or value.requires_grad):
-        return False
-    fused = torch._C._get_flash_sdp_enabled() or torch._C._get_mem_efficient_sdp_enabled()
-    return not fused and torch._C._get_math_sdp_enabled()
+def _needs_torchs_operators(query: Any) -> bool:
+    """A graph for another runtime does. So does a tensor subclass that implements them itself."""
+    if query.is_nested or is_exporting_onnx() or getattr(getattr(torch, "compiler", None), "is_exporting", bool)():
+        return True
+    if is_transforming():  # `functionalize` takes no autograd.Function
+        return any(layer.key().name == "Functionalize" for layer in torch._C._functorch.get_interpreter_stack())
+    if is_distributed(query):  # torch's context parallelism splits the tokens, and runs its own ring
+        return any(placement.is_shard(query.dim() - 2) for placement in query.placements)
+    return hasattr(query, "__tensor_flatten__")
 
 
 def supply(patcher: Patcher) -> None:
@@ -55,21 +62,25 @@ def supply(patcher: Patcher) -> None:
     patcher.on_undo(remove)
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
-        for key in ("CPU", "AutogradCPU", "CUDA", "AutogradCUDA"):
+        for key in _KEYS:
             libraries[0].impl("scaled_dot_product_attention", _kernel, key)
 
     def edit_bias(module: ModuleType) -> None:
-        original = module.CausalBias._dispatch
+        patcher.set(module.CausalBias, "_dispatch", staticmethod(scaled_dot_product_attention))
 
-        def dispatch(*args: Any, **kwargs: Any) -> Tensor:
-            # torch.jit.trace records the operator, and cannot record our kernels.
-            return (original if torch.jit.is_tracing() else scaled_dot_product_attention)(*args, **kwargs)
+    def edit_jagged(module: ModuleType) -> None:
+        original = module.jagged_scaled_dot_product_attention
 
-        patcher.set(module.CausalBias, "_dispatch", staticmethod(dispatch))
+        def jagged(query: Tensor, key: Tensor, value: Tensor, attn_mask: Any = None, *rest: Any, **more: Any) -> Tensor:
+            ours = attn_mask is None and _jagged.fits(query, key, value)
+            return (scaled_dot_product_attention if ours else original)(query, key, value, attn_mask, *rest, **more)
+
+        patcher.set(module, "jagged_scaled_dot_product_attention", jagged)
 
     def edit_varlen(module: ModuleType) -> None:
         names = {"varlen_attn": varlen_attn, "varlen_attn_out": varlen_attn_out}
         patcher.replace(module, {name: call for name, call in names.items() if hasattr(module, name)})
 
     patcher.when_imported("torch.nn.attention.bias", edit_bias)
+    patcher.when_imported("torch.nested._internal.ops", edit_jagged)
     patcher.when_imported("torch.nn.attention.varlen", edit_varlen)

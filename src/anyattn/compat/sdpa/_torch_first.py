@@ -10,6 +10,7 @@ from functools import cache
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from ..._device import describe
 from ..._plan import select
@@ -39,6 +40,13 @@ def torch_is_better(
     enable_gqa: bool = False,
 ) -> bool:
     """Only shapes are read. With the values that are hard for torch, the result is what it was without the patch."""
+    if forward_ad._current_level >= 0 or (mask is not None and mask.dtype is not torch.bool):
+        return False  # torch's kernels have no JVP, and go wrong on a row that an additive mask hides
+    if torch.is_grad_enabled() and (query.requires_grad or key.requires_grad or value.requires_grad):
+        # Nor have they second derivatives. A program asks for those by leaving only the math kernel on.
+        fused = _flash_enabled() or torch._C._get_mem_efficient_sdp_enabled()
+        if not (fused and query.is_cuda and query.dim() == value.dim() == 4) or _backend(query, value) != "blocked":
+            return False
     fallback = _math_enabled()
     # Asking for torch's choice raises if no enabled kernel fits, and a tracer's tensors always get the answer "math".
     may_ask = fallback and type(query) is Tensor
@@ -57,7 +65,7 @@ def torch_is_better(
         return False
     if not query.is_cuda:
         return (
-            not (is_causal or dropout_p or query.requires_grad or key.requires_grad or value.requires_grad)
+            not (is_causal or dropout_p)
             and query.dtype is torch.float32
             and kv_len >= _FEWEST_CPU_KEYS
             and shape[-3:-2] == kv_shape[-3:-2]  # `blocked` is faster on grouped heads
@@ -70,7 +78,7 @@ def torch_is_better(
     flops = products * (2 if is_causal else 4)
     # Even the slowest kernel is quick enough for these, which saves the time of asking for torch's choice.
     small = flops < _OUTLASTS[_MATH] and products // dim <= _MOST_MATH_ELEMENTS and key.numel() <= _MOST_MATH_ELEMENTS
-    cudnn_fails = mask is not None and mask.dtype is torch.bool and not _cudnn_zeroes_empty_rows()
+    cudnn_fails = mask is not None and not _cudnn_zeroes_empty_rows()
     if small and may_ask and not cudnn_fails:
         return True
     choice = _choice(query, key, value, mask, dropout_p, is_causal, enable_gqa, may_ask)
@@ -78,14 +86,21 @@ def torch_is_better(
         return small and choice == _MATH
     if flops < _OUTLASTS.get(choice, _OUTLASTS[_FLASH]):
         return True
-    features = {Feature.DROPOUT} if dropout_p else set()
-    if mask is not None:
-        features.add(Feature.DENSE_MASK if mask.dtype is torch.bool else Feature.BIAS)
-    problem = Problem(device, query.dtype, int(dim), int(value.shape[-1]), frozenset(features))
-    backend = select.choose(problem, Stage.FORWARD, None).backend
-    if choice == _EFFICIENT or Feature.DENSE_MASK in features:  # our kernels skip the tiles that a bool mask hides
+    features = [Feature.DROPOUT] * bool(dropout_p) + [Feature.DENSE_MASK] * (mask is not None)
+    backend = _backend(query, value, *features)
+    if choice == _EFFICIENT or mask is not None:  # our kernels skip the tiles that a mask hides
         return backend == "blocked"
     return backend != "hopper" or dim <= 64 or kv_len < _FEWEST_HOPPER_KEYS
+
+
+def _backend(query: Tensor, value: Tensor, *features: Feature) -> str:
+    dims = int(query.shape[-1]), int(value.shape[-1])
+    return _planned(Problem(describe(query.device), query.dtype, *dims, frozenset(features)))
+
+
+@cache
+def _planned(problem: Problem) -> str:
+    return select.choose(problem, Stage.FORWARD, None).backend
 
 
 def additive(mask: Tensor, query: Tensor) -> Tensor:
