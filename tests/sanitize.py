@@ -1,6 +1,7 @@
 """Runs every GPU kernel under each tool of NVIDIA's compute-sanitizer, with torch's allocator caching off."""
 
 import argparse
+import contextlib
 import functools
 import os
 import shutil
@@ -12,11 +13,13 @@ import torch
 
 import anyattn
 from anyattn._append import append
+from anyattn._backends import faults
 from anyattn._backends.hopper import forward_pass, fused_pass, prepare, slab_pass
 from anyattn._device import describe
 from anyattn._features.cache import Append, Rotary
-from harness.cases import CASES
+from harness.cases import BAD_LENGTHS, CASES, with_bad_lengths
 from harness.compare import run
+from harness.drawing import Inputs
 
 TOOLS = ("memcheck", "initcheck", "racecheck", "synccheck")
 _NO_API_ERRORS = "--report-api-errors=no"  # the driver is asked for a kernel's parameters until it reports no more
@@ -34,11 +37,29 @@ WORK = {
 
 
 def with_poisoned_sums(call, result, upstream, config, recorder, blank, zeros, run=prepare.run):
-    """initcheck misses what the copy engine writes. So the sums of dQ start as NaN, and a stray read shows in dq."""
+    """initcheck misses what TMA writes. So the sums of dQ start as NaN, and a stray read shows in dq."""
     prepared = run(call, result, upstream, config, recorder, blank, zeros)
     if config.kernel.name == "backward":
         prepared.scratch[:blank] = 0xFF
     return prepared
+
+
+def hinted(backend):
+    """Lengths that the host has not seen: with an understated maximum, and then with each kind of fault."""
+    q, k, v, options, *upstream = RAGGED.at(dim=512).draw("cuda")
+    queries, keys = options["seqs"]._sides(q.device)
+    seqs = anyattn.Sequences.from_offsets(
+        queries.starts, keys.starts, q_used=queries.used, kv_used=keys.used, max_q_len=20, max_kv_len=20
+    )
+    run(functools.partial(anyattn.attention, backend=backend), Inputs(q, k, v, {**options, "seqs": seqs}, *upstream))
+    for name in BAD_LENGTHS:
+        q, k, seqs = with_bad_lengths(name, "cuda", 64)
+        if backend == "triton" or seqs._pages is None:
+            with mock.patch.object(faults, "raise_any"):
+                anyattn.attention(q.requires_grad_(), k, k, seqs=seqs, backend=backend).sum().backward()
+            torch.cuda.synchronize()
+            with contextlib.suppress(ValueError):
+                faults.raise_any()
 
 
 def with_few_processors(device):
@@ -55,6 +76,7 @@ def launch(backend):
         found = run(functools.partial(anyattn.attention, backend=backend), case.draw("cuda"))
         assert all(tensor.cpu().isfinite().all() for name, tensor in found.items() if name != "lse"), case
         print(f"{backend}: {case}", flush=True)
+    hinted(backend)
     if backend == "triton":
         new, caches, table = (torch.ones(shape).cuda() for shape in ((1, 2, 1, 8), (2, 1, 5, 1, 8), (5, 4)))
         lengths = torch.tensor([3], dtype=torch.int32).cuda()

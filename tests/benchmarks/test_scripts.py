@@ -49,6 +49,25 @@ def test_packings_notices_a_compile(compiles, monkeypatch, tmp_path):
     assert run("packings.py", *"--packings 3 --tokens 24 --device cpu".split()) == compiles
 
 
+def test_small_pieces_are_set_beside_as_many_scores(capsys):
+    script = runpy.run_path(str(Path(__file__).parents[2] / "benchmarks" / "small_pieces.py"))
+    assert script["Work"]("", [4, 2], window=3).scores == (1 + 2 + 3 + 3) + (1 + 2)
+    run("small_pieces.py", *"--scale 0.01 --seconds 0.001 --device cpu".split())
+    assert [len(line[32:].split()) for line in capsys.readouterr().out.splitlines()[2:]] == [6] * 5
+
+
+@pytest.mark.parametrize(("now", "passes"), [(1.02, True), (1.04, False)])
+def test_the_gate_allows_three_percent(now, passes, tmp_path):
+    speed_passes = runpy.run_path(str(Path(__file__).parents[2] / "benchmarks" / "gate.py"))["speed_passes"]
+
+    def report(command, env):
+        cell = {"forward_ms": 1, "step_ms": 1 if env["PYTHONPATH"] == str(tmp_path) else now}
+        return json.dumps({"workloads": [{"name": "any", "results": [cell]}]})
+
+    with mock.patch("subprocess.check_output", report):
+        assert speed_passes(tmp_path, []) is passes
+
+
 def report(folder, device, **rates):
     cells = [{"contender": name, "forward_tflops": rate, "step_tflops": rate / 2} for name, rate in rates.items()]
     rows = [{"name": "a<b", "results": [*cells, {"contender": "flex", "status": "failed"}]}]

@@ -1,20 +1,13 @@
-"""Run by test_context_parallel.py: four forked ranks on loopback. Each writes `{check: failure or null}` to a folder.
+"""The checks of the drop-ins that each of four ranks makes. `harness/ranks.py` runs them.
 
 Tokens are split here by the recipe in the clients' own documentation, not by `anyattn.parallel.Sharding`.
 """
 
 import contextlib
-import datetime
 import functools
 import importlib.util
 import itertools
-import json
-import multiprocessing
-import os
-import sys
-import traceback
 import warnings
-from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -36,12 +29,16 @@ if HAS_MEGATRON:
     from megatron.core.transformer import TransformerConfig
 
 RANKS, LENGTH = 4, 32
-SLOTS, USED = torch.tensor([0, 8, 32], dtype=torch.int32), torch.tensor([0, 5, 26], dtype=torch.int32)
 COLLECTIVES = {"p2p": "batch_isend_irecv", "all_gather": "all_gather", "a2a": "all_to_all_single"}
 
 
+def offsets():
+    """Of the slots of two packed sequences, and of the tokens that they use."""
+    return torch.tensor([0, 8, 32], dtype=torch.int32), torch.tensor([0, 5, 26], dtype=torch.int32)
+
+
 def zigzag(packed, rank, ranks):
-    sequences = torch.arange(LENGTH).split(SLOTS.diff().tolist() if packed else LENGTH)
+    sequences = torch.arange(LENGTH).split(offsets()[0].diff().tolist() if packed else LENGTH)
     return torch.cat([tokens.view(2 * ranks, -1)[[rank, 2 * ranks - 1 - rank]].flatten() for tokens in sequences])
 
 
@@ -72,9 +69,10 @@ def transformer_engine(comm_type, layout, balancing=None):
     packed, rank = layout == "thd", dist.get_rank()
     lead = {"sbhd": (LENGTH, 2), "bshd": (2, LENGTH), "thd": (LENGTH,)}[layout]
     *inputs, d_out = (torch.randn(*lead, *shape).double() for shape in ((8, 8), (2, 8), (2, 6), (48,)))
-    lengths = {} if layout == "sbhd" else {"cu_seqlens_q": USED, "cu_seqlens_kv": USED}
+    slots, used = offsets()
+    lengths = {} if layout == "sbhd" else {"cu_seqlens_q": used, "cu_seqlens_kv": used}
     if packed:
-        lengths.update(cu_seqlens_q_padded=SLOTS, cu_seqlens_kv_padded=SLOTS)
+        lengths.update(cu_seqlens_q_padded=slots, cu_seqlens_kv_padded=slots)
     options = {"attn_mask_type": "padding_causal" if lengths else "causal", "window_size": (13, 0), "softcap": 2.0}
     options.update(qkv_format=layout, softmax_type="learnable" if lengths else "vanilla", return_max_logit=True)
     module = DotProductAttention(8, (8, 6), 2, **options).double()
@@ -151,11 +149,12 @@ def gpt_step(way, size, comm_type, packed, group=None):
         spec.submodules.self_attention.submodules.core_attention = CoreAttention
     ids, positions = torch.randint(64, (1 if packed else 2, LENGTH)), torch.arange(LENGTH)
     real = (positions < 5) | ((positions >= 8) & (positions < 29)) if packed else positions >= 0
-    lengths = PackedSeqParams("thd", USED, USED, SLOTS, SLOTS, 24, 24, group and size, group) if packed else None
+    slots, used = offsets()
+    lengths = PackedSeqParams("thd", used, used, slots, slots, 24, 24, group and size, group) if packed else None
     group = parallel_state.get_context_parallel_group()
     own = zigzag(packed, group.rank(), size) if size > 1 else positions
     with anyattn.patch("megatron") if way == "patch" else contextlib.nullcontext():
-        model = GPTModel(config, spec, 64, LENGTH)
+        model = GPTModel(config, spec, 64, LENGTH).to(ids.device)
         losses = model(ids[:, own], own[None], None, labels=ids.roll(-1, 1)[:, own], packed_seq_params=lengths)
         loss = losses[:, real[own]].sum() / real.sum()
         loss.backward()
@@ -190,7 +189,15 @@ def megatron_in_two_levels():
                 assert_close(gpt_step(way, RANKS, "a2a+p2p", packed), right[packed])
 
 
-def checks():
+def on(device, check, *arguments):
+    def run():
+        with torch.device(device):
+            check(*arguments)
+
+    return run
+
+
+def checks(device):
     found = [
         (transformer_engine, *each) for each in itertools.product((*COLLECTIVES, "a2a+p2p"), ("sbhd", "bshd", "thd"))
     ]
@@ -205,30 +212,4 @@ def checks():
             (megatron, "slot", None, True, True),
             (megatron_in_two_levels,),
         ]
-    return {"-".join((check.__name__, *map(str, rest))): functools.partial(check, *rest) for check, *rest in found}
-
-
-def run_rank(rank, folder):
-    torch.set_num_threads(1)
-    store, timeout = dist.FileStore(str(folder / "store"), RANKS), datetime.timedelta(seconds=60)
-    dist.init_process_group("gloo", store=store, rank=rank, world_size=RANKS, timeout=timeout)
-    results = {}
-    for name, check in checks().items():
-        try:
-            results[name] = check()
-        except (Exception, pytest.fail.Exception):
-            results[name] = traceback.format_exc()
-    (folder / f"{rank}.json").write_text(json.dumps(results))
-    dist.barrier()
-    os._exit(0)
-
-
-if __name__ == "__main__":
-    os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
-    fork = multiprocessing.get_context("fork")
-    processes = [fork.Process(target=run_rank, args=(rank, Path(sys.argv[1]))) for rank in range(RANKS)]
-    for process in processes:
-        process.start()
-    for process in processes:
-        process.join()
-    sys.exit(any(process.exitcode for process in processes))
+    return {"-".join((check.__name__, *map(str, rest))): on(device, check, *rest) for check, *rest in found}

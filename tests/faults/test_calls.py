@@ -84,20 +84,25 @@ def test_a_passing_fault_is_raised_and_not_held_against_the_backend(fastest, sta
     assert fastest.served[-2:] == ["forward", "backward"]
 
 
+def exhaust_a_gpu():
+    raise torch.cuda.OutOfMemoryError
+
+
+@pytest.mark.parametrize("exhaust", [exhaust_a_gpu, lambda: torch.empty(1 << 60, dtype=torch.uint8)])
 @pytest.mark.parametrize("stage", ["forward", "backward"])
-def test_a_pass_that_runs_out_of_memory_tries_with_less_scratch(fastest, stage, monkeypatch):
+def test_a_pass_that_runs_out_of_memory_tries_with_less_scratch(fastest, stage, exhaust, monkeypatch):
     caps, run, cpu = [], getattr(fastest, stage), torch.device("cpu")
 
     def needy(*arguments):
         caps.append(scratch.cap(cpu) >> 20)
         if caps[-1] > 20:
-            raise torch.cuda.OutOfMemoryError
+            exhaust()
         return run(*arguments)
 
     monkeypatch.setattr(fastest, stage, needy)
     check(CASE)
     assert caps == [1024, 128, 16] and scratch.cap(cpu) >> 20 == 1024
-    with pytest.raises(torch.cuda.OutOfMemoryError):
+    with pytest.raises(RuntimeError):
         check(CASE.at(deterministic=True))
 
 

@@ -90,6 +90,13 @@ def test_nothing_is_loaded_from_another_user_s_folder(code, cache, monkeypatch):
     assert compiler.machine_code(BUILD) == code
 
 
+def test_windows_has_a_cache_though_it_has_no_owners_or_modes(code, cache, monkeypatch):
+    compiler.machine_code(BUILD)
+    entries(cache)[0].parent.chmod(0o777)
+    monkeypatch.delattr(os, "getuid")
+    assert cached() == code
+
+
 def test_a_cache_that_cannot_be_made(code, cache):
     cache.touch()
     assert compiler.machine_code(BUILD) == code

@@ -1,19 +1,11 @@
-"""Runs the checks of one real process group on loopback: `python group.py RANKS DEVICE BACKEND FOLDER`.
-
-Each rank writes `{check: failure or null}` to FOLDER/RANK.json. The ranks are forked, so torch is imported once.
-"""
+"""The checks of `anyattn.parallel` that each rank of a real process group makes. `harness/ranks.py` runs them."""
 
 import contextlib
 import datetime
 import functools
 import itertools
-import json
-import multiprocessing
 import os
-import sys
 import time
-import traceback
-from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -266,30 +258,3 @@ def checks(device):
         dead_rank_raises_on_the_others,
     )
     return {**found, **{check.__name__: check for check in others if device == "cpu"}}
-
-
-def run_rank(rank, ranks, device, backend, folder):
-    torch.set_num_threads(1)
-    store, timeout = dist.FileStore(str(folder / "store"), ranks), datetime.timedelta(seconds=120)
-    dist.init_process_group(backend, store=store, rank=rank, world_size=ranks, timeout=timeout)
-    results = {}
-    for name, check in checks(device).items():
-        try:
-            results[name] = check()
-        except (Exception, pytest.fail.Exception):
-            results[name] = traceback.format_exc()
-    (folder / f"{rank}.json").write_text(json.dumps(results))
-    os._exit(0)
-
-
-if __name__ == "__main__":
-    os.environ.update(GLOO_SOCKET_IFNAME="lo0" if sys.platform == "darwin" else "lo", NCCL_SOCKET_IFNAME="lo")
-    size, fork = int(sys.argv[1]), multiprocessing.get_context("fork")
-    processes = [
-        fork.Process(target=run_rank, args=(rank, size, *sys.argv[2:4], Path(sys.argv[4]))) for rank in range(size)
-    ]
-    for process in processes:
-        process.start()
-    for process in processes:
-        process.join()
-    sys.exit(any(process.exitcode for process in processes))

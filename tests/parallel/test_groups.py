@@ -1,51 +1,39 @@
 """Real process groups against float64. The checks are in group.py."""
 
-import functools
-import json
-import os
+import contextlib
 import runpy
-import subprocess
-import sys
-import tempfile
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
 
-import anyattn
 from anyattn import parallel
+from harness.ranks import expect
 
 SCRIPT = str(Path(__file__).with_name("group.py"))
 checks = runpy.run_path(SCRIPT)["checks"]
 
 
-@functools.cache
-def results(ranks, device, backend):
-    with tempfile.TemporaryDirectory() as folder:
-        command = [sys.executable, SCRIPT, str(ranks), device, backend, folder]
-        paths = [str(Path(anyattn.__file__).parents[1]), *sys.path]
-        done = subprocess.run(command, env={**os.environ, "PYTHONPATH": os.pathsep.join(paths)}, capture_output=True)
-        return done, [json.loads(path.read_text()) for path in sorted(Path(folder).glob("*.json"))]
-
-
-def expect(name, *group):
-    done, by_rank = results(*group)
-    assert done.returncode == 0 and len(by_rank) == group[0], done.stderr.decode()[-4000:]
-    for rank, found in enumerate(by_rank):
-        assert found[name] is None, f"rank {rank}: {found[name]}"
-
-
 @pytest.mark.parametrize("name", checks("cpu"))
 @pytest.mark.parametrize("ranks", [2, 3, 4])
 def test_gloo(ranks, name):
-    expect(name, ranks, "cpu", "gloo")
+    expect(name, SCRIPT, ranks, "cpu", "gloo")
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("name", checks("cuda"))
-@pytest.mark.parametrize(("ranks", "backend"), [(3, "gloo"), (1, "nccl")])
-def test_one_gpu(ranks, backend, name):
-    expect(name, ranks, "cuda", backend)
+@pytest.mark.parametrize(("ranks", "backend"), [(3, "gloo"), (1, "nccl"), (2, "nccl"), (3, "nccl")])
+def test_one_gpu(ranks, backend):
+    expect("*", SCRIPT, ranks, "cuda", backend)
+
+
+@pytest.mark.parametrize("gpu", [0, 3])
+def test_ranks_are_polled_from_the_tensors_own_gpu(gpu, monkeypatch):
+    entered, like = [], mock.Mock(torch.Tensor, is_cuda=True, device=torch.device("cuda", gpu))
+    monkeypatch.setattr(torch.cuda, "device", lambda device: entered.append(device) or contextlib.nullcontext())
+    monkeypatch.setattr(torch.distributed, "all_gather_object", lambda *_: entered.append("poll"))
+    parallel._link.Link.poll(mock.Mock(ranks=2), "value", like)
+    assert entered == [like.device, "poll"]
 
 
 def test_without_a_group():

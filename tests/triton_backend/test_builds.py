@@ -11,6 +11,7 @@ import torch
 import anyattn
 from anyattn import _dispatch
 from anyattn._device import CARDS, Device
+from anyattn._plan import select
 from harness import compare
 from harness.cases import CASES
 
@@ -79,3 +80,15 @@ def test_head_dim_512_fits_the_64_kib_of_an_amd_card(builds):
     tiled = [build for build in found if hasattr(build[1][0], "block_kv")]  # the others hold next to nothing
     used = [launch.build(*build, GPUTarget("hip", "gfx942", 64), 64 << 10).metadata.shared for build in tiled]
     assert 0 < max(used) <= 64 << 10
+
+
+def test_a_card_that_triton_does_not_know_gets_its_own_remedy(monkeypatch):
+    from anyattn._backends.triton import launch
+
+    future = CARDS["rtx5090"]._replace(capability=(12, 9))
+    monkeypatch.setattr(_dispatch, "describe", lambda _: future)
+    monkeypatch.setattr(launch, "describe", lambda _: future)
+    monkeypatch.setattr(launch, "_loaded", {})
+    monkeypatch.setattr(select, "_failures", {})
+    with pytest.raises(ValueError, match="does not know .* TRITON_PTXAS_PATH"):
+        attention(*torch.zeros(3, 1, 20, 1, 16, dtype=torch.float16))
