@@ -1,4 +1,4 @@
-"""Writes support.md by asking each backend what it refuses. A test fails while that page is out of date."""
+"""Writes support.md by asking each backend what it refuses. A test fails if that page is out of date."""
 
 from __future__ import annotations
 
@@ -24,14 +24,18 @@ INTRODUCTION = """\
 
 <!-- Written by docs/support.py from what the backends declare. -->
 
-A call goes to the first of these backends that takes its device, dtype, head dim and every option in it. The forward
-and the backward pass choose apart. `anyattn explain` gives the choice for one call, with the reasons. The tables assume
-that Triton and cuda-bindings are installed, and say what is accepted, not [what has been run](../README.md#limits).
+anyattn has three backends: `hopper` ([CUDA kernels](kernels.md)), `triton` ([Triton kernels](triton.md)) and `blocked`
+([PyTorch operations](design.md#the-blocked-backend)). A call goes to the first that takes its device, dtype, head dim and
+all its options, except that `triton` comes first for decoding. The forward and the backward pass each make their own
+choice. `anyattn explain` shows the choice for one call, with the reasons.
+
+The tables assume that Triton and cuda-bindings are installed. They say what each backend accepts, which is more than
+[has been run](../README.md#limits).
 """
 
 
 def stages(name: str, problem: Problem) -> list[Stage]:
-    """A refusal with a remedy is about this installation, not about the backend."""
+    """The passes that the backend takes. A refusal with a remedy is ignored, since it is about this installation."""
     return [stage for stage in Stage if all(refusal.remedy for refusal in BACKENDS[name].refusals(problem, stage))]
 
 
@@ -56,10 +60,10 @@ def table(title: str, rows: Iterable[Sequence[str]]) -> str:
 def page() -> str:
     options = [row(feature.value, USUAL._replace(features=frozenset({feature}))) for feature in Feature]
     options += [
-        row("a value dim of its own", USUAL._replace(dim=192)),
+        row("v with another head dim than k", USUAL._replace(dim=192)),
         row("head dim 576 with value dim 512", USUAL._replace(dim=576, value_dim=512)),
         row("deterministic", USUAL._replace(deterministic=True)),
-        row("decoding", USUAL._replace(few_queries=True)),
+        row("decoding (at most 16 queries)", USUAL._replace(few_queries=True)),
     ]
     tables = (
         table("Devices", (row(str(device), USUAL._replace(device=device)) for device in DEVICES)),
