@@ -25,9 +25,9 @@ INTRODUCTION = """\
 <!-- Written by docs/support.py from what the backends declare. -->
 
 anyattn has three backends: `hopper` ([CUDA kernels](kernels.md)), `triton` ([Triton kernels](triton.md)) and `blocked`
-([PyTorch operations](design.md#the-blocked-backend)). A call goes to the first that takes its device, dtype, head dim and
-all its options, except that `triton` comes first for decoding. The forward and the backward pass each make their own
-choice. `anyattn explain` shows the choice for one call, with the reasons.
+([PyTorch operations](design.md#the-blocked-backend)). A call goes to the first that takes its device, dtype, head dim
+and all its options, except that `triton` comes first for decoding. The forward and the backward pass each make their
+own choice. `anyattn explain` shows the choice for one call, with the reasons.
 
 The tables assume that Triton and cuda-bindings are installed. They say what each backend accepts, which is more than
 [has been run](../README.md#limits).
