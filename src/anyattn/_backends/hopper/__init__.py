@@ -18,7 +18,7 @@ from .config import Config
 
 SUPPORT = Support(
     (torch.float16, torch.bfloat16),
-    range(8, 513),  # below that, dq needs the exact mean keys that the Triton kernel finds
+    range(8, 513),  # below 8, an accurate dq needs each row's own mean key, which only the Triton kernel computes
     frozenset({Feature.BAND, Feature.PACKED, Feature.PADDED, Feature.SOFTCAP, Feature.SINKS}),
     wider_keys=576,
 )

@@ -1,4 +1,4 @@
-"""Kernel source -> a loaded kernel, by NVRTC, through a disk cache that many processes may share."""
+"""Compiles kernels with NVRTC and loads them. The machine code goes into a disk cache that processes may share."""
 
 from __future__ import annotations
 
@@ -39,7 +39,7 @@ def loaded(build: Build, device: int, shared: int = _ALL_SHARED_MEMORY) -> Kerne
 
 
 def machine_code(build: Build) -> bytes:
-    """From the cache if it is there and whole. A cache that cannot be used only costs time."""
+    """Reads it from the cache if an undamaged entry is there, and else compiles it. An unusable cache is no error."""
     key = hashlib.sha256(repr((_toolchain(), build.name, build.flags)).encode()).hexdigest()[:32]
     folder = private_folder("hopper")
     if folder is None:

@@ -1,4 +1,4 @@
-"""Which kernel, with which tiles, for a problem."""
+"""Chooses the kernel and its tile sizes for a `Problem`."""
 
 from __future__ import annotations
 
@@ -14,9 +14,9 @@ class Config(NamedTuple):
     kernel: Build
     block_q: int
     block_kv: int
-    prepare: Build  # the small kernels around a backward one
+    prepare: Build  # this and `finish` are the small kernels that run before and after a backward kernel
     finish: Build
-    step: tuple[Build, ...] = ()  # with a forward kernel: all that a training step needs
+    step: tuple[Build, ...] = ()  # set for a forward pass: all the kernels of a training step, to compile in parallel
 
     def __str__(self) -> str:
         return f"{self.kernel.name}.cu, {self.block_q} queries x {self.block_kv} keys"
@@ -59,7 +59,7 @@ def backward(problem: Problem) -> Config:
 
 
 def _panels(dim: int) -> int:
-    """The columns that a head takes in shared memory."""
+    """The columns that a head takes in shared memory, which is laid out in panels of 64."""
     return dim + -dim % 64
 
 

@@ -14,7 +14,7 @@ from .config import Config
 
 _SUMS, _OUTPUTS, _FINISH = Format("2Q2i"), Format("4Q2i"), Format("Qf")
 _SLOT, _SLOTS_A_BLOCK = 8, 8
-_TILES_A_PROCESSOR = 4  # with fewer, the last tiles leave much of the card idle
+_TILES_A_PROCESSOR = 4  # with fewer tiles per multiprocessor, the last ones leave much of the GPU idle
 
 
 def run(call: Call, result: Result, upstream: Upstream, config: Config, recorder: Recorder) -> Gradients:
@@ -63,6 +63,6 @@ def _sum_parts(parts: Tensor, total: Tensor) -> None:
 
 
 def _parts(group: int, tiles: int, processors: int) -> int:
-    """Into how many tiles the query heads of one block of keys are split, so that there are enough tiles."""
+    """Into how many parts to split the `group` query heads of a KV head, so that there are enough tiles."""
     enough = (parts for parts in range(1, group) if tiles * parts >= _TILES_A_PROCESSOR * processors)
     return next((parts for parts in enough if group % parts == 0), group)

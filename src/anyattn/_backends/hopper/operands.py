@@ -1,4 +1,4 @@
-"""Brings a call into the form that the kernels take. The usual call is already in it."""
+"""Gives the kernels aligned operands and a positive scale. Most calls have those already, and nothing is copied."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ _LEAST_SCALE = 1e-30
 
 
 def readable(tensor: Tensor) -> Tensor:
-    """The tensor, or a copy with zeros after each row if TMA needs one: it moves aligned 16 bytes."""
+    """The tensor, or a copy padded with zeros if its rows are not aligned to 16 bytes as TMA requires."""
     batch, tokens, heads, dim = tensor.shape
     if not (dim % 8 or tensor.data_ptr() % 16):
         if tensor.is_contiguous():
@@ -33,7 +33,7 @@ def trimmed(tensor: Tensor, like: Tensor) -> Tensor:
 
 
 def q_factor(scale: float) -> float:
-    """What of the scale must go into q: the kernels take maxima before they scale, so theirs is positive."""
+    """The factor to move from the scale into q. The kernels find maxima before scaling, so need a positive scale."""
     return scale if abs(scale) < _LEAST_SCALE else -1.0 if scale < 0 else 1.0
 
 

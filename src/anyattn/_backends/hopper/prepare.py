@@ -20,7 +20,7 @@ _ROWS_A_BLOCK, _BLOCKS_A_PROCESSOR = 32, 8
 
 
 class Prepared(NamedTuple):
-    gradients: Gradients  # with delta and the idle rows written
+    gradients: Gradients  # so far only delta is written, and the zeros of tokens that no tile covers
     layout: Field
     terms: Field  # `Statistics` and `Centres`
     scratch: Tensor
@@ -29,7 +29,7 @@ class Prepared(NamedTuple):
 def run(
     call: Call, result: Result, upstream: Upstream, config: Config, recorder: Recorder, blank: int, zeros: int
 ) -> Prepared:
-    """The scratch starts with `blank` bytes and then `zeros` cleared ones for the caller, both multiples of 16."""
+    """The scratch starts with the caller's `blank` unwritten bytes and `zeros` cleared ones, both multiples of 16."""
     (q, k, v), d_out, stats = call[:3], upstream.d_out, result.stats
     (batch, length, heads, dim), (_, columns, kv_heads, _), device = q.shape, k.shape, q.device
     rows = batch * heads * length

@@ -28,7 +28,7 @@ def run(call: Call, result: Result, upstream: Upstream, config: Config, recorder
     memory = recorder.scratch(slab.size, extent.slab(0).size)
     if memory.numel() < slab.size:
         slab = extent.slab(memory.numel())
-    # In float32, for the keys of one slab's heads. One head's are linear in the length, and may exceed the cap.
+    # The float32 partial sums of dK and dV for a slab's heads. They grow with the length, and may exceed the cap.
     ring, banks = extent.carried_blocks(slab.tiles)
     key_carry = recorder.buffer((banks * slab.kv_heads * ring * extent.block_bytes,), torch.uint8)
     recorder.launch(

@@ -1,4 +1,4 @@
-"""The size of a slab, from what the host knows without reading the lengths. slab.cuh defines the terms."""
+"""Chooses the size of a slab, without reading the lengths. slab.cuh explains slabs and cells."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from ..._call import Call
 CELL = 128
 CELL_BYTES = 4 * CELL * (CELL + 1)
 _MOST_TILES = 32  # one for each lane of the scheduling warp
-_MOST_WIDTH = 64  # a task of dQ this long takes 0.1 ms, and the card may wait for the last one
+_MOST_WIDTH = 64  # blocks of keys. A dQ task this long takes 0.1 ms, and the whole GPU may wait for the last one
 
 
 def _ceil_div(a: int, b: int) -> int:
@@ -18,7 +18,7 @@ def _ceil_div(a: int, b: int) -> int:
 
 
 def carried_bytes(dim: int) -> int:
-    """A tile's running sums: `Parts` in slab.cuh."""
+    """The size of one tile's float32 partial sums, laid out as `Parts` in slab.cuh."""
     parts = _ceil_div(dim, 256)
     return 4 * CELL * parts * 64 * _ceil_div(dim, 64 * parts)
 
@@ -28,14 +28,16 @@ class Slab(NamedTuple):
     tiles: int
     width: int
     cells: int  # of both buffers
-    size: int  # in bytes, with dQ's running sums
+    size: int  # in bytes, including the partial sums of dQ
 
 
 class Extent(NamedTuple):
+    """The size of a call, in tiles of 128 queries and blocks of 128 keys."""
+
     sequences: int
-    slots: int  # for tiles of queries
-    blocks: int  # of keys: no sequence has more
-    reach: int  # no tile sees more blocks
+    slots: int  # an upper bound on the tiles of queries
+    blocks: int  # an upper bound on the blocks of keys in one sequence
+    reach: int  # an upper bound on the blocks that one tile sees
     width: int  # the most blocks that a tile is expected to see. A wrong guess only costs time
     kv_heads: int
     group: int
@@ -54,12 +56,12 @@ class Extent(NamedTuple):
 
     @property
     def block_bytes(self) -> int:
-        """The running sums of dK and dV for a block of keys."""
+        """The size of the partial sums of dK and dV for one block of keys."""
         return carried_bytes(self.dim) + carried_bytes(self.value_dim)
 
     def slab(self, budget: int) -> Slab:
-        """The largest within that many bytes, or the smallest there is."""
-        # Near to a square, a slab has the least running sums to load and store.
+        """The largest slab that fits in `budget` bytes, or the smallest possible one if none does."""
+        # A slab that is nearly square has the fewest partial sums to load and store.
         cells = max(1, budget // (2 * CELL_BYTES * self.group))
         width = min(self.width, _MOST_WIDTH, 2 * math.isqrt(cells), max(1, cells - 2))
         strip_bytes = self.group * (2 * width * CELL_BYTES + carried_bytes(self.dim))
@@ -70,7 +72,7 @@ class Extent(NamedTuple):
         return Slab(kv_heads, tiles, width, 2 * kv_heads * self.group * tiles * width, kv_heads * tiles * strip_bytes)
 
     def carried_blocks(self, tiles: int) -> tuple[int, int]:
-        """The ring and the banks for the running sums of dK and dV, where a slab has so many tiles of queries."""
+        """The shape of the buffer for partial sums of dK and dV: the blocks of keys in a bank, and the banks."""
         if tiles >= self.slots:
             return 1, 1
         return self.reach, 1 if self.sequences == 1 and self.reach == self.blocks else 2

@@ -1,4 +1,4 @@
-"""The structs that kernels share, as fields of a launch. Each function is named after its struct in the headers."""
+"""Packs the C structs that several kernels take. Each function is named after its struct in the headers."""
 
 from __future__ import annotations
 
@@ -48,7 +48,10 @@ def schedule(recorder: Recorder, heads: int, sharers: int, streamed_token_bytes:
 
 
 def _ticket_counter(recorder: Recorder) -> Tensor | Address:
-    """Kernels leave the counter at zero, so a stream reuses one. A graph may replay on any stream and gets its own."""
+    """The counter from which blocks take their tiles (see schedule.cuh).
+
+    Kernels reset it to zero, so each stream reuses one. A CUDA graph may replay on any stream, so it gets its own.
+    """
     if torch.cuda.is_current_stream_capturing():
         return recorder.buffer((1,), torch.int32, zeroed=True)
     key = recorder.device.index, current_stream()

@@ -1,17 +1,20 @@
-// The backward pass at head dims up to 128.
+// The backward pass at head dims up to 128. X' is the transpose of X.
 //
-// A block owns 128 keys, 64 for each of two warpgroups, and keeps their dK and dV in registers. It streams BLOCK_Q
-// queries at a time, from the last to the first, for each query head of the tile. Everything is transposed, so that P'
-// and dS' are left operands in registers:
+// A thread block takes 128 keys, 64 for each of two warpgroups, and keeps their dK and dV in registers. It streams
+// BLOCK_Q queries at a time, from the last to the first, for each query head of the tile. Everything is transposed, so
+// that P' and dS' are left operands in registers:
 //
 //   S' = K Q'    dP' = V dO'    dV += P' dO    dK += dS' Q    dQ' = K' dS'
 //
-// dQ' sums over both warpgroups' keys, so dS' also goes through shared memory. It is taken one block late, which lets
-// the warpgroups drift apart: one's arithmetic then runs under the other's products. Two adding warps send the shares of
-// dQ' to global memory.
+// dQ' sums over the keys of both warpgroups, so dS' also goes through shared memory. dQ' is computed one iteration
+// late, so that the warpgroups need not run in step: one's arithmetic can then overlap the other's matrix products.
+// What these keys add to dQ' is called a share.
 //
-// A product of 64 x 64 with both operands in shared memory takes all its bandwidth, and loads and stores wait until it
-// ends. So the terms are read before S' starts, dS' is written under dV, and a share under dK.
+// Warp 0 schedules, warp 1 loads, warps 2 and 3 add the shares to global memory, and the other two warpgroups compute.
+//
+// A 64 x 64 product with both operands in shared memory uses all of its bandwidth, and other loads and stores wait
+// until the product ends. So the per-query terms are read before S' starts, dS' is written while dV runs, and a share
+// is written while dK runs.
 #include "centres.cuh"
 #include "mask.cuh"
 #include "query_sums.cuh"
@@ -36,7 +39,7 @@ struct Backward {
   Target<DIM> dk;
   Target<VALUE_DIM> dv;
   float *dk_parts, *dv_parts;  // [batch, tokens, kv heads, parts, dim], if there is more than one part
-  int parts, heads;            // a group is split into parts of this many query heads. A tile's head is a part
+  int parts, heads;            // a KV head's query heads form `parts` parts of `heads` each. Work::head counts parts
 };
 
 struct Shared {
@@ -47,8 +50,8 @@ struct Shared {
   Tile<BLOCK_KV, 64> centred[2];  // each warpgroup's panel of K, for dQ'
   Ring<BlockTile<BLOCK_KV, BLOCK_Q>, 2> ds;
   float4 shares[2][SHARE / 8][128];
-  Ring<QueryTerms<BLOCK_Q>, STAGES> terms;  // they come and go with dO
-  uint4 centre[Centres::PAIRS / 4];         // comes and goes with k
+  Ring<QueryTerms<BLOCK_Q>, STAGES> terms;  // guarded by d_out_gate
+  uint4 centre[Centres::PAIRS / 4];         // guarded by k_gate
   Gate<STAGES> q_gate, d_out_gate;
   Gate<2> ds_gate;
   Gate<1> k_gate, v_gate, share_gates[2];
@@ -87,7 +90,8 @@ DEVICE void load(const Backward& call, Shared& shared) {
   }
 }
 
-// Run by one lane. A share waits only for those of earlier keys, whose tickets have been drawn.
+// Adds one warpgroup's shares to dQ in global memory. Run by one lane. A share waits only for those of earlier keys,
+// whose tiles some block has already taken, so it cannot deadlock.
 DEVICE void add_shares(const Backward& call, Shared& shared, int group) {
   for (unsigned number = 0, use = 0;; number++) {
     const Work work = shared.queue.take(number);
@@ -106,7 +110,10 @@ DEVICE void add_shares(const Backward& call, Shared& shared, int group) {
         float4* sums = call.sums.at(call.layout, head, share_panel(group), slot);
         if (slots > 0) send_to_global(sums, shared.shares[group], slots * 2048, earlier > 0);
         shared.share_gates[group].empty[0].arrive();
-        if (slots > 0 && (earlier == 0 || call.sums.in_order)) await_global_writes(), count(turn);
+        if (slots > 0 && (earlier == 0 || call.sums.in_order)) {
+          await_global_writes();
+          count(turn);
+        }
       }
     }
   }
@@ -126,7 +133,8 @@ DEVICE void store(const Backward& call, const Target<WIDTH>& target, float* part
   }
 }
 
-// A thread takes 16 bytes of every sixteenth row, which the swizzle leaves in the same columns.
+// Writes K - centre to shared memory. A thread takes 16 bytes of every sixteenth row: the swizzle puts those in the
+// same columns, so it needs only 16 bytes of the centre.
 DEVICE void centre_keys(const Backward& call, Shared& shared, int group) {
   const int thread = threadIdx.x % 128, run = 8 * share_panel(group) + (thread ^ thread / 8) % 8;
   const uint4 c = call.centres.data ? shared.centre[run] : uint4{};
@@ -153,22 +161,25 @@ DEVICE void compute(const Backward& call, Shared& shared, int group) {
     Pair p[BLOCK_Q / 4], ds[BLOCK_Q / 4];
     bool exact;
     const auto query = [](int i) { return thread_column() + column_of(i); };
-    // dP' starts from -delta.
+    // Reads the per-query terms. dP' starts from -delta, so the product gives dP' - delta.
     const auto read_terms = [&](unsigned use) {
       const QueryTerms<BLOCK_Q>& terms = shared.terms[use];
       shared.d_out_gate.await_full(use);
-      exact = SOFTCAP || terms.any_huge();  // the soft cap has no registers to spare for two forms
+      exact = SOFTCAP || terms.any_huge();  // with a soft cap, the code for both paths would spill
       UNROLL for (int i = 0; i < BLOCK_Q / 4; i++) offsets[i] = terms.offset[query(i / 2 * 4 + i % 2)];
       UNROLL for (int i = 0; i < BLOCK_Q / 2; i++) dp[i] = -terms.delta[query(i)];
       pin(dp);
     };
-    // Leaves dV running, and dS' in registers and in shared memory.
+    // Computes P' and dS'. It returns with the dV product still running, and dS' in registers and in shared memory.
     const auto differentiate = [&](bool frees_k, bool frees_v) {
+      // Start S' and dP'
       float s[BLOCK_Q / 2];
       shared.q_gate.await_full(use);
       start_product<ceil_div(DIM, 16)>(s, shared.k.by_columns(64 * group), shared.q[use].by_columns(), false);
       start_product<ceil_div(VALUE_DIM, 16)>(dp, shared.v.by_columns(64 * group), shared.d_out[use].by_columns(), true);
       shared.ds_gate.await_empty(use);
+
+      // P', while dP' runs
       await_products<1>(s);
       if (frees_k) shared.k_gate.release(number);
       call.scores.cap(s);
@@ -177,21 +188,29 @@ DEVICE void compute(const Backward& call, Shared& shared, int group) {
       if (exact) rebuild(p, s, [&](int i) { return terms.exact_exponent(s[i], query(i), call.scores); });
       else rebuild(p, s, [&](int i) { return fmaf(s[i], call.scores.scale_log2, -offsets[i / 4 * 2 + i % 2]); });
 
+      // dS', while dV runs
       start_product(dv, p, shared.d_out[use].by_rows(), true);
       await_products<1>(dp);
       if (frees_v) shared.v_gate.release(number);
       UNROLL for (int i = 0; i < BLOCK_Q / 2; i++) s[i] = score_gradient(s[i], dp[i]);
       pack(ds, s);
       shared.ds[use].write(ds, 64 * group);
-      if (--heads_left == 0) heads_left = call.heads, column -= BLOCK_Q;
+      if (--heads_left == 0) {
+        heads_left = call.heads;
+        column -= BLOCK_Q;
+      }
     };
     const auto start_dk = [&] { start_product(dk, ds, shared.q[use].by_rows(), true); };
-    const auto publish_ds = [&] { publish_shared(), shared.ds_gate.full[use % 2].arrive_as_warp(); };
+    const auto publish_ds = [&] {
+      publish_shared();
+      shared.ds_gate.full[use % 2].arrive_as_warp();
+    };
     const auto start_dq = [&](unsigned use) {
       shared.ds_gate.await_full(use);
       forget(dq);
       start_product<BLOCK_KV / 16>(dq, shared.centred[group].by_rows(), shared.ds[use].by_rows(share_start(group)), false);
     };
+    // Passes a share of dQ' to the warp that adds it to global memory.
     const auto hand_over = [&](unsigned use) {
       shared.ds_gate.release(use);
       UNROLL for (int i = 0; i < SHARE / 8; i++)
@@ -199,31 +218,42 @@ DEVICE void compute(const Backward& call, Shared& shared, int group) {
       shared.share_gates[group].full[0].arrive_as_warp();
     };
 
+    // The first block of queries, which has no earlier dQ' to compute
     const unsigned first_use = use, last_use = use + blocks * call.heads - 1;
-    clear(dk), clear(dv);
+    clear(dk);
+    clear(dv);
     read_terms(use);
-    shared.k_gate.await_full(number), shared.v_gate.await_full(number);
+    shared.k_gate.await_full(number);
+    shared.v_gate.await_full(number);
     differentiate(false, use == last_use);
     start_dk();
     centre_keys(call, shared, group);
     publish_ds();
-    await_products<0>(dv, dk), pin(p), pin(ds);
-    shared.d_out_gate.release_own(use), shared.q_gate.release(use);
+    await_products<0>(dv, dk);
+    pin(p);
+    pin(ds);
+    shared.d_out_gate.release_own(use);
+    shared.q_gate.release(use);
+
+    // Each later block, with dQ' of the one before
     NO_UNROLL while (use++ != last_use) {
       read_terms(use);
       differentiate(use == last_use, use == last_use);
       start_dq(use - 1);
       start_dk();
-      await_products<2>(dv), pin(p);
+      await_products<2>(dv);
+      pin(p);
       shared.d_out_gate.release_own(use);
       shared.share_gates[group].await_empty(use - 1);
       publish_ds();
       await_products<1>(dq);
       hand_over(use - 1);
-      await_products<0>(dk), pin(ds);
+      await_products<0>(dk);
+      pin(ds);
       shared.q_gate.release(use);
     }
 
+    // The last dQ', and the stores of dV and dK
     const Tokens keys = work.sequence.keys(work.head);
     shared.queue.release(number);
     start_dq(last_use);
@@ -239,8 +269,13 @@ DEVICE void compute(const Backward& call, Shared& shared, int group) {
 extern "C" __global__ void __launch_bounds__(384, 1) backward(const __grid_constant__ Backward call) {
   Shared& shared = shared_memory<Shared>();
   if (threadIdx.x == 0) {
-    shared.q_gate.init(2), shared.d_out_gate.init(256, 1 + 32), shared.k_gate.init(2), shared.v_gate.init(2);
-    shared.ds_gate.init(2, 8), shared.share_gates[0].init(1, 4), shared.share_gates[1].init(1, 4);
+    shared.q_gate.init(2);
+    shared.d_out_gate.init(256, 1 + 32);
+    shared.k_gate.init(2);
+    shared.v_gate.init(2);
+    shared.ds_gate.init(2, 8);
+    shared.share_gates[0].init(1, 4);
+    shared.share_gates[1].init(1, 4);
     shared.queue.init(256 + 32 + 2);
   }
   __syncthreads();
@@ -249,7 +284,10 @@ extern "C" __global__ void __launch_bounds__(384, 1) backward(const __grid_const
     shrink_registers<40>();
     if (warp == 0) call.schedule.run<true, BLOCK_KV, BLOCK_Q>(call.layout, shared.queue);
     else if (warp == 1) load(call, shared);
-    else if (elected()) add_shares(call, shared, warp - 2), await_global_writes();
+    else if (elected()) {
+      add_shares(call, shared, warp - 2);
+      await_global_writes();
+    }
   } else {
     grow_registers<232>();
     compute(call, shared, warp / 4 - 1);

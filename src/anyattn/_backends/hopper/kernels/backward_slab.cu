@@ -1,12 +1,16 @@
-// The backward pass at head dims above 128, where dK and dV do not fit the registers beside the scores.
+// The backward pass at head dims above 128, where dK and dV do not fit in registers beside the scores. X' is the
+// transpose of X. slab.cuh defines slabs and tasks.
 //
 // A SCORE task computes S = Q K' and dP = dO V' for 128 queries and 256 keys, streaming over the head dim, and writes P
-// and dS to a slab in global memory. The other tasks are plain products for 128 rows of a gradient:
+// and dS to a slab in global memory. The other tasks are plain matrix products for 128 rows of a gradient:
 //
 //   dQ = dS K    dK = dS' Q    dV = P' dO
 //
 // Each of the five products is computed once and nothing is added atomically, so the result is deterministic. All tasks
-// stream through one ring, 64 along the summed dimension at a time, and each of two warpgroups takes 64 of the rows.
+// load their operands through one ring buffer, in steps of 64 along the summed dimension.
+//
+// Warp 0 schedules, warp 1 loads operands, warp 2 loads the per-query terms, and warp 3 tells other blocks when a task
+// is done. The other two warpgroups compute 64 of the rows each.
 #include "centres.cuh"
 #include "mask.cuh"
 #include "rebuild.cuh"
@@ -16,7 +20,7 @@
 constexpr int STAGES = 4;
 
 struct Backward {
-  Source q, k, v, d_out;  // with boxes of 64 rows
+  Source q, k, v, d_out;  // their TMA boxes have 64 rows
   Layout layout;
   Scores scores;
   Statistics statistics;
@@ -38,7 +42,7 @@ union Stage {
 
 struct Shared {
   Ring<Stage, STAGES> stages;
-  Ring<QueryTerms<CELL>, Queue<Task>::SLOTS> terms;  // they come and go with the tasks
+  Ring<QueryTerms<CELL>, Queue<Task>::SLOTS> terms;  // one for each slot of the queue
   Gate<STAGES> gate;
   Barrier terms_full[Queue<Task>::SLOTS], done[Queue<Task>::SLOTS];
   Queue<Task> queue;
@@ -47,7 +51,7 @@ struct Shared {
 
 constexpr int BOX_BYTES = sizeof(Tile<64, 64>);
 
-// The next task is asked for when about a ring's worth of this one is left to load.
+// Waits for a free stage. When this task has only a few stages left to load, it also asks the scheduler for the next.
 DEVICE Barrier& next_stage(Shared& shared, unsigned use, int left, bool is_first, int boxes) {
   constexpr int LEAD = 2;
   if (left == LEAD || (is_first && left < LEAD)) shared.queue.ask();
@@ -60,7 +64,11 @@ DEVICE void load_scores(const Backward& call, Shared& shared, const Task& task, 
   const int row = task.tile * CELL, column = task.start * CELL, boxes = 2 * (task.stop - task.start);
   Slice left = call.q[queries], right = call.k[keys];
   NO_UNROLL for (int i = 0, panel = 0; i < PANELS; i++, panel += 64, use++) {
-    if (i == K_PANELS) left = call.d_out[queries], right = call.v[keys], panel = 0;
+    if (i == K_PANELS) {
+      left = call.d_out[queries];
+      right = call.v[keys];
+      panel = 0;
+    }
     Barrier& full = next_stage(shared, use, PANELS - 1 - i, i == 0, 2 + boxes);
     auto& stage = shared.stages[use].score;
     UNROLL for (int box = 0; box < 2; box++) left.copy(stage.queries.panels[0][64 * box], full, row + 64 * box, panel);
@@ -69,7 +77,7 @@ DEVICE void load_scores(const Backward& call, Shared& shared, const Task& task, 
   }
 }
 
-// From the last rows to the first, so that the tasks of a causal slab read the same rows at the same time.
+// Loads from the last rows to the first, so that the tasks of a causal slab read the same rows at the same time.
 template <Kind KIND, int STEP>
 DEVICE void load_product(const Backward& call, Shared& shared, const Task& task, const Source& source, unsigned& use) {
   constexpr bool IS_DQ = KIND == Kind::DQ;
@@ -117,20 +125,20 @@ DEVICE void await_terms(Shared& shared, unsigned number) {
   shared.terms_full[number % Queue<Task>::SLOTS].await(number / Queue<Task>::SLOTS);
 }
 
-// Counting a task waits for its stores to land, which the computing warps have no time for.
+// Counts finished tasks in global memory. That waits for the task's stores, so it is kept off the computing warps.
 DEVICE void count_tasks(const Backward& call, Shared& shared) {
   for (unsigned number = 0;; number++) {
     const Task& task = shared.queue.get(number);
     if (task.kind == Kind::END) return;
-    await_terms(shared, number);  // so that no phase goes unawaited, as synccheck demands
+    await_terms(shared, number);  // compute-sanitizer's synccheck wants a wait for every phase
     shared.done[number % Queue<Task>::SLOTS].await(number / Queue<Task>::SLOTS);
     if (lane() == 0) count(call.slabs.counters + task.counter);
     shared.queue.release(number);
   }
 }
 
-// Runs a product through the ring: start(stage, adds) for each stage, and meanwhile(i) under it. Only `meanwhile` is worth
-// the compile time of an unrolled loop.
+// Runs one matrix product over `stages` stages of the ring buffer. start(stage, adds) issues a stage, and meanwhile(i)
+// does other work while it runs. Unrolling costs compile time, so callers ask for it only if `meanwhile` needs it.
 template <int UNROLLED, int N, class Start, class Meanwhile>
 DEVICE void stream(Shared& shared, unsigned& use, float (&d)[N], int stages, Start start, Meanwhile meanwhile) {
   shared.gate.await_full(use);
@@ -159,8 +167,11 @@ DEVICE void score(const Backward& call, Shared& shared, unsigned number, unsigne
   const auto multiply = [&](Stage& stage, bool adds) {
     start_product<4>(x, stage.score.queries.by_columns(64 * group), stage.score.keys.by_columns(), adds);
   };
+
+  // S = Q K'
   stream<1>(shared, use, x, ceil_div(DIM, 64), multiply, [](int) {});
 
+  // P from S
   await_terms(shared, number);
   const QueryTerms<CELL>& terms = shared.terms[number];
   const auto query = [&](int i) { return 64 * group + thread_row() + 8 * half_of(i); };
@@ -170,29 +181,34 @@ DEVICE void score(const Backward& call, Shared& shared, unsigned number, unsigne
   };
   call.scores.cap(x);
   hide(x, task.sequence.band, task.tile * CELL + 64 * group, task.start * CELL);
-  if (SOFTCAP) {  // it has no registers to spare for two forms, nor for both P and the weights
+  if (SOFTCAP) {  // too few registers for both paths, or for both P and the weights, so P is stored at once
     UNROLL for (int i = 0; i < PAIRS; i++) {
       float weights[2] = {x[2 * i], x[2 * i + 1]};
       Pair own[1];
       rebuild(own, weights, [&](int j) { return terms.exact_exponent(weights[j], query(2 * i), call.scores); });
-      store(&Cell::p, i, own[0]), p[i] = pack(weights[0], weights[1]);
+      store(&Cell::p, i, own[0]);
+      p[i] = pack(weights[0], weights[1]);
     }
   } else {
     float scale = call.scores.scale_log2, offsets[2] = {terms.offset[query(0)], terms.offset[query(2)]};
     if (terms.any_huge()) {
       UNROLL for (int i = 0; i < 2 * PAIRS; i++) x[i] = terms.exact_log(x[i], query(i), call.scores);
-      scale = LOG2E, offsets[0] = offsets[1] = -P_SCALE_LOG2;
+      scale = LOG2E;
+      offsets[0] = offsets[1] = -P_SCALE_LOG2;
     }
     rebuild(p, x, [&](int i) { return fmaf(x[i], scale, -offsets[half_of(i)]); });
   }
 
-  // Otherwise P leaves under the next product.
+  // dP = dO V'. Without a soft cap, P is stored while this product runs.
   constexpr int V_PANELS = ceil_div(VALUE_DIM, 64), EACH = ceil_div(PAIRS, V_PANELS);
-  settle(p), pin(p);  // or the exponentials sink below the next product, which takes their registers, and spill
+  settle(p);  // or the compiler moves the exponentials after the next product, which needs their registers, and spills
+  pin(p);
   stream<SOFTCAP ? 1 : V_PANELS>(shared, use, x, V_PANELS, multiply, [&](int panel) {
     UNROLL for (int i = 0; i < PAIRS; i++)
       if (!SOFTCAP && i / EACH == panel) store(&Cell::p, i, p[i]);
   });
+
+  // dS, and the sums of its rows
   const float delta[2] = {terms.delta[query(0)], terms.delta[query(2)]};
   float sums[2] = {};
   UNROLL for (int i = 0; i < PAIRS; i++) {
@@ -213,29 +229,39 @@ DEVICE void take_out_centre(const Backward& call, const Task& task, int group, f
   float sums[2] = {};
   for (int block = task.start / 2 + lane() % 4; 2 * block < task.stop; block += 4) {
     const float* from = call.slabs.cell(task, 0, task.tile, block).sums + 64 * group + thread_row();
-    sums[0] += __ldcg(from), sums[1] += __ldcg(from + 8);
+    sums[0] += __ldcg(from);
+    sums[1] += __ldcg(from + 8);
   }
-  sums[0] = quad_sum(sums[0]), sums[1] = quad_sum(sums[1]);
+  sums[0] = quad_sum(sums[0]);
+  sums[1] = quad_sum(sums[1]);
   UNROLL for (int i = 0; i < N; i += 2) {
     const int column = task.part * KeyParts::STEP + thread_column() + column_of(i);
     const float2 c = unpack(column < DIM ? __ldg(centre + column / 2) : 0);
-    dq[i] -= sums[half_of(i)] * c.x, dq[i + 1] -= sums[half_of(i)] * c.y;
+    dq[i] -= sums[half_of(i)] * c.x;
+    dq[i + 1] -= sums[half_of(i)] * c.y;
   }
 }
 
-// One body serves all gradients of this width: three would double the time to compile.
+// A dQ, dK or dV task. They share one function, because three would double the time to compile.
 template <int WIDTH>
 DEVICE void product(const Backward& call, Shared& shared, const Task& task, Kind kind, unsigned& use, int group) {
   float d[Parts<WIDTH>::COLUMNS / 2];
   constexpr int RUNS = sizeof(d) / sizeof(float4);
   const int thread = 128 * group + threadIdx.x % 128;
+
+  // Start from an earlier slab's partial sum, if there is one
   const float4* from = task.carried_in;
   UNROLL for (int i = 0; i < RUNS; i++) {
     const float4 x = from ? __ldcg(from + 256 * i + thread) : float4{};
-    d[4 * i] = x.x, d[4 * i + 1] = x.y, d[4 * i + 2] = x.z, d[4 * i + 3] = x.w;
+    d[4 * i] = x.x;
+    d[4 * i + 1] = x.y;
+    d[4 * i + 2] = x.z;
+    d[4 * i + 3] = x.w;
   }
   if (WIDTH == DIM && kind == Kind::DQ && call.centres.data) take_out_centre(call, task, group, d);
   pin(d);
+
+  // Add this slab's part
   const auto multiply = [&](Stage& stage, bool) {
     start_product<4>(d, stage.product.left[group].by_columns(), stage.product.right.by_rows(), true);
   };
@@ -246,6 +272,7 @@ DEVICE void product(const Backward& call, Shared& shared, const Task& task, Kind
   if (WIDTH == DIM && kind == Kind::DQ) stream<1>(shared, use, d, halves, multiply, [](int) {});
   else stream<1>(shared, use, d, halves * call.layout.group, multiply_transposed, [](int) {});
 
+  // Leave a partial sum for a later slab, or store the gradient
   if (float4* to = task.carried_out) {
     UNROLL for (int i = 0; i < RUNS; i++) to[256 * i + thread] = {d[4 * i], d[4 * i + 1], d[4 * i + 2], d[4 * i + 3]};
   } else {
@@ -274,8 +301,12 @@ DEVICE void compute(const Backward& call, Shared& shared, int group) {
 extern "C" __global__ void __launch_bounds__(384, 1) backward_slab(const __grid_constant__ Backward call) {
   Shared& shared = shared_memory<Shared>();
   if (threadIdx.x == 0) {
-    shared.gate.init(2), shared.queue.init(256 + 2 * 32 + 1);
-    for (int slot = 0; slot < Queue<Task>::SLOTS; slot++) shared.terms_full[slot].init(32), shared.done[slot].init(256);
+    shared.gate.init(2);
+    shared.queue.init(256 + 2 * 32 + 1);
+    for (int slot = 0; slot < Queue<Task>::SLOTS; slot++) {
+      shared.terms_full[slot].init(32);
+      shared.done[slot].init(256);
+    }
   }
   __syncthreads();
   const int warp = uniform(threadIdx.x / 32);

@@ -1,7 +1,8 @@
-// The part that the keys of a sequence have in common, which real models make large.
+// Estimates the offset that the keys of a sequence have in common, which is large in real models.
 //
-// A row of dS should sum to zero, but delta comes from the rounded output, and in dS K the excess multiplies that common
-// part. So dQ is taken as dS (K - centre). Any centre is sound; a good one removes more of the error.
+// A row of dS should sum to zero, but delta comes from the rounded output, so a remainder is left. In dS K it
+// multiplies the common offset. So dQ is computed as dS (K - centre). That is correct for any centre, and a good one
+// cuts the error.
 #pragma once
 #include "sequences.cuh"
 
@@ -13,15 +14,19 @@ struct Centres {
     return data + ((Offset)sequence * layout.kv.heads + head) * PAIRS;
   }
 
-  // The mean of evenly spaced keys where they agree in sign. Huge keys that a row does not see must not reach it
-  // through the centre, so the smallest sample bounds it.
+  // The mean of evenly spaced keys, in each column where they all have one sign, and else 0. It is limited to twice the
+  // smallest sample, so that a huge key cannot spoil the dQ of a query that does not see it.
   static DEVICE Pair estimate(const Element* first, Offset token_stride, int length) {
     float2 x[SAMPLES];
     UNROLL for (int i = 0; i < SAMPLES; i++)
       x[i] = unpack(*reinterpret_cast<const Pair*>(first + (2ll * i + 1) * length / (2 * SAMPLES) * token_stride));
     const auto centre = [&](float float2::*part) {
       float sum = 0, low = INFINITY, high = -INFINITY;
-      UNROLL for (const float2& pair : x) sum += pair.*part, low = fminf(low, pair.*part), high = fmaxf(high, pair.*part);
+      UNROLL for (const float2& pair : x) {
+        sum += pair.*part;
+        low = fminf(low, pair.*part);
+        high = fmaxf(high, pair.*part);
+      }
       const float mean = fabsf(sum) < INFINITY ? sum / SAMPLES : 0;
       return low > 0 ? fminf(mean, 2 * low) : high < 0 ? fmaxf(mean, 2 * high) : 0;
     };

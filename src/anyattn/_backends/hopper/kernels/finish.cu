@@ -1,4 +1,4 @@
-// After backward.cu: scales, transposes and rounds the sums of dQ. A warp takes one slot of one head.
+// Runs after backward.cu. It scales, transposes and rounds the float32 sums of dQ. A warp takes 8 queries of one head.
 #include "query_sums.cuh"
 #include "store.cuh"
 

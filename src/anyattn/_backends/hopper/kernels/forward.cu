@@ -1,9 +1,11 @@
 // The forward pass at head dims up to 256.
 //
-// A block owns 64 queries for each of its WARPGROUPS and streams BLOCK_KV keys at a time, from the last to the first.
-// One more warpgroup holds the scheduler, the loader and two warps that fill idle rows. A computing warpgroup starts
-// S = Q K' of one block together with O += P V of the block before, and takes S's exponentials under the latter.
-// With HOLDS_Q it reads its queries into registers once, which spares shared memory a third of each S's reads.
+// A thread block takes 64 queries for each of its WARPGROUPS computing warpgroups, and streams BLOCK_KV keys at a time,
+// from the last to the first. A warpgroup starts S = Q K' for one block of keys together with O += P V for the previous
+// block, and computes the exponentials of S while P V runs. With HOLDS_Q it keeps Q in registers, which saves a third
+// of the shared-memory reads of Q K'.
+//
+// In one more warpgroup, warp 0 schedules, warp 1 loads, and warps 2 and 3 write the rows that no tile covers.
 #include "forward.cuh"
 
 constexpr int BLOCK_Q = 64 * WARPGROUPS;
@@ -18,7 +20,9 @@ struct Shared {
 };
 
 DEVICE void load(const Forward& call, Shared& shared) {
-  call.q.prefetch_map(), call.k.prefetch_map(), call.v.prefetch_map();
+  call.q.prefetch_map();
+  call.k.prefetch_map();
+  call.v.prefetch_map();
   for (unsigned number = 0, use = 0;; number++) {
     const Work work = shared.queue.take(number);
     if (work.blocks == 0) return;
@@ -37,7 +41,7 @@ DEVICE void load(const Forward& call, Shared& shared) {
 }
 
 DEVICE void compute(const Forward& call, Shared& shared, int group) {
-  const Turns<WARPGROUPS, (WARPGROUPS > 2)> turns(group);  // two fall out of step by themselves
+  const Turns<WARPGROUPS, (WARPGROUPS > 2)> turns(group);  // two warpgroups alternate without help
   for (unsigned number = 0, use = 0;; number++, use++) {
     const Work& work = shared.queue.get(number);
     const int blocks = uniform(work.blocks);
@@ -62,8 +66,12 @@ DEVICE void compute(const Forward& call, Shared& shared, int group) {
       return softmax.advance(s, call.scores);
     };
 
+    // The first block of keys: only its scores
     shared.q_gate.await_full(number);
-    if (HOLDS_Q) shared.q[number].read(q, 64 * group), shared.q_gate.release_own(number);
+    if (HOLDS_Q) {
+      shared.q[number].read(q, 64 * group);
+      shared.q_gate.release_own(number);
+    }
     shared.k_gate.await_full(use);
     start_scores(use);
     clear(out);
@@ -71,6 +79,7 @@ DEVICE void compute(const Forward& call, Shared& shared, int group) {
     weigh_scores(use, blocks == 1);
     pack(p, s);
 
+    // Each later block: its scores, overlapped with P V of the one before
     NO_UNROLL for (int left = blocks - 1; left > 0; left--, use++) {
       column -= BLOCK_KV;
       shared.k_gate.await_full(use + 1);
@@ -89,6 +98,7 @@ DEVICE void compute(const Forward& call, Shared& shared, int group) {
       pin(out);
     }
 
+    // The last P V, then the statistics and the output
     shared.v_gate.await_full(use);
     start_product(out, p, shared.v[use].by_rows(), true);
     const Tokens queries = work.sequence.queries(work.head);
@@ -104,7 +114,8 @@ extern "C" __global__ void __launch_bounds__(128 * WARPGROUPS + 128, 1) forward(
   Shared& shared = shared_memory<Shared>();
   if (threadIdx.x == 0) {
     shared.q_gate.init(HOLDS_Q ? 128 * WARPGROUPS : WARPGROUPS);
-    shared.k_gate.init(WARPGROUPS), shared.v_gate.init(WARPGROUPS);
+    shared.k_gate.init(WARPGROUPS);
+    shared.v_gate.init(WARPGROUPS);
     shared.queue.init(128 * WARPGROUPS + 1);
   }
   __syncthreads();

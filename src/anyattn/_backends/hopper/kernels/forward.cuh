@@ -1,4 +1,4 @@
-// What the two forward kernels share: their parameters, and how a row ends.
+// What the two forward kernels share: their parameters, and writing the results of a row.
 #pragma once
 #include "mask.cuh"
 #include "schedule.cuh"
@@ -13,19 +13,23 @@ struct Forward {
   Target<VALUE_DIM> out;
   float *shift, *log_sum;
   const float* sinks;  // may be null
-  Offset* report;      // of bad lengths, in the host's memory. Null if the host has checked them
+  Offset* report;      // pinned host memory for reporting bad lengths. Null if the host has checked them
 
-  // Writes the statistics of a warpgroup's rows, from this one on, and leaves their normalisers in `softmax.factor`.
+  // Writes the statistics of a warpgroup's rows, from `row` on. Sets `softmax.factor` to normalise their output.
   DEVICE void finish(OnlineSoftmax& softmax, const Tokens& queries, int row) const {
     UNROLL for (int half = 0; half < 2; half++) {
       const float2 stats = softmax.finish(half, scores, sinks ? sinks + queries.head : nullptr);
       const int own_row = row + thread_row() + 8 * half;
       const Offset at = layout.q.head_major(queries.batch, queries.start + own_row, queries.head);
-      if (lane() % 4 == 0 && own_row < queries.length) shift[at] = stats.x, log_sum[at] = stats.y;
+      if (lane() % 4 == 0 && own_row < queries.length) {
+        shift[at] = stats.x;
+        log_sum[at] = stats.y;
+      }
     }
   }
 
-  // Padding, and queries that see no key. Run by each block's spare warps, numbered from 0.
+  // Checks the lengths, and writes the results of padding and of queries that see no key. Run by each block's spare
+  // warps, numbered from 0.
   DEVICE void fill_idle_rows(int warp, int warps) const {
     if (report) layout.check(32 * (warps * blockIdx.x + warp) + lane(), 32 * warps * gridDim.x, report);
     layout.for_idle_tokens<false>(warps * blockIdx.x + warp, warps * gridDim.x, [&](int batch, int token, bool is_padding) {

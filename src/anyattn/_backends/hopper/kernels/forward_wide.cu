@@ -1,17 +1,19 @@
 // The forward pass at value dims up to 512, and head dims up to 576.
 //
-// 64 rows of such an output take the registers of two warpgroups, so the work is split by role: one warpgroup computes
-// S = Q K' and its exponentials for BLOCK_KV keys at a time and leaves P in shared memory; two add P V to their halves
-// of O. A cluster of two blocks owns 128 queries, and each block loads half of K and V for both.
+// 64 rows of such an output fill the registers of two warpgroups, so warpgroups have different roles. One computes
+// S = Q K' and its exponentials for BLOCK_KV keys at a time, and writes P to shared memory. Two add P V to their halves
+// of O. In a fourth, warp 0 schedules, warp 1 loads Q and K, warp 2 loads V, and warp 3 writes the rows that no tile
+// covers. A cluster of two blocks takes 128 queries, and each block loads half of K and V and multicasts it to both.
 //
-// With 128 keys, K and V pass through the same eight slots, in the order K0 K1 V0 K2 V1 ..., on from one tile to the
-// next. That order puts the product with V of one block under the exponentials of the next. A ninth panel of Q leaves
-// room for 64 keys only, and then K and V have slots of their own.
+// With 128 keys a block, K and V share eight slots of shared memory, in the order K0 K1 V0 K2 V1 ..., which continues
+// from one tile to the next. So P V of one block overlaps the exponentials of the next. Above head dim 512, Q needs a
+// ninth panel, which leaves room for only 64 keys. K and V then have separate slots.
 #include "forward.cuh"
 
 constexpr int K_SLOTS = ceil_div(DIM, 64), V_SLOTS = BLOCK_KV / 16, HALF = round_up(VALUE_DIM, 128) / 2;
 constexpr bool SHARE_SLOTS = BLOCK_KV == 128;
-// ptxas holds each instruction to the 128 registers that a block of 512 threads starts with.
+// ptxas limits each instruction to the 128 registers that a block of 512 threads starts with, so a product with 256
+// columns is issued in two parts.
 constexpr int PARTS = HALF == 256 ? 2 : 1;
 
 using KeySlot = Tile<BLOCK_KV, 64>;  // slot i: all keys, panel i
@@ -35,16 +37,16 @@ struct Slots<false> {
   DEVICE ValueSlot& v(int i) { return values[i]; }
 };
 
-// What the scoring warpgroup hands over with a block of P.
+// Factors for the rows of O, which the scoring warpgroup passes on with each block of P.
 struct Factors {
-  float earlier[64];  // for what was summed before this block
-  float final[64];    // the normaliser, with a tile's last block
+  float earlier[64];  // rescales what was summed before this block
+  float final[64];    // normalises the output; only set with a tile's last block
 };
 
 struct Shared {
   Tile<64, 64> q[K_SLOTS];
   Slots<SHARE_SLOTS> slots;
-  Ring<uint4[BLOCK_KV / 16][128], 2> p;  // as it lies in registers
+  Ring<uint4[BLOCK_KV / 16][128], 2> p;  // in the layout of the registers
   Ring<Factors, 2> factors;
   Gate<1> k_gates[K_SLOTS], v_gates[V_SLOTS];
   Gate<2> p_gate;
@@ -58,9 +60,11 @@ DEVICE void release_slot(Gate<1>& gate) {
   if (threadIdx.x % 128 < 2) gate.empty[0].arrive_in_block(threadIdx.x % 2);
 }
 
-// Before block `use` of K come `use - 1` blocks of V. A panel of Q is free when that of the K before is.
+// In the shared slots, block `use` of K follows `use - 1` blocks of V. Q needs no barriers of its own: a panel of it is
+// free once the same panel of the previous K is.
 DEVICE void load_keys(const Forward& call, Shared& shared) {
-  call.q.prefetch_map(), call.k.prefetch_map();
+  call.q.prefetch_map();
+  call.k.prefetch_map();
   for (unsigned number = 0, use = 0;; number++) {
     const Work work = shared.queue.take(number);
     if (work.blocks == 0) return;
@@ -110,21 +114,27 @@ DEVICE void score(const Forward& call, Shared& shared) {
     const int row = work.row + 64 * block_rank(), first_column = work.column;
     OnlineSoftmax softmax;
     NO_UNROLL for (int left = blocks - 1; left >= 0; left--, use++) {
+      // S = Q K', a panel of the head dim at a time
       float s[BLOCK_KV / 2];
       UNROLL for (int i = 0; i < K_SLOTS; i++) {
         shared.k_gates[i].await_full(use);
         start_product<4>(s, shared.q[i].by_columns(), shared.slots.k(i).by_columns(), i > 0);
-        if (i > 0) await_products<1>(), release_slot(shared.k_gates[i - 1]);
+        if (i > 0) {
+          await_products<1>();
+          release_slot(shared.k_gates[i - 1]);
+        }
       }
       await_products<0>(s);
       release_slot(shared.k_gates[K_SLOTS - 1]);
 
+      // The softmax
       call.scores.cap(s);
       hide(s, band, row, first_column + left * BLOCK_KV);
       const bool grew = softmax.advance(s, call.scores) && left < blocks - 1;
       Pair p[BLOCK_KV / 4];
       pack(p, s);
 
+      // Pass P and its factors to the other two warpgroups
       Barrier& full = shared.p_gate.await_empty(use);
       UNROLL for (int k = 0; k < BLOCK_KV / 16; k++)
         shared.p[use][k][threadIdx.x % 128] = {p[4 * k], p[4 * k + 1], p[4 * k + 2], p[4 * k + 3]};
@@ -151,12 +161,16 @@ DEVICE void accumulate(const Forward& call, Shared& shared, int half) {
     float out[PARTS][HALF / PARTS / 2], factor[2];
     for (auto& part : out) clear(part);
     NO_UNROLL for (int left = blocks - 1; left >= 0; left--, use++) {
+      // Rescale O if a row's maximum has grown
       shared.p_gate.await_full(use);
       const Factors& factors = shared.factors[use];
-      factor[0] = factors.earlier[thread_row()], factor[1] = factors.earlier[thread_row() + 8];
+      factor[0] = factors.earlier[thread_row()];
+      factor[1] = factors.earlier[thread_row() + 8];
       if (__any_sync(WARP, factor[0] != 1 || factor[1] != 1))
         for (auto& part : out) scale_rows(part, factor);
       for (auto& part : out) pin(part);
+
+      // O += P V, 32 keys at a time
       UNROLL for (int run = 0; run < V_SLOTS / 2; run++) {
         const int i = 2 * run + half;
         const uint4 a = shared.p[use][2 * run][threadIdx.x % 128];
@@ -169,7 +183,10 @@ DEVICE void accumulate(const Forward& call, Shared& shared, int half) {
         release_slot(shared.v_gates[i]);
       }
       for (auto& part : out) pin(part);
-      if (left == 0) factor[0] = factors.final[thread_row()], factor[1] = factors.final[thread_row() + 8];
+      if (left == 0) {
+        factor[0] = factors.final[thread_row()];
+        factor[1] = factors.final[thread_row() + 8];
+      }
       shared.p_gate.release_own(use);
     }
     const int row = work.row + 64 * block_rank();
@@ -197,10 +214,15 @@ extern "C" __global__ void __cluster_dims__(2, 1, 1) __launch_bounds__(512, 1)
     else if (warp == 1 && elected()) load_keys(call, shared);
     else if (warp == 2 && elected()) load_values(call, shared);
     __syncwarp();
-    cluster_sync();  // a block's shared memory must outlive the other's last signal
+    cluster_sync();  // a block must not exit while the other may still signal its barriers
   } else {
-    if (warp < 8) grow_registers<144>(), score(call, shared);
-    else grow_registers<168>(), accumulate(call, shared, warp / 4 - 2);
+    if (warp < 8) {
+      grow_registers<144>();
+      score(call, shared);
+    } else {
+      grow_registers<168>();
+      accumulate(call, shared, warp / 4 - 2);
+    }
     cluster_sync();
   }
 }

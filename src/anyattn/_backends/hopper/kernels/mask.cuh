@@ -1,9 +1,9 @@
-// Hides the scores outside a band. Only a tile that crosses an edge pays for it.
+// Sets the scores outside a band to -inf. A tile that crosses no edge of the band skips the work.
 #pragma once
 #include "sequences.cuh"
 
 // The warpgroup's accumulator starts at this row and column of the band. Rows past the band's end are hidden only
-// with WHOLE_ROWS: most kernels never use them.
+// with WHOLE_ROWS, since most kernels never use those rows.
 template <bool WHOLE_ROWS = false, int N>
 DEVICE void hide(float (&s)[N], const Band& band, int row, int column) {
   const int own_row = row + thread_row(), own_column = column + thread_column();

@@ -1,8 +1,8 @@
 // Asynchronous matrix products of one warpgroup.
 //
 // An accumulator of 64 rows and W columns is `float[W / 2]` in each thread. Element i lies in row
-// `thread_row() + 8 * half_of(i)` and column `thread_column() + column_of(i)`. Packed into `Pair[W / 4]`, the same
-// order is a left operand.
+// `thread_row() + 8 * half_of(i)` and column `thread_column() + column_of(i)`. Packed into `Pair[W / 4]` in the same
+// order, it can be the left operand of another product.
 #pragma once
 #include "wgmma.cuh"
 
@@ -11,8 +11,8 @@ DEVICE int thread_column() { return lane() % 4 * 2; }
 constexpr int half_of(int i) { return i / 2 % 2; }
 constexpr int column_of(int i) { return i / 4 * 8 + i % 2; }
 
-// A matrix in shared memory as the tensor cores address it. A step is 16 along the summed dimension: STEP bytes,
-// and JUMP bytes for four of them.
+// The wgmma descriptor of a matrix in shared memory. A step is 16 elements along the summed dimension. The address
+// moves by STEP bytes a step within a run of four steps, and by JUMP bytes from one such run to the next.
 template <bool SUMS_ROWS, bool SWIZZLED, int LEADING, int STRIDE, int STEP, int JUMP = 4 * STEP>
 struct Operand {
   static constexpr int TRANSPOSED = SUMS_ROWS, HIGH = STRIDE / 16 | SWIZZLED << 30;
@@ -21,7 +21,7 @@ struct Operand {
   DEVICE Operand(const void* start) : base((shared_address(start) & 0x3ffff) / 16) {}
 };
 
-// Keeps the compiler from moving work on these registers across an issue or a wait.
+// Keeps the compiler from moving work on these registers across the start of a product or a wait for one.
 template <int N>
 DEVICE void pin(float (&x)[N]) {
   UNROLL for (int i = 0; i < N; i++) asm volatile("" : "+f"(x[i])::"memory");
@@ -32,7 +32,7 @@ DEVICE void pin(Pair (&x)[N]) {
   UNROLL for (int i = 0; i < N; i++) asm volatile("" : "+r"(x[i])::"memory");
 }
 
-// The same for ptxas, which sees no empty asm: a harmless instruction here depends on all of x.
+// Like `pin`, but for ptxas, which never sees an empty asm. It emits a harmless instruction that depends on all of x.
 template <int N>
 DEVICE void settle(const Pair (&x)[N]) {
   Pair all = ~0u;

@@ -1,8 +1,12 @@
-// How warps wait for each other.
+// How warps wait for each other: barriers, ring buffers and the queue of work.
+//
+// In the kernels, `number` counts the items that a block has taken from its queue, and `use` counts the fills of a ring
+// buffer. Both run on from one tile to the next, and give the slot and the barrier's phase.
 #pragma once
 #include "ptx.cuh"
 
-// With WATCHDOG, a wait that would hang the card faults instead. A trap would cost every warp its extra registers.
+// With WATCHDOG, a wait that would hang the card faults instead. It writes to a null pointer, because a trap
+// instruction would cost every warp its extra registers.
 template <class Condition>
 DEVICE void spin_until(Condition holds) {
 #if WATCHDOG
@@ -13,8 +17,8 @@ DEVICE void spin_until(Condition holds) {
 #endif
 }
 
-// A counter in global memory orders blocks: who sees a count also sees what was written before it, by TMA
-// or for it.
+// A counter in global memory synchronises blocks. A thread that sees a count also sees what was written before it. The
+// proxy fences extend that to reads and writes by TMA.
 DEVICE void count(unsigned* counter) {
   asm volatile("fence.proxy.async.global; red.release.gpu.global.add.u32 [%0], 1;" ::"l"(counter) : "memory");
 }
@@ -39,7 +43,7 @@ struct Barrier {
     asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(cluster_address(this, rank)) : "memory");
   }
 
-  // One arrival for the whole warp, after all that its lanes did.
+  // Arrives once for the whole warp, after all its lanes have got here.
   DEVICE void arrive_as_warp() {
     __syncwarp();
     if (lane() == 0) arrive();
@@ -51,7 +55,7 @@ struct Barrier {
     return *this;
   }
 
-  // Phases count from 0. Phase -1 has ended from the start.
+  // Waits for a phase to end. Phases count from 0, and a wait for phase -1 returns at once.
   DEVICE void await(unsigned phase) {
     spin_until([&] {
       unsigned ended;
@@ -69,13 +73,16 @@ struct Ring {
   DEVICE Buffer& operator[](unsigned use) { return buffers[use % DEPTH]; }
 };
 
-// The barriers of a ring. They are kept apart from it because buffers are aligned to 1024 bytes.
+// The "full" and "empty" barriers of a ring. They are stored separately because its buffers are aligned to 1024 bytes.
 template <int DEPTH>
 struct Gate {
   Barrier full[DEPTH], empty[DEPTH];
 
   DEVICE void init(int releases, int fillers = 1) {
-    for (int stage = 0; stage < DEPTH; stage++) full[stage].init(fillers), empty[stage].init(releases);
+    for (int stage = 0; stage < DEPTH; stage++) {
+      full[stage].init(fillers);
+      empty[stage].init(releases);
+    }
   }
 
   DEVICE Barrier& await_empty(unsigned use) {
@@ -85,7 +92,8 @@ struct Gate {
 
   DEVICE void await_full(unsigned use) { full[use % DEPTH].await(use / DEPTH); }
 
-  // After the products that read the buffer have finished. They finish for a whole warpgroup at once.
+  // Call this after the products that read the buffer. They finish for a whole warpgroup at once, so one thread
+  // arrives.
   DEVICE void release(unsigned use) {
     if (threadIdx.x % 128 == 0) empty[use % DEPTH].arrive();
   }
@@ -103,7 +111,10 @@ struct Queue {
   Barrier full[SLOTS], empty[SLOTS], asked;
 
   DEVICE void init(int releases) {
-    for (int slot = 0; slot < SLOTS; slot++) full[slot].init(1), empty[slot].init(releases * BLOCKS);
+    for (int slot = 0; slot < SLOTS; slot++) {
+      full[slot].init(1);
+      empty[slot].init(releases * BLOCKS);
+    }
     asked.init(1);
   }
 
@@ -118,11 +129,14 @@ struct Queue {
   // The whole warp calls this, and lane `owner` holds the item.
   DEVICE void put(unsigned number, const Item& item, int owner) {
     Item& reserved = reserve(number);
-    if (lane() == owner) reserved = item, send(number);
+    if (lane() == owner) {
+      reserved = item;
+      send(number);
+    }
     __syncwarp();
   }
 
-  // By the lane that filled the reserved item.
+  // Called by the lane that filled the reserved item.
   DEVICE void send(unsigned number) {
     const int slot = number % SLOTS;
     if constexpr (BLOCKS > 1) {
@@ -142,13 +156,13 @@ struct Queue {
     return items[number % SLOTS];
   }
 
-  // By each thread that reads the item.
+  // Called by each thread that reads the item.
   DEVICE void release(unsigned number) {
     if constexpr (BLOCKS > 1) empty[number % SLOTS].arrive_in_block(0);
     else empty[number % SLOTS].arrive();
   }
 
-  // A copy, for a thread with registers to spare.
+  // Copies the item into registers and releases its slot.
   DEVICE Item take(unsigned number) {
     const Item item = get(number);
     release(number);
@@ -156,7 +170,7 @@ struct Queue {
   }
 };
 
-// Warpgroups take turns to issue their products, so that one's exponentials run under another's products.
+// Warpgroups take turns to issue their products, so that one's exponentials overlap another's products.
 template <int GROUPS, bool ENABLED>
 struct Turns {
   int group;
@@ -165,7 +179,7 @@ struct Turns {
     if (group == GROUPS - 1) pass();
   }
 
-  // The last warpgroup has passed once more than the first has taken.
+  // The last warpgroup has passed once more than the first has taken. This leaves the barrier balanced.
   DEVICE ~Turns() {
     if (group == 0) take();
   }

@@ -1,5 +1,5 @@
-// Before either backward kernel: two terms for each query, the keys' centres, zeros in the gradients of idle tokens, and
-// cleared scratch.
+// Runs before either backward kernel. It finds the keys' centres, computes `offset` and `delta` for each query, clears
+// scratch memory, and writes zero gradients for the tokens that no tile covers.
 #include "centres.cuh"
 #include "rebuild.cuh"
 #include "store.cuh"
@@ -51,6 +51,8 @@ extern "C" __global__ void __launch_bounds__(THREADS) prepare(const __grid_const
   const Layout& layout = call.layout;
   const int thread = blockIdx.x * THREADS + threadIdx.x, threads = gridDim.x * THREADS;
   if (call.centres.data) find_centres(call, thread, threads);
+
+  // `offset` and `delta`
   const Offset rows = (Offset)layout.batches() * layout.q.size * layout.q.heads;
   for (Offset first = thread / 32 * (32 / LANES); first < rows; first += threads / LANES) {
     const Offset row = min(first + lane() / LANES, rows - 1), place = row / layout.q.heads;
@@ -71,10 +73,13 @@ extern "C" __global__ void __launch_bounds__(THREADS) prepare(const __grid_const
       call.statistics.delta[at] = delta - (call.d_lse ? call.d_lse[at] : 0);
     }
   }
+
+  // Zeros
   for (Offset i = thread; i < call.zeroed_size; i += threads) call.zeroed[i] = {};
   layout.for_idle_tokens<false>(thread / 32, threads / 32,
                                 [&](int batch, int token, bool) { call.dq.clear(layout.q, batch, token); });
   layout.for_idle_tokens<true>(thread / 32, threads / 32, [&](int batch, int token, bool) {
-    call.dk.clear(layout.kv, batch, token), call.dv.clear(layout.kv, batch, token);
+    call.dk.clear(layout.kv, batch, token);
+    call.dv.clear(layout.kv, batch, token);
   });
 }

@@ -1,4 +1,4 @@
-// Scalar and warp-level instructions. NVRTC gets no CUDA headers, so 16-bit floats travel as bits.
+// Scalar and warp-level instructions. NVRTC gets no CUDA headers, so 16-bit floats are held as integers.
 // Every kernel is compiled with FLOAT16 (else bfloat16), DIM and VALUE_DIM (multiples of 8) and SOFTCAP.
 #pragma once
 

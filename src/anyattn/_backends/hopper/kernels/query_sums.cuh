@@ -1,14 +1,15 @@
-// dQ in float32, while the blocks of keys add their shares to it.
+// The float32 accumulator of dQ in global memory. Each block of keys adds its share to it.
 #pragma once
 #include "sequences.cuh"
 
-// The sums lie as a warpgroup's accumulator of dQ' does, so that a share is one contiguous copy:
+// The sums have the layout of a warpgroup's accumulator of dQ', so that a share is one contiguous copy:
 // [head][panel of 64 columns][slot of 8 queries][thread].
 struct QuerySums {
   static constexpr int SLOT = 8, PANELS = ceil_div(DIM, 64);
   float4* sums;
-  unsigned* turns;  // [head][warpgroup][slot]: how many shares have landed. The first is stored, and the rest wait for it
-  int in_order, unused;  // whether each also waits for the one before it; if not, only the first is counted
+  // [head][warpgroup][slot]: how many shares have been written. The first is stored, and the rest wait for it and add.
+  unsigned* turns;
+  int in_order, unused;  // whether each share also waits for the one before it; if not, only the first is counted
 
   DEVICE float4* at(const Layout& layout, int head, int panel, int slot) const {
     return sums + (((Offset)head * PANELS + panel) * layout.slots(SLOT) + slot) * 128;

@@ -1,9 +1,9 @@
-// The backward pass's probabilities, rebuilt from the statistics that the forward pass saved.
+// Recomputes the probabilities in the backward pass, from the statistics that the forward pass saved.
 #pragma once
 #include "sequences.cuh"
 #include "softmax.cuh"
 
-// Small probabilities would lose bits in float16, so it holds them times this.
+// Small probabilities would lose bits in float16, so there they are multiplied by P_SCALE.
 constexpr int P_SCALE_LOG2 = FLOAT16 ? 14 : 0;
 constexpr float P_SCALE = 1 << P_SCALE_LOG2;
 
@@ -28,7 +28,10 @@ struct alignas(16) QueryTerms {
         asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;"
                      ::"r"(shared_address(to + i)), "l"(array + at), "r"(row + i < queries.length ? 4 : 0) : "memory");
       };
-      copy(shift, from.shift), copy(log_sum, from.log_sum), copy(offset, from.offset), copy(delta, from.delta);
+      copy(shift, from.shift);
+      copy(log_sum, from.log_sum);
+      copy(offset, from.offset);
+      copy(delta, from.delta);
     }
     asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(barrier.address()) : "memory");
   }
@@ -39,7 +42,8 @@ struct alignas(16) QueryTerms {
     return __any_sync(WARP, fmaxf(fmaxf(fabsf(x.x), fabsf(x.y)), fmaxf(fabsf(x.z), fabsf(x.w))) > HUGE_SCORE);
   }
 
-  // The log of a probability at any size, since the largest score rounds as it did when it became the shift.
+  // The log of a probability, accurate however large the scores are: the row's largest score is rounded here exactly as
+  // it was when the forward pass saved it as the shift, so the two cancel.
   DEVICE float exact_log(float x, int query, const Scores& scores) const {
     float log = __fmul_rn(x, scores.scale) - shift[query] - log_sum[query];
     asm("min.NaN.f32 %0, %0, 0f00000000;" : "+f"(log));
@@ -52,14 +56,14 @@ struct alignas(16) QueryTerms {
   }
 };
 
-// Rebuilds the probabilities p from x, given their log2 as exponent(i). Leaves in x the weights that turn dP - delta
-// into the gradient of q.k, short of a constant factor. Without SOFTCAP they are the probabilities.
+// Recomputes the probabilities p from x, given their log2 as exponent(i). Leaves in x the weights that turn dP - delta
+// into the gradient of q.k, apart from a constant factor. Without SOFTCAP they are the probabilities.
 template <int N, class Exponent>
 DEVICE void rebuild(Pair (&p)[N], float (&x)[2 * N], Exponent exponent) {
   UNROLL for (int i = 0; i < 2 * N; i += 2) {
     const float first = fast_exp2(exponent(i)), second = fast_exp2(exponent(i + 1));
     p[i / 2] = pack(first, second);
-    // Saturation also gives a hidden score, which is -inf, the slope 0.
+    // 1 - x * x is the derivative of tanh. Saturation makes it 0 for a hidden score, where x is -inf.
     x[i] = SOFTCAP ? first * __saturatef(1 - x[i] * x[i]) : first;
     x[i + 1] = SOFTCAP ? second * __saturatef(1 - x[i + 1] * x[i + 1]) : second;
   }

@@ -1,26 +1,27 @@
 // Shares the tiles of a call among persistent blocks.
 //
-// Blocks draw tickets from one counter. Tickets run through the sequences, then through sections of heads whose
-// streamed operands fit the L2 cache together, then through a section's tiles from the longest to the shortest.
+// A block gets its next tile by adding 1 to a global counter. The number that it draws is a ticket. Tickets are ordered
+// by sequence, then by section, then from the longest tile to the shortest. A section is as many heads as can have
+// their streamed operands in the L2 cache together.
 #pragma once
 #include "sequences.cuh"
 
 struct alignas(16) Work {
   Sequence sequence;
   int head, row;       // the tile starts at this row of the band
-  int column, blocks;  // it streams this many blocks of the other side, from this column on; none ends the kernel
+  int column, blocks;  // it streams this many blocks of columns, from this column on. 0 blocks: no work is left
 };
 
 struct Schedule {
   unsigned* tickets;  // zero before the kernel and after it
-  int heads;          // as the tiles count them
+  int heads;          // the range of Work::head
   int sharers;        // how many of those heads stream the same operands
   int cached_tokens;  // how many streamed tokens fit the cache
   int unused;
 
   DEVICE int draw() const { return uniform(lane() == 0 ? atomicAdd(tickets, 1) : 0); }
 
-  // Ticket `index` of a run of `units` heads with `tiles` tiles each -> (head, rank of the tile by length).
+  // For ticket `index` among `units` heads with `tiles` tiles each: its head, and its tile's place, longest first.
   DEVICE int2 place(int index, int units, int tiles, int streamed, int workers) const {
     const int section = min(ceil_div(units, sharers), max(1, cached_tokens / streamed)) * sharers;
     // The last section must be large enough for its short tiles to even out the blocks.
@@ -61,7 +62,8 @@ struct Schedule {
           if (layout.plain) work.sequence.batch = work.sequence.number = found.x / heads;
           work.head = found.x % heads;
           work.row = (BY_KEYS ? found.y : tiles - 1 - found.y) * ROWS;
-          // Blocks of queries keep to a grid, which their gradients' sums share. Blocks of keys start anywhere.
+          // Streamed queries start at a multiple of BLOCK, so that all tiles add to the same slots of dQ. Streamed keys
+          // can start anywhere.
           const Range seen = band.seen(work.row, ROWS);
           work.column = BY_KEYS ? seen.start / BLOCK * BLOCK : seen.start;
           work.blocks = ceil_div(seen.stop - work.column, BLOCK);

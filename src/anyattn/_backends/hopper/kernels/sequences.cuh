@@ -45,7 +45,7 @@ struct SideLayout {
     return {first, first + (used ? clamp(used[number], 0, room) : room)};
   }
 
-  // Whether `extent` has nothing to clamp.
+  // Whether the sequence's start and length are valid, so that `extent` has nothing to clamp.
   DEVICE bool fits(int number, bool packed) const {
     const int first = starts ? starts[number] : 0, stop = packed ? starts[number + 1] : size;
     return 0 <= first && first <= stop && stop <= size && (!used || (0 <= used[number] && used[number] <= stop - first));
@@ -95,8 +95,8 @@ struct Layout {
     return found;
   }
 
-  // Scratch memory gives each sequence whole slots of `unit` queries. This numbering needs no running sum, and
-  // leaves at most one slot unused for each sequence.
+  // Scratch memory is divided into slots of `unit` queries, and each sequence starts a new slot. This numbering needs
+  // no prefix sum over the sequences, and wastes at most one slot for each.
   DEVICE int first_slot(int number, int unit) const {
     return packed ? q.start(number) / unit + number : number * ceil_div(q.size, unit);
   }

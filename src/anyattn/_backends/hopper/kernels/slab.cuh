@@ -1,8 +1,8 @@
-// A slab: P and dS of a bounded part of the scores, and the tasks that write and read it.
+// A slab is the part of P and dS that is in scratch memory at one time. Tasks write it and read it.
 //
-// A cell is 128 queries x 128 keys of one head. A slab has the visible cells of a few KV heads, of a run of up to 32
-// tiles of queries, and of a panel of `width` blocks of keys, counted inside each sequence. Where a gradient's sum goes
-// on in a later slab, it is carried over in float32.
+// It is made of cells, each 128 queries x 128 keys of one head. A slab has the visible cells of a few KV heads, of a
+// run of up to 32 tiles of queries, and of a panel of `width` blocks of keys, counted inside each sequence. If a
+// gradient's sum continues in a later slab, the partial sum is kept in float32 in a carry buffer.
 #pragma once
 #include "sequences.cuh"
 
@@ -10,7 +10,7 @@ constexpr int CELL = 128;
 
 struct Cell {
   BlockTile<64, 64> p[2][2], ds[2][2];  // [half of the queries][half of the keys]
-  float sums[CELL];                     // of the rows of dS: a SCORE task puts all in its first cell
+  float sums[CELL];                     // of the rows of dS. A SCORE task puts its whole sum in its first cell
 };
 
 // A gradient is computed in COUNT parts of up to 256 columns.
@@ -30,10 +30,10 @@ struct alignas(16) Task {
   Kind kind;
   int head;         // a KV head for DK and DV
   int tile;         // of keys for DK and DV, else of queries
-  int start, stop;  // of the other side: whole blocks for SCORE, else halves of blocks
-  int part;
-  int cell;         // where the sequence's tile 0 of the task's first query head would have its cells
-  int counter;      // counts the task once it is done
+  int start, stop;  // SCORE: a range of blocks of keys. Others: the summed tokens, in halves of blocks
+  int part;         // of the gradient's columns: see Parts
+  int cell;         // the index that the cells of the sequence's tile 0 would have, for the task's first query head
+  int counter;      // which of Slabs::counters counts the task when it is done
   const float4* carried_in;  // either may be null
   float4* carried_out;
 };

@@ -1,8 +1,9 @@
 // Shares the tasks of all slabs among persistent blocks.
 //
-// Tickets run through the slabs, and in each through its scores, then dK and dV, then dQ. Slabs alternate between two
-// buffers, so the scores of one fill the card while the last products of the one before end. A task waits only for
-// tasks with earlier tickets, which are running, so nothing depends on how many blocks fit the card.
+// As in schedule.cuh, a block draws a ticket from a global counter to get its next task. Tickets are ordered by slab,
+// and in each slab the scores come first, then dK and dV, then dQ. Slabs alternate between two buffers, so the scores
+// of one overlap the last products of the one before. A task waits only for tasks with earlier tickets, which have
+// already been taken, so there is no deadlock however few blocks fit the GPU.
 #pragma once
 #include "slab.cuh"
 
@@ -13,8 +14,8 @@ class SlabWalk {
   Queue<Task>& queue;
   Sequence& sequence;  // this lane's, in shared memory
   unsigned number = 0, passed = 0, ticket;
-  unsigned scores = 0, other_scores = 0;        // dealt so far into this buffer, and into the other
-  unsigned products = 0, earlier_products = 0;  // dealt before this slab, and before the one before it
+  unsigned scores = 0, other_scores = 0;        // SCORE tasks so far in this buffer, and in the other
+  unsigned products = 0, earlier_products = 0;  // other tasks before this slab, and before the previous one
   int buffer = 0, first_head, run, panel, tile;
 
  public:
@@ -77,7 +78,8 @@ class SlabWalk {
     scores += deal<true, false>(ceil_div(blocks, 2) * layout.group, [&](Task& task, int head, int index) {
       const Range seen = in_panel(blocks_seen(tile));
       describe(task, Kind::SCORE, head * layout.group + index % layout.group, tile);
-      task.start = seen.start + index / layout.group * 2, task.stop = min(task.start + 2, seen.stop);
+      task.start = seen.start + index / layout.group * 2;
+      task.stop = min(task.start + 2, seen.stop);
     });
     unsigned dealt = deal<false, false>(size(first_seen()) * KEY_TASKS, [&](Task& task, int head, int index) {
       describe_key_task(task, head, first_seen().start + index / KEY_TASKS, index % KEY_TASKS);
@@ -85,9 +87,12 @@ class SlabWalk {
     dealt += deal<false, true>(blocks ? layout.group * KeyParts::COUNT : 0, [&](Task& task, int head, int index) {
       describe_query_task(task, head * layout.group + index / KeyParts::COUNT, index % KeyParts::COUNT);
     });
-    earlier_products = products, products += dealt, buffer ^= 1;
+    earlier_products = products;
+    products += dealt;
+    buffer ^= 1;
     const unsigned own = scores;
-    scores = other_scores, other_scores = own;
+    scores = other_scores;
+    other_scores = own;
   }
 
   // Each lane has `count` tasks for each KV head. Queues those whose tickets this block draws; returns how many exist.
@@ -113,7 +118,10 @@ class SlabWalk {
 
   // `head` is a query head of the slab.
   DEVICE void describe(Task& task, Kind kind, int head, int own_tile) const {
-    task.sequence = sequence, task.kind = kind, task.head = first_head * layout.group + head, task.tile = own_tile;
+    task.sequence = sequence;
+    task.kind = kind;
+    task.head = first_head * layout.group + head;
+    task.tile = own_tile;
     task.cell = ((buffer * slabs.kv_heads * layout.group + head) * slabs.tiles + lane() - tile) * slabs.width;
     task.counter = kind == Kind::SCORE ? buffer : Slabs::PRODUCTS_DONE;
   }
@@ -121,19 +129,24 @@ class SlabWalk {
   DEVICE void describe_query_task(Task& task, int head, int part) const {
     describe(task, Kind::DQ, head, tile);
     const Range all = sequence.band.blocks_seen(tile * CELL, CELL, CELL / 2), here = in_panel(blocks_seen(tile));
-    task.start = max(all.start, 2 * here.start), task.stop = min(all.stop, 2 * here.stop), task.part = part;
+    task.start = max(all.start, 2 * here.start);
+    task.stop = min(all.stop, 2 * here.stop);
+    task.part = part;
     float4* carry = slabs.query_carry + (Offset)((head * slabs.tiles + lane()) * KeyParts::COUNT + part) * KeyParts::CARRIED;
     task.carried_in = all.start < task.start ? carry : nullptr;
     task.carried_out = all.stop > task.stop ? carry : nullptr;
   }
 
-  // Runs alternate between the banks, since the sequence that carries out of a run need not be the one that carried in.
+  // Runs of tiles alternate between two banks of the carry buffer. A run may read one sequence's partial sums while it
+  // writes another's, and they must not collide.
   DEVICE void describe_key_task(Task& task, int head, int block, int index) const {
     const bool is_dk = index < KeyParts::COUNT;
     describe(task, is_dk ? Kind::DK : Kind::DV, head * layout.group, block);
-    task.head = first_head + head, task.part = is_dk ? index : index - KeyParts::COUNT;
+    task.head = first_head + head;
+    task.part = is_dk ? index : index - KeyParts::COUNT;
     const Range all = sequence.band.transposed().blocks_seen(block * CELL, CELL, CELL / 2);
-    task.start = max(all.start, 2 * (tile - lane())), task.stop = min(all.stop, 2 * (tile - lane() + slabs.tiles));
+    task.start = max(all.start, 2 * (tile - lane()));
+    task.stop = min(all.stop, 2 * (tile - lane() + slabs.tiles));
     constexpr int DK_SIZE = KeyParts::COUNT * KeyParts::CARRIED, SIZE = DK_SIZE + ValueParts::COUNT * ValueParts::CARRIED;
     const auto carry = [&](int run) {
       const Offset at = (Offset)(run % slabs.banks * slabs.kv_heads + head) * slabs.ring + block % slabs.ring;

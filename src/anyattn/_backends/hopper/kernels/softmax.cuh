@@ -1,9 +1,9 @@
-// From products q.k to probabilities, online.
+// The online softmax: from products q.k to probabilities.
 #pragma once
 #include "mma.cuh"
 
-// Above this size, in log2 units, one fused multiply-add no longer takes a row's maximum out of its scores exactly
-// enough, and a slower form takes over.
+// Usually one fused multiply-add scales a score and subtracts the row's scaled maximum. Above this size, in log2 units,
+// that leaves too much rounding error, and a slower path subtracts the maximum first.
 constexpr float HUGE_SCORE = 2048;
 
 // A score is `scale * x`, where x is q.k, or with SOFTCAP tanh(squash * q.k). `scale` is positive.
@@ -11,7 +11,7 @@ struct Scores {
   float scale, scale_log2, squash;
   float slack;  // how far x may pass a row's running maximum before the row is rescaled
 
-  // The derivative of a score by q.k, short of the derivative of tanh.
+  // The derivative of a score by q.k, apart from the derivative of tanh.
   DEVICE float slope() const { return scale * squash; }
 
   template <int N>
@@ -20,7 +20,7 @@ struct Scores {
   }
 };
 
-// The two rows of each thread. Sums are partial until `finish`.
+// The state of a thread's two rows. Until `finish`, a sum covers only this thread's columns.
 struct OnlineSoftmax {
   float row_max[2] = {-3e38f, -3e38f}, row_sum[2] = {0, 0}, offset[2] = {0, 0};
   float factor[2];

@@ -2,7 +2,7 @@
 #pragma once
 #include "sequences.cuh"
 
-// Lane t of a quad holds its pair of each of four runs of 8 columns, and gets the whole of run t.
+// A transpose within a quad. Each lane gives its 2 columns of four runs of 8 columns, and lane t gets all of run t.
 DEVICE uint4 gather_run(Pair (&x)[4]) {
   UNROLL for (int distance = 1; distance <= 2; distance *= 2) {
     const bool upper = lane() & distance;

@@ -8,9 +8,12 @@ struct Tokens {
   int start, length, head, batch;
 };
 
-// Those tokens of q, k, v or dO, ready for TMA. Its map has columns, LIMIT rows, and two dimensions that
-// spell any 64-bit offset: here the one at which the sequence ends where the rows do. The engine then reads zeros past
-// the sequence and past the head dim, whatever lies there.
+// Those tokens of q, k, v or dO, as coordinates in a TMA tensor map.
+//
+// TMA reads zeros outside a map, but a sequence ends in the middle of its tensor. So the map has LIMIT rows, and two
+// more dimensions whose coordinates, `low` and `high`, together add any offset to the address. The offset is chosen to
+// put the sequence's last token in the map's last row. Whatever lies past the sequence or the head dim then reads as
+// zeros.
 struct Slice {
   static constexpr int LIMIT = 1 << 30;
   const void* map;
@@ -19,7 +22,7 @@ struct Slice {
   // Copies 64 columns of as many rows as the map was made for: to this block, or to both of a cluster.
   template <bool BOTH = false>
   DEVICE void copy(void* to, Barrier& barrier, int row, int column) const {
-    row = min(first + row, LIMIT - 1);  // a box wholly past the end can fault; what it gets instead is never used
+    row = min(first + row, LIMIT - 1);  // a box wholly past the end can fault. The row read instead is never used
 #define COPY_BOX(SUFFIX, MASK)                                                                                 \
   asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes" SUFFIX            \
                " [%0], [%1, {%3, %4, %5, %6}], [%2]" MASK ";"                                                  \
@@ -32,7 +35,7 @@ struct Slice {
 
 struct alignas(64) Source {
   char map[128];
-  Offset batch_step, token_step, head_step;  // in 16 bytes
+  Offset batch_step, token_step, head_step;  // strides, in units of 16 bytes
 
   DEVICE Slice operator[](const Tokens& of) const {
     const Offset offset = of.batch * batch_step + (of.start + of.length - Slice::LIMIT) * token_step + of.head * head_step;
@@ -92,7 +95,8 @@ DEVICE void send_to_global(void* to, const void* from, int bytes, bool add) {
 
 DEVICE void await_global_writes() { asm volatile("cp.async.bulk.wait_group 0;" ::: "memory"); }
 
-// Blocks of 8 x 8, each 128 contiguous bytes. One register of a warp's packed accumulator is one block.
+// A matrix stored as blocks of 8 x 8, each 128 contiguous bytes. A block holds one register of a packed accumulator,
+// from all lanes of a warp.
 template <int ROWS, int COLUMNS>
 struct alignas(128) BlockTile {
   Element blocks[COLUMNS / 8][ROWS][8];
