@@ -45,7 +45,7 @@ def backward(call: Call, result: Result, upstream: Upstream, config: Config, rec
 
 @cache
 def _installation() -> Refusal | None:
-    """Judged without importing Triton."""
+    """Why the installed Triton will not do, or None. It does not import Triton."""
     if importlib.util.find_spec("triton") is None:
         return Refusal("Triton is not installed", _UPGRADE)
     try:

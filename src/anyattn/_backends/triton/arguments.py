@@ -1,4 +1,4 @@
-"""`Call` -> the records that kernels take."""
+"""Turns a `Call` into the records that the kernels take as arguments."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ from .records import (
 
 
 class Job(NamedTuple):
-    """A call, or a stripe of its rows, ready to launch."""
+    """A call, or a range of its query rows (see `stripes.py`), ready to launch."""
 
     call: Call
     params: Parameters
@@ -38,7 +38,7 @@ class Job(NamedTuple):
 
 
 def prepare(call: Call, intervals: Tensor | None, parts: int, origin: int, whole: int, recorder: Recorder) -> Job:
-    """`call.q` holds the rows from `origin` of `whole`, and so do its bias and masks. `intervals` has all rows."""
+    """`call`'s q, bias and masks may hold only some of the `whole` rows, from `origin` on. `intervals` has them all."""
     q, bias, alibi, scale = call.q, call.bias, call.alibi, call.scale
     heads, terms = q.shape[2], call.masks
     unit = scale if call.softcap is None else call.softcap
@@ -121,7 +121,7 @@ def sides(call: Call, origin: int, whole: int) -> tuple[SideLayout, SideLayout]:
 
 
 def side_kinds(call: Call) -> tuple[int, int]:
-    """Which fields of the two sides are None."""
+    """For the queries and the keys, a code for which fields of their `SideLayout` are None. It selects a kernel."""
     return _side_kind(call.q_side), _side_kind(call.kv_side)
 
 

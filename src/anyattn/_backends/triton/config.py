@@ -1,4 +1,4 @@
-"""Problem -> Config: which kernels run, in which tiles. Imports no Triton."""
+"""Chooses the kernels and their tile sizes for a `Problem`. It does not import Triton."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ class Method(str, enum.Enum):
 
 
 class Config(NamedTuple):
-    """`tiles` has an entry for each kernel, in the order of launch; a backward's last is for the bias gradient."""
+    """`tiles` has an entry for each main kernel, in the order of launch. A bias gradient adds one at the end."""
 
     method: Method
     parts: int
@@ -47,8 +47,8 @@ class _Card(NamedTuple):
     products: tuple[int, int, int, int]  # its products: slice, step, warps, stages
     split_scores: tuple[int, int, int, int]
     split_products: tuple[int, int, int, int]
-    held_scores: dict[int, Shape]  # the backward's score pass where it holds Q and dO whole, by the bytes of a key
-    biased_forward: dict[int, Shape] | None = None  # a tile of the bias shares each stage with the keys and values
+    held_scores: dict[int, Shape]  # a backward score pass that keeps Q and dO in registers, by the bytes of a key
+    biased_forward: dict[int, Shape] | None = None  # with a bias, whose tile also takes room in each stage
     tma: bool = False
     decode_tma: bool = False
 
@@ -132,7 +132,10 @@ def whole(dim: int) -> Dims:
 
 
 def _sliced(dim: int, widest: int, parts: int) -> Dims:
-    """Slices of half the width, where that saves a fifth. For a sum, they divide a split row's parts."""
+    """Slices of a head dim, `widest` features each, or half that if it cuts the padded size by a fifth.
+
+    With `parts`, a slice is at most 64 wide, so that it divides the high and the low part of a split float32 row.
+    """
     width = min(widest, _power_above(dim))
     if width > 64 and -(-dim // width) * width >= 1.25 * (-(-dim // (width // 2)) * (width // 2)):
         width //= 2

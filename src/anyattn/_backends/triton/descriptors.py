@@ -1,8 +1,9 @@
 """Descriptors for TMA, the unit that fetches a tile and fills what lies out of bounds with zeros.
 
-To make a sequence's end a bound, an operand is described as a window of `WINDOW` tokens and two axes that spell any
-64-bit offset. A kernel picks the offset at which its sequence ends where the window does. Every descriptor starts at
-its tensor's own address: TMA can fault on one that starts at unmapped memory, whatever the coordinates.
+A sequence ends in the middle of its tensor, where TMA would read on. So an operand is described as `WINDOW` tokens,
+plus two axes whose coordinates together add any offset to the address. A kernel picks the offset that puts its
+sequence's last token at the end of the window. Every descriptor starts at its tensor's own address, because TMA can
+fault on one that starts in unmapped memory, whatever the coordinates.
 """
 
 from __future__ import annotations
@@ -45,7 +46,11 @@ def of_bias(job: Job, tiles: Tiles) -> Any:
 
 
 def of_values(x: PerToken, tiles: Tiles, count: int) -> Any:
-    """[plane and head, offset in quads, window]. A window is a row long, and ends at the offset in the next row."""
+    """[plane and head, offset in groups of 4 values, window].
+
+    As for operands, a kernel picks the offset that makes the window end with its sequence. The window is as long as a
+    row, so it starts in the row before. That is why a `PerToken` has an unused first row.
+    """
     if not tiles.tma:
         return None
     shape = (x.data.shape[0] - 1, x.size // QUAD + 1, x.size)

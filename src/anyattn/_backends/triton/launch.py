@@ -1,4 +1,4 @@
-"""Compiling and launching. Signatures are spelt out, or `triton.jit` would specialise on the values of integers."""
+"""Compiles and launches kernels. Signatures are built here, because `triton.jit` would specialise on integer values."""
 
 from __future__ import annotations
 
@@ -57,7 +57,11 @@ class Spec:
 
 
 def launch(kernel: Any, recorder: Recorder, programs: int, facts: tuple[Any, ...], *arguments: Any) -> None:
-    """Run `kernel(*arguments, spec)`. `facts` are records, `Tiles` first, that settle the types of the arguments."""
+    """Runs `kernel(*arguments, spec)`, and compiles it first if need be.
+
+    `facts` are the records from which `spec` is made. The first has the warps and stages. They are the key of the
+    compiled kernel, so they must determine the types of all the arguments.
+    """
     device = recorder.device
     key = (id(kernel), device, facts)
     run = _loaded.get(key)
@@ -105,7 +109,7 @@ def _by_driver(compiled: Any) -> Run:
 
 
 def _by_triton(compiled: Any, device: int) -> Run:
-    """As torch's compiler does it: `compiled[grid]` would spend microseconds on the hooks of Triton's profiler."""
+    """Calls Triton's launcher directly, as Inductor does. `compiled[grid]` spends microseconds on profiler hooks."""
     start, stream = compiled.run, triton.runtime.driver.active.get_current_stream  # builds the launcher
     return lambda _, programs, values: start(
         programs, 1, 1, stream(device), compiled.function, compiled.packed_metadata, None, None, None, *values, None
@@ -139,7 +143,11 @@ def build(kernel: Any, facts: tuple[Any, ...], arguments: tuple[Any, ...], targe
 
 
 def settle_hash(function: Any) -> str:
-    """Callees first. Triton's hash depends on which it has seen, so another order of use would miss the cache."""
+    """Hashes a function's callees, and then the function.
+
+    Triton's hash depends on which callees were hashed earlier. Without a fixed order, a process that uses the kernels
+    in another order would miss the disk cache.
+    """
     if function.hash is None:
         for node in ast.walk(function.parse()):
             callee = _named(node, function.__globals__)

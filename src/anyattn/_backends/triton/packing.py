@@ -1,4 +1,4 @@
-"""A kernel's arguments -> the bytes that NVIDIA's driver takes, without Triton's launcher and its C compiler.
+"""Packs a kernel's arguments into bytes for NVIDIA's driver. This avoids Triton's launcher, which needs a C compiler.
 
 Triton flattens tuples and drops constants. A descriptor becomes a tensor map, its shape and its strides.
 Addresses of scratch memory follow the last argument, and are null for these kernels.
@@ -37,7 +37,7 @@ class Packing:
             map_at, at = (map_at + MAP_BYTES, at) if kind == "map" else (map_at, at + 8)
 
     def check(self, sizes: list[int]) -> None:
-        """Against the sizes of the kernel's own parameters: another Triton may lay them out anew."""
+        """Raises unless the kernel's parameters have the expected sizes. A new Triton may change their layout."""
         if sizes not in (self._sizes + [8] * scratch for scratch in range(_MOST_SCRATCH + 1)):
             raise RuntimeError("it lays out a kernel's parameters in a way that anyattn does not know")
 

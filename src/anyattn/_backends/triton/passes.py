@@ -76,7 +76,7 @@ def run_backward(call: Call, result: Result, upstream: Upstream, config: Config,
 
 
 def _job(call: Call, stripe: Call, table: Tensor | None, origin: int, config: Config, recorder: Recorder) -> Job:
-    """A stripe that is not the whole call has a recorder of its own, which frees its buffers before the next."""
+    """A stripe that is not the whole call gets its own recorder, so its buffers are freed before the next stripe."""
     recorder = recorder if stripe is call else Recorder(recorder.device)
     return prepare(stripe, table, config.parts, origin, call.q.shape[1], recorder)
 
@@ -115,7 +115,7 @@ def _backward(job: Job, result: Result, upstream: Upstream, config: Config) -> G
     x = Inputs(*map(operand, tensors))
     terms, delta = row_terms.run(job, result.out, result.stats, x.d_out, upstream.d_lse)
     fused, whole = config.method is Method.FUSED, not upstream.partial
-    # A soft cap bends the rows of dS, which leaves a sequence's centre no known sum to go by.
+    # Centring the keys needs to know what each row of dS should sum to. With a soft cap that is unknown.
     centred = whole and call.softcap is None and not (fused and backward_q.finds_own_centres(config.tiles[0]))
     common = centres.run(job, x.k, call.k.shape[3]) if centred else None
     rows = RowFacts(terms, common, delta, whole, whole and call.sinks is None and upstream.d_lse is None)
@@ -153,7 +153,7 @@ def _sum_into(parts: Tensor, total: Tensor) -> None:
 
 
 def _room_for_d_scores(job: Job) -> Tensor | None:
-    """Storing dS is quicker than rebuilding it for the bias: where dS is that gradient, or fits the scratch cap."""
+    """A buffer for dS, if dS is the bias's gradient or fits the scratch cap. Storing it beats recomputing it."""
     call, bias = job.call, job.call.bias
     shape = torch.Size((call.q.shape[0], job.params.heads, call.q.shape[1], call.columns))
     if bias is None or bias.shape[2:] != shape[2:]:
@@ -165,7 +165,7 @@ def _room_for_d_scores(job: Job) -> Tensor | None:
 
 
 def _row_bias_gradient(job: Job, result: Result, upstream: Upstream, delta: Tensor) -> Tensor:
-    """A bias that is the same for all keys moves only the LSE and the sink's share."""
+    """The gradient of a bias that is the same for all keys. It changes only the LSE and the weight of the sink."""
     shift, log_sum = result.stats
     found = torch.zeros_like(delta) if upstream.d_lse is None else upstream.d_lse
     if job.call.sinks is not None:

@@ -1,7 +1,7 @@
 """The records that kernels take as arguments. A field that is None switches its code off at compile time.
 
 An integer is a 32-bit value about which the compiler assumes nothing, unless its annotation here says otherwise.
-So no length, count or stride ever selects a kernel.
+So no kernel is specialised on a length, count or stride.
 """
 
 from __future__ import annotations
@@ -20,7 +20,10 @@ WINDOW = 1 << 30  # tokens: see `descriptors.py`
 
 
 class SideLayout(NamedTuple):
-    """Where the sequences lie in the queries or keys. A launch sees `size` of a row's `whole` tokens, from `origin`."""
+    """Where the sequences lie in the queries or the keys.
+
+    A batch row has `whole` tokens. A launch covers `size` of them, from `origin` on: all, unless it is a stripe.
+    """
 
     offsets: Pointer  # packed
     starts: Pointer  # one sequence a batch row
@@ -31,7 +34,7 @@ class SideLayout(NamedTuple):
     whole: int
 
     def slots(self, block: int) -> int:
-        """Enough tiles for any lengths: see `tile/sequence.py`."""
+        """An upper bound on the number of tiles, whatever the lengths: see `tile/sequence.py`."""
         return self.sequences * -(-self.size // block) if self.offsets is None else self.size // block + self.sequences
 
 
@@ -42,9 +45,10 @@ class Pages(NamedTuple):
 
 
 class PerToken(NamedTuple):
-    """Float32 [1 + planes * heads, size]. The first row is unused: see `descriptors.py`.
+    """A few values (planes) for each token and head: float32 [1 + planes * heads, size].
 
-    Each sequence starts at a whole quad, and harmless values fill its last one.
+    The first row is unused: see `descriptors.py`. Each sequence starts at a multiple of 4 values (a quad), as TMA
+    needs, and is padded to one with harmless values.
     """
 
     data: Aligned
@@ -82,7 +86,7 @@ class RowFacts(NamedTuple):
     terms: PerToken
     centres: Pointer
     delta: Pointer
-    whole: bool  # all of a row's keys are here, so its sum is known
+    whole: bool  # the call has all of a row's keys (a block of a ring does not), so the row's sum is known
     sum_to_zero: bool
 
 
@@ -151,7 +155,8 @@ class Parameters(NamedTuple):
     bottom_low: int
     bottom_high: int
     scale: float
-    unit: float  # kernels hold scores divided by this: the scale or the soft cap, which saves a multiplication, or 1
+    # Kernels hold each score divided by `unit`. That is the scale or the soft cap, to save a multiplication, or else 1.
+    unit: float
     softcap: float | None
     bias: Grid | VectorGrid | None
     alibi: Alibi | None
@@ -162,7 +167,7 @@ class Parameters(NamedTuple):
 
 
 class Lists(NamedTuple):
-    """int32 [slots, heads, 1 + width]: a count, and then `2 * tile + is_edge` for each visible tile, ascending."""
+    """The visible tiles, as int32 [slots, heads, 1 + width]: a count, then `2 * tile + is_edge` for each, ascending."""
 
     table: Pointer
     heads: int  # 1 if all heads share a list
@@ -181,7 +186,7 @@ class Slab(NamedTuple):
     slots: int
     column_first: int
     columns: int
-    max_len: int  # the slabs reach all of a sequence with no more keys than this
+    max_len: int  # the slabs cover sequences of up to this many keys. `kernels/overlong.py` takes longer ones
     sharers: int  # programs of the score pass for each query tile, at most `columns`
 
 
@@ -190,7 +195,7 @@ class Store(NamedTuple):
 
     memory: Aligned
     tiles: int
-    bound: Pointer  # on dS, where float16 needs it scaled into range; P is then scaled by 2^14
+    bound: Pointer  # float16 only: an upper bound on |dS|, to scale dS into range. P is then scaled by 2^14
     sums: Pointer  # float32 [heads, slots, sharers, block]: of the rows of dS
 
 
@@ -226,7 +231,7 @@ class Tiles(NamedTuple):
     warps: int
     stages: int
     tma: bool = False
-    step: int = 0  # tokens that a slab's product takes at a time
+    step: int = 0  # how many tokens a slab's matrix product takes at a time
     held: bool = False  # the forward's query tile stays in registers
     listed: bool = False  # the kernel visits the tiles of `Lists`
 
@@ -234,18 +239,18 @@ class Tiles(NamedTuple):
         return self if lists is None else self._replace(listed=True)
 
     def indirect(self, through_table: bool) -> Tiles:
-        """Where a table yields addresses and nothing else, Triton spends half of the stages on reading that table."""
+        """More stages for a kernel whose addresses come from a table: Triton spends half of them on reading it."""
         return self._replace(stages=2 * self.stages - 1) if through_table else self
 
 
 class Traits(NamedTuple):
-    """The compile-time facts of a call. They settle the type of every field of its records."""
+    """The compile-time facts of a call. They determine the type of every field of its records."""
 
     dtype: Any
     parts: int  # 0: 16-bit operands. float32 ones become 2 float16 parts, or 1 where TF32's precision is allowed
     sides: tuple[int, int]
     page_size: int = 0
-    page_run: int = 1  # a sequence's keys lie side by side in runs of this many, a power of two
+    page_run: int = 1  # a power of two: paged keys are contiguous in runs of this many
     raw: bool = True  # scores stay unscaled: see Parameters.unit
     bias_layout: str = ""
     mask_layouts: tuple[str, ...] = ()

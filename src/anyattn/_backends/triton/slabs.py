@@ -1,7 +1,7 @@
-"""Cutting a call's score tiles into slabs that fit the scratch cap, from what the host knows of the lengths.
+"""Cuts a call's tiles of scores into slabs that fit the scratch cap, from what the host knows of the lengths.
 
-Slabs come in an order in which every key tile meets its query tiles in ascending order, and every query tile meets
-its key tiles in descending order. So a program can tell whether it holds the first or the last piece of its sum.
+The slabs are ordered so that every key tile meets its query tiles in ascending order, and every query tile meets its
+key tiles in descending order. So a program can tell whether its slab starts or finishes the sum that it works on.
 """
 
 from __future__ import annotations
@@ -16,7 +16,8 @@ from ..._device import describe
 from .arguments import Job
 from .records import Slab
 
-_WAVES = 16  # programs of the score pass for each processor: each has to find its sequence, and many find nothing to do
+# Programs of the score pass per multiprocessor. More would cost time: each looks up its sequence, and many are idle.
+_WAVES = 16
 _KEY_WAVES = 2
 
 
@@ -29,7 +30,7 @@ class Cut(NamedTuple):
 
 
 def cut(job: Job, block: int, planes: int, dtype: torch.dtype, key_slices: int = 0) -> Cut:
-    """`key_slices` programs sum over the queries of each key tile."""
+    """`key_slices` is how many programs compute the dK and dV of one key tile. It is 0 in the forward pass."""
     params, call, processors = job.params, job.call, describe(job.recorder.device).processors
     all_slots, expected = params.q.slots(block), max(1, -(-call.kv_side.max_len // block))
     reach = -(-(call.band.width() + block - 1) // block) + 1
@@ -43,7 +44,7 @@ def cut(job: Job, block: int, planes: int, dtype: torch.dtype, key_slices: int =
         columns, slots = width, all_slots
         heads = _even(params.heads // params.group, room // (params.group * slots * columns)) * params.group
     else:
-        # A square slab gives both kinds of product long sums, and so the least traffic in carried ones.
+        # A square slab has long sums over both queries and keys, and so the fewest partial sums to load and store.
         columns = _even(width, max(math.isqrt(room), room // (params.group * all_slots)))
         heads = min(params.group, room // columns)
         if key_slices and heads == params.group:
@@ -78,7 +79,7 @@ def _even(total: int, most: int) -> int:
 
 
 def _reach(job: Job, block: int, slot: int, count: int, width: int) -> int:
-    """A bound on the key tiles of these query slots: where the host knows the lengths, causal rows need fewer."""
+    """An upper bound on the key tiles that these query slots see. For causal rows of known length it is tighter."""
     call, side = job.call, job.params.q
     each = -(-side.size // block)
     if not (call.q_side.plain and call.kv_side.plain) or slot % each + count > each:

@@ -1,4 +1,4 @@
-"""Cutting a call into stripes of rows, where a predicate's mask or the tile lists would not fit the scratch cap."""
+"""Cuts a call into stripes of query rows, if a predicate's mask or the tile lists would not fit the scratch cap."""
 
 from __future__ import annotations
 
@@ -13,12 +13,12 @@ from ..._call import Call, Term
 from ..._features.predicates import answers
 from .. import scratch
 
-_TEMPORARY_BYTES = 32  # that a predicate is taken to need for each score while it runs
+_TEMPORARY_BYTES = 32  # an estimate of what a predicate allocates for each score while it runs
 _SMALLEST_TILE = 32 * 64
 
 
 def stripes(call: Call) -> Iterator[tuple[slice, Call]]:
-    """Calls without predicates that hold the given rows of q, the bias and the masks. Each is valid until the next."""
+    """Yields ranges of rows, each with the call for those rows. Its predicates are evaluated into a mask tensor."""
     (batch, rows, heads, _), columns, room = call.q.shape, call.columns, scratch.cap(call.q.device) // 2
     if not call.terms:
         yield slice(0, rows), call

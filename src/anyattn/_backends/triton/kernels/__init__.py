@@ -1,1 +1,1 @@
-"""One kernel a file, each beside the function that launches it."""
+"""The Triton kernels. Each file also has the function that launches its kernels."""

@@ -23,7 +23,7 @@ from ..tile.sequence import find_tile, locate
 from ..tile.softmax import gradient, rebuild, row_term, surviving
 from .tile_lists import query_lists
 
-# KV heads that run side by side. One at a time, the last head's longest tile would start late and finish alone.
+# How many KV heads run at the same time. With only one, the last head's longest tile would start late and finish alone.
 _ABREAST = 2
 
 
@@ -54,7 +54,7 @@ def attention_backward_kv(
     values = load(x.v, None, seq.kv, kv_head, tile * spec.block_kv, spec.block_kv, 0, spec.v_dims, spec)
     key_total = zeros(spec.block_kv, spec.k_dims)
     value_total = zeros(spec.block_kv, spec.v_dims)
-    # Heads share one pipelined loop, unless they visit different tiles or would have it fetch their slopes.
+    # The query heads share one pipelined loop, unless they visit different tiles or it would have to load ALiBi slopes.
     apart: tl.constexpr = spec.by_head or params.alibi is not None
     for turn in range(params.group if apart else 1):
         head = kv_head * params.group + turn
@@ -65,7 +65,7 @@ def attention_backward_kv(
             top = q_tile * spec.block_q
             at = transposed_place(head, top, tile * spec.block_kv, edge, spec)
             queries = load(x.q, q_tma, seq.q, head, top, spec.block_q, 0, spec.k_dims, spec)
-            # Each value is loaded just before its use: the two sums leave few registers.
+            # Each value is loaded just before its use: dK and dV leave few registers.
             masked, derivative = scores(inner(keys, queries, spec.k_dims, spec), bias_tma, params, seq, at, spec)
             shift = row_term(terms, terms_tma, 0, seq, head, top, spec)[None, :]
             weights = rebuild(masked, shift, row_term(terms, terms_tma, 1, seq, head, top, spec)[None, :], params, spec)

@@ -55,7 +55,7 @@ def attention_backward_q(
     total = zeros(spec.block_q, spec.k_dims)
     means = zeros(spec.block_q, spec.k_dims)
     sums = tl.zeros((spec.block_q,), tl.float32)
-    # If a loop without turns leads to the wait for the last product, ptxas may serialise them all.
+    # Without this test, a loop of no iterations can reach the wait for the last product, and ptxas may serialise all.
     if walk.tiles > 0:
         for n in range(walk.tiles):
             kv_tile, edge = tile_at(walk, lists, n)
@@ -82,7 +82,10 @@ def attention_backward_q(
 
 
 def finds_own_centres(tiles: Tiles) -> bool:
-    """In few features a row's errors do not average out. There one more product, which is cheap, removes them."""
+    """Whether each row uses its own mean key as the centre.
+
+    At small head dims, rounding errors do not average out, and the extra matrix product that this takes is cheap.
+    """
     return tiles.k_dims.dim <= 16
 
 

@@ -1,6 +1,6 @@
 """The gradient of the bias: a program owns one stored tile of it, and sums dS over all that the bias broadcasts to.
 
-Rebuilding dS costs two products, and buys a deterministic sum in float32 with no buffer beside the result.
+Recomputing dS costs two matrix products. In return the sum is deterministic, is taken in float32, and needs no buffer.
 """
 
 from __future__ import annotations
@@ -39,7 +39,7 @@ class _Summing(NamedTuple):
 def _any_visible(
     params: Parameters, seq: Sequence, head: tl.tensor, i: tl.tensor, j: tl.tensor, spec: tl.constexpr
 ) -> tl.tensor:
-    """For the tile whose corner is (i, j), which may lie before the sequence."""
+    """Whether any score is visible in the tile that starts at (i, j). It may start before the sequence."""
     some = (i + spec.block_q > 0) & (i < seq.q.length) & (j + spec.block_kv > 0) & (j < seq.kv.length)
     some &= (seq.q.length > 0) & (seq.kv.length > 0)
     some &= (j + spec.block_kv - 1 - i >= seq.low) & (j - i - spec.block_q + 1 <= seq.high)
@@ -110,7 +110,7 @@ def bias_gradient(
 
 
 def run(job: Job, tiles: Tiles, x: Inputs, terms: PerToken, bias: Tensor) -> Tensor:
-    """Like the bias; or where that has one row, in float32 and for each batch row and head."""
+    """The gradient, shaped like the bias. For a bias of one row, it is float32 [batch, heads, 1, keys] instead."""
     params, batch = job.params, job.call.q.shape[0]
     over_rows = bias.shape[2] == 1
     if over_rows:  # a sum for each batch row and head keeps the card busy, and is linear in length

@@ -1,4 +1,4 @@
-"""A bound on dS, by which a float16 slab scales it into range: `|dS| <= |dO| * |v| + |delta|`."""
+"""An upper bound on dS, for scaling it into float16's range before a slab stores it: `|dS| <= |dO| * |v| + |delta|`."""
 
 from __future__ import annotations
 

@@ -1,7 +1,7 @@
-"""Before a backward: the part that a sequence's keys have in common, which real models make large.
+"""Before a backward pass: estimates the offset that a sequence's keys have in common, which is large in real models.
 
-Rounding the output leaves each row of dS with a slightly wrong sum, and in `dS @ K` that excess multiplies the common
-part. `tile/softmax.py` takes the product out again. Any estimate is sound; a good one removes more of the error.
+Rounding the output leaves each row of dS with a slightly wrong sum. In `dS @ K`, that error multiplies the common
+offset. `recentred` in `tile/softmax.py` subtracts that product. Any estimate is correct, and a good one cuts the error.
 """
 
 from __future__ import annotations
@@ -36,7 +36,7 @@ def find_centres(k: Operand, side: SideLayout, centres: tl.tensor, spec: tl.cons
     keys = read(rows, n < count, 0, spec.dims.main, spec.dims.readable).to(tl.float32)
     mean = tl.sum(keys, 0) / count
     deviation = tl.sum(tl.where((n < count)[:, None], tl.abs(keys - mean[None, :]), 0.0), 0) / count
-    # Huge keys that a row does not see must not reach it through the centre.
+    # Limit the centre by the smallest sample, so that a huge key cannot spoil the dQ of a query that does not see it.
     limit = 2 * tl.min(tl.where(n < count, tl.max(tl.abs(keys), 1), float("inf")), 0)
     centre = tl.where(tl.abs(mean) > deviation, clamp(mean, -limit, limit), 0.0)
     features = tl.arange(0, spec.dims.main)

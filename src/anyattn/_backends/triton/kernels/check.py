@@ -1,4 +1,4 @@
-"""Looks for lengths and pages that the other kernels have to clamp, and tells the host as `faults.py` describes."""
+"""Finds invalid lengths and pages, which the other kernels only clamp, and reports them as `faults.py` describes."""
 
 from __future__ import annotations
 

@@ -1,7 +1,7 @@
-"""The forward for few queries: a program takes one share of a sequence's keys, for all the heads that read them.
+"""The forward pass for decoding. A sequence's keys are split into shares, and a program takes one share of one KV head.
 
-A tile's rows are (query, head of the group) pairs, so the cache is read once. With several shares, each leaves its
-running total, maximum and sum, and `merge_shares` finishes the softmax.
+A tile's rows are the pairs of a query and a query head that read this KV head, so the cache is read once. With several
+shares, each stores its unnormalised output, maximum and sum, and `merge_shares` finishes the softmax.
 """
 
 from __future__ import annotations
@@ -58,7 +58,7 @@ def attention_decode(
     rest = tl.program_id(0) // row_tiles // k.heads
     share = rest % shares
     seq = locate(params, rest // shares)
-    # One turn, unless the stated maximum length is too small.
+    # This loop runs once, unless the hint `max_q_len` was too small.
     for tile in range(tl.program_id(0) % row_tiles, tl.cdiv(seq.q.length * params.group, spec.block_q), row_tiles):
         pair = tile * spec.block_q + tl.arange(0, spec.block_q)
         i = pair // params.group
@@ -122,7 +122,7 @@ def merge_shares(
 
 
 def run(job: Job, tiles: Tiles, q: Operand, k: Operand, v: Operand, out: Output, stats: Planes) -> None:
-    """Leaves anything in padding."""
+    """The results in padding are arbitrary: `padding.run` must follow."""
     params, dim = job.params, tiles.v_dims.dim
     row_tiles = max(1, -(-job.call.q_side.max_len * params.group // tiles.block_q))
     programs = params.q.sequences * k.heads * row_tiles
@@ -149,7 +149,7 @@ def _shares(job: Job, tiles: Tiles, programs: int, bytes_each: int) -> int:
         return _INVARIANT_SHARES
     side = job.call.kv_side
     most = min(side.max_len, job.call.band.width()) // (_LEAST_TILES * tiles.block_kv)
-    # Two programs fit a processor if their tiles are small. Lengths that may differ need shorter shares to even out.
+    # Two programs fit a multiprocessor if their tiles are small. If lengths may differ, shorter shares balance better.
     small = tiles.block_kv * (tiles.k_dims.dim + tiles.v_dims.dim) * job.call.q.element_size() <= _SMALL_TILES
     places = (describe(job.recorder.device).processors) * (2 if small else 1)
     wanted = min(_filling(programs, places, 1 if side.plain else 2), most)
@@ -157,7 +157,7 @@ def _shares(job: Job, tiles: Tiles, programs: int, bytes_each: int) -> int:
 
 
 def _filling(programs: int, places: int, waves: int) -> int:
-    """The fewest shares that make up so many waves, and leave little of the last one empty."""
+    """The fewest shares that give about `waves` waves of `places` programs, with at least 85% of the places in use."""
     shares = max(1, waves * places // programs)
     while programs * shares < 0.85 * places * max(waves, -(-programs * shares // places)):
         shares += 1

@@ -1,6 +1,6 @@
-"""The keys that prefix, chunk, span and interval masks leave to each query, in one launch for each of those terms.
+"""Computes the interval of keys that each query sees under prefix, chunk, span and interval masks, in a launch each.
 
-`_features/intervals.py` gives their meaning. As PyTorch operations it would take longer than many a forward pass.
+`_features/intervals.py` does the same in PyTorch operations, which would often take longer than the forward pass.
 """
 
 from __future__ import annotations

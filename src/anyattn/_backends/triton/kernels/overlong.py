@@ -1,7 +1,7 @@
-"""Both passes for sequences that are longer than the caller said, and so than the slabs were cut for.
+"""Both passes for sequences that are longer than the hint `max_kv_len`, and so do not fit the slabs.
 
-These kernels need no scratch: each slice of a result computes its scores again. That is slow, but as a rule they
-find no such sequence and end at once.
+These kernels need no scratch memory, because each slice of a result recomputes its scores. That is slow, but usually
+they find no such sequence and return at once.
 """
 
 from __future__ import annotations
@@ -151,7 +151,7 @@ def overlong_keys(
 
 
 def forward(job: Job, max_len: int, x: Inputs, out: Output, stats: Planes) -> None:
-    """After slabs that were cut for sequences of `max_len` keys."""
+    """Runs after the slabs, which have covered the sequences of up to `max_len` keys."""
     if max_len < job.params.kv.size:
         arguments = (x, out, stats, job.params, max_len, job.params.q.slots(_BLOCK))
         launch(overlong_forward, job.recorder, _programs(job), (_tiles(job), job.traits), *arguments)

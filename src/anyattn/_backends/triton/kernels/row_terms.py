@@ -1,6 +1,9 @@
-"""Before a backward: four terms for each query.
+"""Before a backward pass: computes four values for each query.
 
-They are its shift in the kernels' units, log2 of its sum, `delta = out . dO - d_lse`, and what its row of dS sums to.
+0. The softmax's shift, divided by `Parameters.unit`.
+1. log2 of the softmax's sum.
+2. `delta = out . dO - d_lse`.
+3. What its row of dS should sum to. That is 0 without sinks or a gradient of the LSE.
 """
 
 from __future__ import annotations

@@ -12,7 +12,7 @@ from ..records import Dims
 
 
 class Rowwise(NamedTuple):
-    """It names no option of the call, so that one compilation serves them all."""
+    """Their compile-time facts. None of the call's options is among them, so one compiled kernel serves all."""
 
     block: int
     dims: Dims

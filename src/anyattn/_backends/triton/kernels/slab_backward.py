@@ -1,6 +1,7 @@
 """The slab backward: after a score pass, dK, dV and dQ are plain matrix products over the stored tiles, in one launch.
 
-Each result tile has one owner in each slab, and sums that span slabs are carried in float32. Nothing is atomic.
+In each slab, one program computes each result tile, so nothing is atomic. A sum that continues in a later slab is kept
+in a float32 `carry` buffer.
 """
 
 from __future__ import annotations
@@ -44,7 +45,7 @@ class Keys(NamedTuple):
 
 @triton.jit
 def _row_sums(stored: Store, slab: Slab, head: tl.tensor, slot: tl.tensor, block: tl.constexpr) -> tl.tensor:
-    """Of a query tile's dS in this slab."""
+    """The sum of each row of a query tile's dS, over this slab."""
     sums = tl.zeros((8, block), tl.float32)
     for first in range(0, slab.sharers, 8):
         n = (first + tl.arange(0, 8))[:, None]
@@ -281,7 +282,7 @@ def run(job: Job, score_tiles: Tiles, tiles: Tiles, x: Inputs, rows: RowFacts, o
         keys = _keys(params, slab, block)
         key_programs = keys.slots * keys.heads * (tiles.k_dims.slices + tiles.v_dims.slices)
         programs = key_programs + slab.heads * slab.slots * tiles.k_dims.slices
-        # The kind with the longer sums goes first.
+        # Start with the programs that have the longer sums: those of dK and dV, or those of dQ.
         longest = min(slab.slots, slab.columns) * min(slab.heads, params.group)
         rotation = 0 if longest >= slab.columns else key_programs
         launch(slab_products, job.recorder, programs, facts, *fixed, slab, keys, rotation)

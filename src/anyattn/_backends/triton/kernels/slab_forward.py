@@ -1,4 +1,4 @@
-"""The second half of the slab forward: the softmax of stored scores times V, one slice of the value dim a program."""
+"""The second half of the slab forward: the softmax of stored scores times V, with a program for each slice of V."""
 
 from __future__ import annotations
 
@@ -56,7 +56,7 @@ def slab_softmax(
     total = zeros(block, spec.v_dims)
     if not piece.opens:
         total = carried(carry, own, 0, rows, feature, spec.v_dims)
-    # Were these loaded in that branch, Triton would keep two copies of them and take every exponential twice.
+    # If these were loaded in the branch above, Triton would keep two copies and compute every exponential twice.
     state = Running(total, tl.load(sums, ~piece.opens, -INF), tl.load(sums + block, ~piece.opens, 0.0))
     zero = anchor(block, spec.step)
     for n in range(walk.tiles * steps):

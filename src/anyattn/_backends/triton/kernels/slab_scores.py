@@ -1,7 +1,7 @@
 """A slab's score pass. It streams over the head dim, so it serves any width, and stores only visible tiles.
 
 Forward, it stores masked scores in float32. Backward, it stores dS in the first plane and P in the second.
-With tiles smaller than the slab's, a backward instead holds its rows of Q and dO whole, and streams over the keys.
+If its tiles are smaller than the slab's, the backward pass keeps Q and dO in registers and streams over the keys.
 """
 
 from __future__ import annotations
@@ -121,7 +121,7 @@ def run(
         descriptors.of_matrix(store.memory, tiles, tiles.block_q, tiles.block_kv),
     )
     arguments = (x, *fetchers, store, terms, job.params, lists, slab)
-    # The lists judge whole tiles of the slab, so they cannot stand in for a mask in a part of one.
+    # The lists describe the slab's tiles. A kernel with smaller tiles must still read the mask itself.
     traits = job.traits._replace(on_grid=False) if job.traits.mask_blocks and tiles.block_kv < block else job.traits
     launch(
         slab_scores,

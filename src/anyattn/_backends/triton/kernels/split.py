@@ -50,9 +50,9 @@ def split_rows(
 
 
 def run(job: Job, a: Operand, b: Operand | None, of_keys: bool) -> tuple[Operand, Operand]:
-    """k and v; or q and dO; or q alone, which then comes back twice.
+    """Splits k and v, or q and dO, or q alone, which is then returned twice.
 
-    Padding stays unwritten. Paged keys come out in rows of their own.
+    Padding stays unwritten. Paged keys are gathered into one batch row for each sequence.
     """
     side, traits = job.params.kv if of_keys else job.params.q, job.traits
     facts = (traits.dtype, traits.sides[of_keys], traits.page_size if of_keys else 0, traits.parts)

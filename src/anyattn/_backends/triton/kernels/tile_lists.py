@@ -1,6 +1,6 @@
 """Lists of the tiles that masks leave visible: of key tiles for each query tile, or the other way round.
 
-Both directions judge a tile by the same test, so what a slab's score pass skips, its products skip too.
+Both directions use the same test, so a slab's matrix products never read a tile that its score pass skipped.
 """
 
 from __future__ import annotations
@@ -47,7 +47,7 @@ def _survey_mask(
     rows: tl.constexpr = spec.mask_blocks[n][0]
     columns: tl.constexpr = spec.mask_blocks[n][1]
     layout: tl.constexpr = spec.mask_layouts[n]
-    # Steps of one block, the last of them cut short at the tile's edge, meet every block under a tile.
+    # Sampling the tile once per block of the mask, and at its far edge, meets every block that it overlaps.
     down = tl.minimum(tl.arange(0, spec.reach[n][0]) * rows, spec.block_q - 1)[None, :, None]
     across = tl.arange(0, spec.reach[n][1])[None, None, :]
     if columns > 1:

@@ -1,1 +1,1 @@
-"""Device functions that the kernels share. They take index tensors, so one body serves both orientations."""
+"""Device functions that the kernels share. They take index tensors, so they also work on transposed tiles."""

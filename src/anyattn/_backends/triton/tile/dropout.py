@@ -1,4 +1,4 @@
-"""The twin of `_features/dropout.py`: the same hash of a seed and a score's address."""
+"""Dropout in Triton. It must match `_features/dropout.py`: both hash the seed with a score's position."""
 
 from __future__ import annotations
 

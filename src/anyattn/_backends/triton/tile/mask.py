@@ -1,4 +1,4 @@
-"""Which scores of an edge tile are visible."""
+"""Which scores are visible in an edge tile, that is, one that may be partly hidden."""
 
 from __future__ import annotations
 
@@ -61,9 +61,10 @@ def read_grid(
     block_q: tl.constexpr,
     block_kv: tl.constexpr,
 ) -> tl.tensor:
-    """A bias or mask at these scores, and anything at those outside the sequence, which must have queries and keys.
+    """Reads a bias or mask at these scores. Outside the sequence the values are arbitrary.
 
-    The tensor has an element for each block of scores, and starts at the block that holds the launch's first row.
+    The sequence must have queries and keys. The tensor has one element for each block of `block_q` x `block_kv` scores,
+    and starts at the block that holds the launch's first row.
     """
     pointers = grid.data + (seq.q.batch.to(tl.int64) * grid.batch + head.to(tl.int64) * grid.head)
     if layout != "one row":
@@ -79,7 +80,7 @@ def read_grid(
 
 @triton.jit
 def write_grid(grid: Grid, layout: tl.constexpr, seq: Sequence, at: Place, values: tl.tensor) -> None:
-    """Into a contiguous [batch, heads, rows, columns]. Values past the sequence's last key must be zero."""
+    """Writes a tile into a contiguous [batch, heads, rows, columns]. Values past the last key must be zero."""
     pointers = grid.data + (seq.q.batch.to(tl.int64) * grid.batch + at.head.to(tl.int64) * grid.head)
     pointers += (seq.q.start + at.i).to(tl.int64) * grid.row
     if layout == "vectors":
@@ -100,7 +101,7 @@ def _kept(
     rows: tl.constexpr = spec.mask_blocks[n][0]
     columns: tl.constexpr = spec.mask_blocks[n][1]
     layout: tl.constexpr = spec.mask_layouts[n]
-    # Blocks that are made of whole tiles have had their say in the lists.
+    # If the mask's blocks are made of whole tiles, the tile lists have already left out all that it hides.
     if not (spec.listed and spec.on_grid and rows % spec.block_q == 0 and columns % spec.block_kv == 0):
         shown &= read_grid(mask, layout, params, seq, at.head, at.i, at.j, rows, columns) != 0
     return shown
@@ -108,8 +109,9 @@ def _kept(
 
 @triton.jit
 def visible(params: Parameters, seq: Sequence, at: Place, spec: tl.constexpr) -> tl.tensor:
-    """The sequence must have queries and keys."""
-    if params.intervals is None and at.i.shape[0] == 1:  # a thread holds few rows of a tile, so limits go by row
+    """Whether each score of the tile is visible. The sequence must have queries and keys."""
+    # A thread holds few rows of a tile, so limits are cheapest by row. In a transposed tile the rows are keys.
+    if params.intervals is None and at.i.shape[0] == 1:
         stop = tl.where(at.j < seq.kv.length, tl.minimum(at.j - seq.low + 1, seq.q.length), 0)
         shown = _within(at.i, at.j - seq.high, stop)
     else:

@@ -23,13 +23,13 @@ def _paged_offset(x: Operand, pages: Pages, at: Extent, column: tl.tensor, spec:
 def row_pointers(
     x: Operand, at: Extent, head: tl.tensor, first: tl.tensor, rows: tl.tensor, spec: tl.constexpr
 ) -> tl.tensor:
-    """The tokens `first + rows` of a sequence. Paged ones must be a whole tile, in order."""
+    """Pointers to the tokens `first + rows` of a sequence. With pages, `rows` must be a whole tile, in order."""
     base = x.data + head.to(tl.int64) * x.head
     if x.pages is None:
         base += at.batch.to(tl.int64) * x.batch + (at.start + first).to(tl.int64) * x.row
         pointers = base + rows.to(tl.int64) * x.row
     elif spec.page_run > 1 and 4 * spec.page_run >= rows.shape[0]:
-        # A few scalar look-ups. With one for each row, every thread would repeat those of all the rows it reads from.
+        # Look up the tile's few pages as scalars. A look-up for each row would be repeated by all its threads.
         offsets = _paged_offset(x, x.pages, at, first, spec) + tl.zeros_like(rows)
         for n in tl.static_range(spec.page_run, rows.shape[0], spec.page_run):
             offsets = tl.where(rows < n, offsets, _paged_offset(x, x.pages, at, first + n, spec))
@@ -43,7 +43,7 @@ def row_pointers(
 def read(
     pointers: tl.tensor, real: tl.tensor, feature: tl.tensor, count: tl.constexpr, limit: tl.constexpr
 ) -> tl.tensor:
-    """`count` features of each row from `feature`, with zeros from `limit` on (0: none) and in rows not real."""
+    """Loads `count` features from `feature` on. Zeros where not `real`, and from feature `limit` on unless it is 0."""
     features = (feature + tl.arange(0, count))[None, :]
     if limit == 0:
         values = tl.load(pointers[:, None] + features, mask=real[:, None], other=0.0)
@@ -66,7 +66,7 @@ def in_quads(at: Extent, index: tl.tensor) -> tl.tensor:
 def load_values(
     x: PerToken, tma: tl.tensor, plane: tl.constexpr, at: Extent, head: tl.tensor, first: tl.tensor, count: tl.constexpr
 ) -> tl.tensor:
-    """Zeros beyond the sequence's last quad."""
+    """Loads `count` values from token `first` on. Those beyond the sequence's padded end are zeros."""
     if tma is None:
         index = first + tl.arange(0, count)
         values = tl.load(value_pointers(x, plane, at, head, index), mask=in_quads(at, index), other=0.0)
@@ -78,7 +78,7 @@ def load_values(
 
 @triton.jit
 def _corner(x: Operand, at: Extent, head: tl.tensor, first: tl.tensor) -> tl.tuple:
-    """A tile's coordinates in a descriptor. One wholly past the end could fault, so it starts at the last token."""
+    """A tile's TMA coordinates. A tile wholly past the end could fault, so it is moved to start at the last token."""
     offset = at.batch.to(tl.int64) * (x.batch >> 3) + (at.start + at.length - _WINDOW).to(tl.int64) * (x.row >> 3)
     offset += head.to(tl.int64) * (x.head >> 3)
     high, low = (offset >> 30).to(tl.int32), offset.to(tl.int32)

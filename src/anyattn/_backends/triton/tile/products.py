@@ -1,7 +1,8 @@
 """Matrix products on tiles of q, k, v and dO, in every dtype.
 
 A float32 row is `scale * 2^-14 * (high + low)`, with float16 parts and a power of two taken from the row's largest
-element. Three float16 products then give float32's accuracy, whatever the size of each row.
+element. Three float16 products then give float32's accuracy, however large or small the row is. To "lift" a row is to
+multiply it by `2^14 / scale`, which brings it into float16's range.
 """
 
 from __future__ import annotations
@@ -15,7 +16,7 @@ _UNLIFT_BOTH = tl.constexpr(2.0**-28)
 
 
 class Tile(NamedTuple):
-    """Tokens by features. A head dim that is no power of two has a tail. Fields without a use repeat `high`."""
+    """[tokens, features]. A head dim that is no power of two adds a tail tile. Unused fields repeat `high`."""
 
     high: tl.tensor
     low: tl.tensor
@@ -91,7 +92,8 @@ def zeros(rows: tl.constexpr, dims: tl.constexpr) -> Sum:
 def anchor(rows: tl.constexpr, columns: tl.constexpr) -> tl.tensor:
     """Zeros, one a row, in the register layout of a product's result. A tile that they are added to takes that layout.
 
-    A loaded tile would otherwise find its row maxima across warps, and reach the next product through shared memory.
+    Without that, Triton lays a loaded tile out so that its row maxima need a reduction across warps, and passes it to
+    the next product through shared memory.
     """
     nothing = tl.zeros((rows, columns), tl.float32)
     return tl.max(tl.dot(tl.zeros((rows, 16), tl.float16), tl.zeros((16, columns), tl.float16), nothing), 1)[:, None]
@@ -99,7 +101,7 @@ def anchor(rows: tl.constexpr, columns: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def in_registers(a: Tile, dims: tl.constexpr) -> Tile:
-    """The same tile, for the left of many products. It leaves shared memory to the pipeline's stages."""
+    """The same tile, kept in registers as the left operand of many products. That frees shared memory for stages."""
     zero = anchor(a.high.shape[0], dims.main).to(a.high.dtype)
     return Tile(a.high + zero, a.low + zero, a.tail_high + zero, a.tail_low + zero, a.scale)
 
@@ -130,7 +132,8 @@ def add_weighted(total: Sum, weights: tl.tensor, b: Tile, dims: tl.constexpr, sp
         if dims.tail > 0:
             tail = tl.dot(weights, b.tail_high, tail)
     else:
-        # Each step has its own scale, and joins the total by a rounded addition: truncation would build up a bias.
+        # Each step has its own scale. It is added to the total outside the tensor cores, whose truncation would build
+        # up a bias.
         weights *= b.scale[None, :]
         scale, lift = power_below(tl.max(tl.abs(weights), 1))
         high, low = _halves(weights * lift[:, None])

@@ -1,4 +1,4 @@
-"""Which tiles a program visits. Whole tiles need no mask; edge tiles do; hidden tiles are never visited."""
+"""Which tiles a program visits. Whole tiles are fully visible, edge tiles need a mask, hidden ones are skipped."""
 
 from __future__ import annotations
 
@@ -13,7 +13,11 @@ from .sequence import Sequence, first_slot
 
 
 class Walk(NamedTuple):
-    """`tiles` tiles from `first`, of which those from `whole_first` to `whole_end` are whole; or a list at `first`."""
+    """The `tiles` tiles that a program visits.
+
+    Without lists they start at tile `first`, and those from `whole_first` to `whole_end` are whole. With lists, `first`
+    points to their entries.
+    """
 
     first: tl.tensor
     tiles: tl.tensor
@@ -42,7 +46,7 @@ def band_queries(seq: Sequence, j: tl.tensor, count: tl.constexpr) -> tl.tuple:
 
 @triton.jit
 def is_whole(seq: Sequence, i: tl.tensor, j: tl.tensor, block_q: tl.constexpr, block_kv: tl.constexpr) -> tl.tensor:
-    """Whether the band and the lengths leave all of the tile whose corner is (i, j)."""
+    """Whether the tile that starts at (i, j) lies wholly inside the band and the sequence."""
     inside = (i + block_q <= seq.q.length) & (j + block_kv <= seq.kv.length)
     return inside & (j >= i + block_q - 1 + seq.low) & (j + block_kv - 1 <= i + seq.high)
 
@@ -94,7 +98,7 @@ def key_walk(
 def query_walk(
     params: Parameters, lists: Lists, seq: Sequence, head: tl.tensor, tile: tl.tensor, spec: tl.constexpr
 ) -> Walk:
-    """The query tiles of a key tile. Intervals have no converse in closed form, so they come with lists."""
+    """The query tiles of a key tile. Intervals do not say which queries see a key, so they need lists."""
     if lists is not None:
         walk = _listed(lists, first_slot(params.kv, seq.number, spec.block_kv) + tile, head)
     else:

@@ -27,7 +27,7 @@ def _tanh(x: tl.tensor, spec: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def _hidden(spec: tl.constexpr) -> tl.tensor:
-    """-inf, in a form that keeps LLVM from flattening the branch around it: whole tiles would pay for the mask."""
+    """-inf, as inline assembly. LLVM would otherwise remove the branch around the mask, and mask whole tiles too."""
     return tl.inline_asm_elementwise("mov.f32 $0, 0fFF800000;", "=f", [], tl.float32, True, 1) if spec.nvidia else -INF
 
 

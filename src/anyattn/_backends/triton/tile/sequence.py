@@ -1,7 +1,7 @@
 """Finding a program's sequence. Every length is clamped to its buffer here, and nowhere else.
 
-Tiles are aligned to their sequence and numbered by slot. Packed sequence n owns the slots from
-`offsets[n] // block + n` on, which are enough for any lengths, so no launch relies on a stated maximum.
+Each sequence starts a new tile, and a tile's number in the whole call is its slot. Packed sequence n has the slots from
+`offsets[n] // block + n` on. That is enough for any lengths, so the size of a grid needs no maximum length.
 """
 
 from __future__ import annotations
@@ -18,7 +18,7 @@ class Extent(NamedTuple):
     batch: tl.tensor
     start: tl.tensor
     length: tl.tensor
-    quad: tl.tensor  # where it starts in a PerToken
+    quad: tl.tensor  # where it starts in a PerToken, in groups of 4 values
 
 
 class Sequence(NamedTuple):
@@ -77,7 +77,7 @@ def locate(params: Parameters, n: tl.tensor) -> Sequence:
     diagonal = kv.length - (end - start) + skipped
     low = tl.maximum(params.top_low + skipped, params.bottom_low + diagonal)
     high = tl.minimum(params.top_high + skipped, params.bottom_high + diagonal)
-    # A band that is empty moves to where no score lies, so that ranges need no case for it.
+    # An empty band is moved outside the scores, so that `ranges.py` needs no special case for it.
     outside = -q.length
     empty = low > high
     low = tl.where(empty, outside, clamp(low, outside, kv.length))
@@ -126,7 +126,8 @@ def sequence_at(side: SideLayout, token: tl.tensor) -> tl.tensor:
 def query_program(params: Parameters, slots: tl.tensor, block: tl.constexpr) -> tl.tuple:
     """This program's sequence, query tile (negative if it has none) and head.
 
-    A group's heads run side by side, to share keys in L2, and a sequence's last tile, the longest if causal, first.
+    The query heads of one KV head run at the same time, so that they share its keys in the L2 cache. A sequence's last
+    tile runs first, because under a causal mask it is the longest.
     """
     rest = tl.program_id(0) // params.group
     n, tile = find_tile(params.q, rest % slots, block)

@@ -1,4 +1,4 @@
-"""A program's piece of a slab. Slabs have square tiles, of `block` tokens."""
+"""Which tiles of a slab a program works on, and where they are stored. They are `block` queries by `block` keys."""
 
 from __future__ import annotations
 
@@ -13,18 +13,18 @@ from .sequence import Sequence, first_slot
 
 
 class Piece(NamedTuple):
-    """The tiles from `first` to `end` that this slab holds of one sum."""
+    """The part of one result tile's sum that lies in this slab: the tiles from `first` to `end`."""
 
     first: tl.tensor
     end: tl.tensor
-    due: tl.tensor  # the program has work: one slab also answers for each sum that has no tiles at all
-    opens: tl.tensor
-    closes: tl.tensor
+    due: tl.tensor  # the program has work. A sum with no tiles at all is due in one slab, which writes its zeros
+    opens: tl.tensor  # the sum starts here, so there is no partial sum to load
+    closes: tl.tensor  # the sum ends here, so the result is stored
 
 
 @triton.jit
 def overlong(slab: Slab, seq: Sequence) -> tl.tensor:
-    """The slabs were cut for shorter sequences, and leave this one to `kernels/overlong.py`."""
+    """Whether the sequence is too long for the slabs, and is left to `kernels/overlong.py`."""
     return seq.kv.length > slab.max_len
 
 

@@ -1,4 +1,4 @@
-"""The running softmax of the forward pass, and its weights and gradient rebuilt in the backward pass.
+"""The online softmax of the forward pass, and the recomputation of P and dS in the backward pass.
 
 The row's maximum is subtracted before any multiplication: a fused multiply-add would leave the rounding error of a
 huge maximum in the exponent.
@@ -35,7 +35,7 @@ def begin(rows: tl.constexpr, dims: tl.constexpr) -> Running:
 def absorb(
     state: Running, x: tl.tensor, v: Tile, params: Parameters, seq: Sequence, at: Place, spec: tl.constexpr
 ) -> Running:
-    """Take in one tile of masked scores and its values."""
+    """One step of the online softmax: adds a tile of masked scores and its values to the state."""
     row_max = tl.maximum(state.row_max, tl.max(x, 1))
     shift = tl.where(row_max == -INF, 0.0, row_max)
     weights = tl.exp2((x - shift[:, None]) * (params.unit * LOG2E))
@@ -56,7 +56,7 @@ def conclude(row_max: tl.tensor, row_sum: tl.tensor, params: Parameters, head: t
     nothing = row_sum == 0
     row_max = tl.where(row_max == -INF, 0.0, row_max)
     shift = row_max * params.unit
-    # The backward pass divides the shift by the unit again. The sum takes up what that round trip loses.
+    # The backward pass divides the shift by the unit again. The log of the sum makes up for the rounding error.
     lost = (row_max - in_units(shift, params.unit)) * params.unit
     factor = tl.zeros_like(shift) + 1
     if params.sinks is not None:
@@ -104,7 +104,7 @@ def row_terms(terms: PerToken, seq: Sequence, head: tl.tensor, top: tl.tensor, s
 
 @triton.jit
 def rebuild(x: tl.tensor, shift: tl.tensor, log2_sum: tl.tensor, params: Parameters, spec: tl.constexpr) -> tl.tensor:
-    """The weights of masked scores."""
+    """Recomputes P from masked scores and the forward pass's statistics."""
     exponent = (x - shift) * (params.unit * LOG2E) - log2_sum
     if spec.parts > 0 or spec.k_dims.slices > 1:
         # These products are summed in another order than the forward's, and one ulp of a huge score would overflow.
@@ -114,7 +114,7 @@ def rebuild(x: tl.tensor, shift: tl.tensor, log2_sum: tl.tensor, params: Paramet
 
 @triton.jit
 def surviving(x: tl.tensor, params: Parameters, seq: Sequence, at: Place) -> tl.tensor:
-    """What dropout leaves, without its gain."""
+    """Zeroes the dropped elements. It does not scale the others by `1 / (1 - p)`."""
     if params.dropout is not None:
         x = tl.where(kept(params.dropout, params, seq, at), x, 0.0)
     return x
@@ -124,7 +124,7 @@ def surviving(x: tl.tensor, params: Parameters, seq: Sequence, at: Place) -> tl.
 def gradient(
     weights: tl.tensor, d_weights: tl.tensor, delta: tl.tensor, params: Parameters, seq: Sequence, at: Place
 ) -> tl.tensor:
-    """Of the scores, as they are after the soft cap."""
+    """dS: the gradient of the scores, taken after the soft cap."""
     if params.dropout is not None:
         d_weights = surviving(d_weights * params.dropout.gain, params, seq, at)
     return weights * (d_weights - delta)
@@ -147,7 +147,7 @@ def recentred(
     feature: tl.tensor,
     dims: tl.constexpr,
 ) -> Sum:
-    """`dS @ K` without what the excess in each row's sum of dS has added: see `kernels/centres.py`."""
+    """Corrects `dS @ K`, given the `excess` by which each row of dS misses its sum: see `kernels/centres.py`."""
     centres += (seq.number.to(tl.int64) * params.heads + head) // params.group * dims.dim
     main = total.main - excess[:, None] * _centre(centres, feature, dims.main, dims)
     tail = total.tail
