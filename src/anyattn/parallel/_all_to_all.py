@@ -1,4 +1,4 @@
-"""Trading tokens for heads: each rank attends over the whole row with its share of the heads, so any option works."""
+"""The all-to-all strategy (Ulysses): each rank gets all the tokens of its share of the heads, so any option works."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ from ._tokens import Tokens
 
 
 def own_options(call: Call, link: Link, mask: Any, bias: Any, alibi: Any) -> dict[str, Any]:
-    """Options that are given for the whole row and all heads, cut down to this rank's heads."""
+    """Cuts the mask, bias, slopes and sinks, which are given for all heads, down to this rank's heads."""
     batch, rows, heads, _ = call.q.shape
     own = slice(link.rank * heads // link.ranks, (link.rank + 1) * heads // link.ranks)
 
@@ -65,7 +65,7 @@ def attend(
 
 
 def to_heads(q: Tensor, k: Tensor, v: Tensor, link: Link, q_tokens: Tokens, kv_tokens: Tokens) -> list[Tensor]:
-    """From rank-4 local operands, this rank's heads of the whole row: at rank 3 if the sequences are packed."""
+    """Exchanges this rank's tokens (4-D) for all tokens of its heads. The results are 3-D if sequences are packed."""
     if (copies := link.ranks // math.gcd(k.shape[2], link.ranks)) > 1:
         k, v = k.repeat_interleave(copies, 2), v.repeat_interleave(copies, 2)
     traded = [_Trade.apply(t, link, tokens, True) for t, tokens in ((q, q_tokens), (k, kv_tokens), (v, kv_tokens))]
@@ -73,7 +73,7 @@ def to_heads(q: Tensor, k: Tensor, v: Tensor, link: Link, q_tokens: Tokens, kv_t
 
 
 def to_tokens(out: Tensor, lse: Tensor | None, link: Link, tokens: Tokens) -> tuple[Tensor, Tensor | None]:
-    """The way back, for the output and the LSE."""
+    """The inverse of `to_heads`, for the output and the LSE."""
     out = _Trade.apply(out, link, tokens, False)
     return out, None if lse is None else _Trade.apply(lse.mT[..., None], link, tokens, False)[..., 0].mT.contiguous()
 

@@ -1,4 +1,4 @@
-"""`attention` and `explain`."""
+"""The public functions of context parallelism: `attention` and `explain`."""
 
 from __future__ import annotations
 
@@ -88,7 +88,7 @@ def run_blockwise(link: Link, made: Request) -> tuple[Tensor, Tensor]:
 
 
 def returned(out: Tensor, lse: Tensor | None, tokens: Tokens, return_lse: bool) -> Any:
-    """Rank-4 results as the caller expects them."""
+    """Drops the batch dim of packed results, and the LSE unless it was asked for."""
     if tokens.offsets is not None:
         out, lse = out.squeeze(0), None if lse is None else lse.squeeze(0)
     return (out, lse) if return_lse else out

@@ -1,6 +1,7 @@
-"""Attention of this rank's queries, block by block along a route, merged in float32.
+"""The ring and all-gather strategies: this rank's queries attend to one block of keys at a time, merged in float32.
 
-The backward of each block takes the output and statistics of the whole row, so nothing is saved for a block.
+A `Route` supplies the blocks. Each block's backward pass uses the merged output and statistics, so no block's own
+result is saved.
 """
 
 from __future__ import annotations
@@ -75,7 +76,7 @@ class _Blockwise(torch.autograd.Function):
 
 
 class _Final(torch.autograd.Function):
-    """Ties the first `count` tensors to the rest, on which they depend, so that differentiating them raises."""
+    """Returns the first `count` tensors, marked as depending on the rest, so that a second derivative raises."""
 
     @staticmethod
     def forward(ctx: Any, count: int, *tensors: Tensor | None) -> tuple[Tensor | None, ...]:

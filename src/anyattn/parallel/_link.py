@@ -25,7 +25,7 @@ class Link:
         self._staged = "nccl" not in str(dist.get_backend(group)) and "gloo" in str(dist.get_backend(group))
 
     def swap(self, sent: Sequence[Tensor], target: int, count: int, source: int, tag: int) -> Arrival:
-        """Start sending to one rank and receiving `count` such tokens from another. The result waits for both."""
+        """Starts sending to `target` and receiving `count` tokens from `source`. Call the result to wait for both."""
         outgoing = [self._wire(tensor) for tensor in sent]
         incoming = [tensor.new_empty((len(tensor), count, *tensor.shape[2:])) for tensor in outgoing]
         operations = [
@@ -45,7 +45,7 @@ class Link:
         return wait
 
     def gather(self, tensor: Tensor) -> Tensor:
-        """`[ranks, ...]`"""
+        """Every rank's tensor, stacked as `[ranks, ...]`."""
         outgoing = self._wire(tensor)
         incoming = outgoing.new_empty((self.ranks, *tensor.shape))
         dist.all_gather(list(incoming), outgoing, self.group)
@@ -59,7 +59,7 @@ class Link:
         return self._arrived(incoming, tensor)
 
     def poll(self, value: Any, like: object) -> list[Any]:
-        """Every rank's value. NCCL sends it from the current GPU, so that becomes `like`'s, and is waited for."""
+        """Gathers a Python value from every rank. NCCL uses the current GPU, so this switches to that of `like`."""
         values = [None] * self.ranks
         with torch.cuda.device(like.device if isinstance(like, Tensor) and like.is_cuda else -1):
             dist.all_gather_object(values, value, self.group)
@@ -69,7 +69,7 @@ class Link:
         if not self._staged:
             return tensor.contiguous()
         staged = tensor.cpu().contiguous()
-        return staged.view(torch.float16) if staged.dtype == torch.bfloat16 else staged  # which old gloo lacks
+        return staged.view(torch.float16) if staged.dtype == torch.bfloat16 else staged  # old gloo lacks bfloat16
 
     def _arrived(self, tensor: Tensor, like: Tensor) -> Tensor:
         return tensor.view(like.dtype).to(like.device)

@@ -1,4 +1,4 @@
-"""Between the shards of all ranks, stacked, and the whole row in its true order."""
+"""Converts between the stacked shards of all ranks and the whole row of tokens in its original order."""
 
 from __future__ import annotations
 

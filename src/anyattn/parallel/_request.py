@@ -1,4 +1,4 @@
-"""The caller's arguments -> `Request`: validated, with a strategy and its reason, and agreed between the ranks."""
+"""Checks the caller's arguments, chooses a strategy, and makes sure that all ranks agree. The result is a `Request`."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ _agreed: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
 class Request(NamedTuple):
-    call: Call  # this rank's operands at rank 4, with the options that do not depend on where a token is stored
+    call: Call  # this rank's operands as 4-D tensors, with the options that do not depend on where a token is stored
     q_tokens: Tokens
     kv_tokens: Tokens
     strategy: str
@@ -34,7 +34,7 @@ class Request(NamedTuple):
     whole_row: dict[str, Any]  # the other options, for all_to_all
 
     def seeded(self, rank: int) -> Request:
-        """With this rank's own seed for dropout. Ranks often share the state of torch's generator."""
+        """Adds a dropout seed that differs between ranks, even if their torch generators have the same state."""
         if self.call.dropout == 0:
             return self
         return self._replace(call=self.call._replace(seed=salted(draw_seed(self.call.q.device), rank)))
@@ -82,7 +82,7 @@ def request(link: Link, q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Requ
 
 
 def agreed(link: Link, make: Callable[[], Request], return_lse: bool, q: object) -> Request:
-    """On a group's first call, and on each in checking mode, all ranks raise unless all make the same request."""
+    """Makes the request. On a group's first call, or with ANYATTN_CHECK=1, all ranks raise if any differs."""
     if link.group in _agreed and not _settings.checking():
         return make()
     try:
@@ -125,7 +125,7 @@ def _choose(call: Call, tokens: Tokens) -> tuple[str, str]:
 
 
 def tokens_of(call: Call, seqs: Sequences | None, layout: str, ranks: int) -> tuple[Tokens, Tokens]:
-    """The host plans the transfers, so it waits for lengths that are on a GPU."""
+    """How the queries and the keys are spread over the ranks. It reads the lengths, and so waits for any on a GPU."""
     batch, rows, columns = *call.q.shape[:2], call.k.shape[1]
     seqs = Sequences.from_padding() if seqs is None else seqs
     count = 1 if (stated := seqs._count()) is None else stated

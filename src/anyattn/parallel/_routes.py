@@ -1,4 +1,4 @@
-"""How keys and values reach the queries that stay on this rank, and how their gradients get home."""
+"""How keys and values reach the queries that stay on this rank, and how their gradients return to their owner."""
 
 from __future__ import annotations
 
@@ -13,20 +13,20 @@ from ._order import joined, parted
 from ._schedule import Block, Step, gathered_blocks, ring_steps
 from ._tokens import Tokens
 
-# Given blocks and the k and v at hand, it adds their gradients to the last two tensors.
+# (blocks, k, v, dk, dv): runs the blocks' backward passes on k and v, and adds to dk and dv.
 Differentiate = Callable[["list[Block]", Tensor, Tensor, Tensor, Tensor], None]
 
 
 class Route(Protocol):
     def visit(self, k: Tensor, v: Tensor) -> Iterator[tuple[list[Block], Tensor, Tensor]]:
-        """Blocks with the keys and values that they index, until this rank's queries have seen all of theirs."""
+        """Yields blocks with the k and v that they index, until this rank's queries have met every key they see."""
 
     def gradients(self, k: Tensor, v: Tensor, differentiate: Differentiate) -> tuple[Tensor, Tensor]:
-        """The same visit, returning dk and dv of this rank's keys, summed over all ranks' queries."""
+        """Visits the same blocks. Returns dk and dv of this rank's keys, summed over all ranks' queries."""
 
 
 class Ring:
-    """At each step every rank sends its own keys the same distance round the ring, while it computes the last step.
+    """At each step, every rank sends its keys the same distance round the ring while it computes the previous step.
 
     Keys go straight from their owner, so a rank that does not need them never sees them. Their gradients return the
     same way and are summed once, in float32. All ranks post their transfers in one order, as NCCL needs.
@@ -72,7 +72,7 @@ class AllGather:
 
     def __init__(self, link: Link, q: Tokens, kv: Tokens, band: Band) -> None:
         self._link, self._tokens, self._blocks = link, kv, gathered_blocks(q, kv, band, link.rank)
-        self._rows = len(kv.sequences) if kv.offsets is None else 1  # of the batch, that lie end to end
+        self._rows = len(kv.sequences) if kv.offsets is None else 1  # batch rows that were joined into one
 
     def visit(self, k: Tensor, v: Tensor) -> Iterator[tuple[list[Block], Tensor, Tensor]]:
         yield self._blocks, self._gathered(k), self._gathered(v)

@@ -12,11 +12,12 @@ from .._call import UNLIMITED, Band
 from .._features.sequences import Sequences
 from ._tokens import Pick, Span, Tokens, remembered, united
 
-_MOST_BANDS = 2  # launches for one pair of parts, before rows are cut so that at most four bands remain
+# Each distinct band needs a launch. With more bands than this, the patches are cut so that at most four remain.
+_MOST_BANDS = 2
 
 
 class Block(NamedTuple):
-    """One launch: some local queries against some of the keys at hand, packed if several sequences take part."""
+    """One launch: some local queries against some of the keys on this rank, packed if several sequences take part."""
 
     rows: Pick
     keys: Pick
@@ -35,7 +36,7 @@ class Step(NamedTuple):
 
 
 class _Patch(NamedTuple):
-    """Row i of `rows` sees the keys `i + low` to `i + high` of `keys`."""
+    """A rectangle of one sequence's scores. Row i of `rows` sees the keys `i + low` to `i + high` of `keys`."""
 
     rows: Span
     keys: Span
@@ -43,7 +44,7 @@ class _Patch(NamedTuple):
     high: int
 
     def trimmed(self, first: int = 0, end: int = UNLIMITED) -> _Patch | None:
-        """Rows `first : end`, less any row or key that takes no part."""
+        """The rows `first : end`, without rows that see no key or keys that no row sees. None if nothing is left."""
         (row, row_stop), (key, key_stop), low, high = self
         first, end = max(first, 0, -high), min(end, row_stop - row, key_stop - key - low)
         start, stop = max(0, first + low), min(key_stop - key, end + high)
@@ -53,7 +54,10 @@ class _Patch(NamedTuple):
         return _Patch(Span(row + first, row + end), Span(key + start, key + stop), low + moved, high + moved)
 
     def band(self) -> Band:
-        """Its edges, tied to the corners where they are 0 for most patches."""
+        """Its band, with the low edge counted from the top-left corner and the high edge from the bottom-right.
+
+        Counted so, most edges are 0 whatever the patch's size, and many patches can share a launch.
+        """
         rows, keys = self.rows.stop - self.rows.start, self.keys.stop - self.keys.start
         return Band(
             top_low=self.low if rows - 1 + self.low > 0 else -UNLIMITED,
@@ -68,7 +72,7 @@ class _Patch(NamedTuple):
 
 @remembered
 def ring_steps(q: Tokens, kv: Tokens, band: Band, rank: int) -> list[Step]:
-    """Our own keys first, then by distance round the ring. Every rank has the same distances in the same order."""
+    """A rank's steps: its own keys, then the others' by distance. All ranks take the distances in the same order."""
     steps = [Step(rank, rank, Pick(()), 0, _blocks(_patches(q, rank, kv, rank, band), None))]
     for distance in sorted(range(1, q.ranks), key=lambda distance: min(distance, q.ranks - distance)):
         source, target = (rank - distance) % q.ranks, (rank + distance) % q.ranks
@@ -82,12 +86,12 @@ def ring_steps(q: Tokens, kv: Tokens, band: Band, rank: int) -> list[Step]:
 
 @remembered
 def gathered_blocks(q: Tokens, kv: Tokens, band: Band, rank: int) -> list[Block]:
-    """Against the keys of all ranks, in their true order."""
+    """The blocks of a rank's queries against the gathered keys of all ranks, in their original order."""
     return _blocks(_patches(q, rank, kv.whole(), 0, band), None)
 
 
 def _patches(q: Tokens, q_rank: int, kv: Tokens, kv_rank: int, band: Band) -> list[list[_Patch]]:
-    """For each pair of a query part and a key part, what is visible of each sequence."""
+    """Each sequence's visible patch, for each pair of a query part and a key part. A zigzag rank has two parts."""
     limits = [band.limits(a.stop - a.start, b.stop - b.start) for a, b in zip(q.sequences, kv.sequences)]
     found = []
     for q_runs, kv_runs in itertools.product(q.runs(q_rank), kv.runs(kv_rank)):
@@ -100,7 +104,7 @@ def _patches(q: Tokens, q_rank: int, kv: Tokens, kv_rank: int, band: Band) -> li
 
 
 def _blocks(pairs: list[list[_Patch]], received: list[Span] | None) -> list[Block]:
-    """Patches with one band share a launch. `received` are the only keys at hand, if they came from another rank."""
+    """Groups patches with the same band into launches. For another rank's keys, `received` says which were sent."""
     starts = [span.start for span in received or ()]
     arrived = list(itertools.accumulate((span.stop - span.start for span in received or ()), initial=0))
 
@@ -126,7 +130,7 @@ def _blocks(pairs: list[list[_Patch]], received: list[Span] | None) -> list[Bloc
 
 
 def _without_shared_keys(patches: list[_Patch]) -> list[list[_Patch]]:
-    """Packed sequences own their keys, but two pieces of one patch can have the same band and overlap."""
+    """Puts patches whose keys overlap into separate launches, because packed sequences cannot share keys."""
     launches: list[list[_Patch]] = []
     for patch in patches:
         free = next((launch for launch in launches if launch[-1].keys.stop <= patch.keys.start), None)

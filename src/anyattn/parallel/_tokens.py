@@ -18,7 +18,10 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
 def remembered(function: _Function) -> _Function:
-    """For a function of `Tokens` and numbers, which every layer repeats. A tracer's tensors are not kept."""
+    """Caches a function of `Tokens` and numbers, which every layer calls alike.
+
+    The cache is skipped under a tracer, where the result could hold fake tensors.
+    """
     cached = functools.lru_cache(maxsize=16)(function)
     return cast(
         _Function, functools.wraps(function)(lambda *given: (cached if is_plainly_eager() else function)(*given))
@@ -51,7 +54,10 @@ class Tokens(NamedTuple):
         return self._replace(layout="contiguous", ranks=1, local=self.local * self.ranks)
 
     def runs(self, rank: int) -> list[list[Run]]:
-        """For each of a rank's one or two parts, its run of each sequence. Rows that differ count as one long row."""
+        """For each part of a rank (two with zigzag, else one), its run of each sequence.
+
+        Batch rows with different padding are numbered as one long row.
+        """
         parts: list[list[Run]] = [[] for _ in range(2 if self.layout == "zigzag" else 1)]
         slots = self._slots()
         for n, (start, stop) in enumerate(self.sequences):
@@ -69,7 +75,10 @@ class Tokens(NamedTuple):
         return [piece for slot in self._slots() for piece in self._pieces(slot, rank)]
 
     def _slots(self) -> list[Span]:
-        """What is cut on its own: the row, or in packed zigzag each sequence's slot and the tokens around them."""
+        """The spans that are each divided among the ranks.
+
+        That is the whole row, or with packed zigzag each sequence and the unused tokens before and after them all.
+        """
         inner = self.offsets if self.layout == "zigzag" and self.offsets is not None else ()
         edges = (0, *inner, self.local * self.ranks)
         return list(map(Span, edges, edges[1:]))
@@ -105,7 +114,7 @@ def indices(spans: list[Span]) -> Tensor:
 
 
 class Pick:
-    """Some tokens, in rising order, of tensors that have their tokens on `dim`. Neighbours are taken as a view."""
+    """A selection of tokens, in rising order, to read or write along a tensor's `dim`. A single range is a view."""
 
     def __init__(self, spans: Iterable[Span]) -> None:
         spans = united(spans)

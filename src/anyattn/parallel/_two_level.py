@@ -1,4 +1,4 @@
-"""Two groups: an inner one trades tokens for heads, and an outer one runs the ring.
+"""Hierarchical context parallelism ("a2a+p2p"): all-to-all in an inner group, and a ring in an outer one.
 
 Rank `a` of the inner group and `p` of the outer one holds the tokens of rank `p * inner size + a`. Together an inner
 group then holds what one rank of the outer group would, and holds it in the same layout, so the two steps nest.
