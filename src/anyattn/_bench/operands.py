@@ -50,7 +50,7 @@ def _pages_each(work: Workload) -> int:
 
 
 class Pattern:
-    """The small tensors that describe a workload's sequences, mask and score steps."""
+    """The small tensors that describe a workload's sequences, mask and ALiBi slopes."""
 
     def __init__(self, work: Workload, device: torch.device) -> None:
         self.work = work
@@ -133,7 +133,7 @@ class Pattern:
 
 
 def forward_flop(work: Workload) -> int:
-    """The arithmetic of the visible scores alone. A step is 3.5 times as much."""
+    """The FLOPs of the forward pass, counting only visible scores. A training step counts 3.5 times as many."""
     if work.mask in ("spans", "blocks"):
         visible, columns = Pattern(work, torch.device("cpu")).visibility(), torch.arange(work.columns)
         slabs = torch.arange(work.rows).split(BLOCK)

@@ -1,4 +1,7 @@
-"""How to call each library on a workload, and which workloads it takes."""
+"""How to call each library on a workload, and which workloads it takes.
+
+A peer is another library's attention. A contender is a peer or anyattn.
+"""
 
 from __future__ import annotations
 
@@ -21,7 +24,7 @@ OURS = "anyattn"
 
 class Peer(NamedTuple):
     build: Callable[[Pattern], Attend]
-    takes: str  # the words of `_needs` that it serves
+    takes: str  # what it supports, in the words that `_needs` returns
     module: str = "torch"
     compile_s: float = 0.0  # roughly, for one workload; it decides who gets the spare processes
 
@@ -38,7 +41,7 @@ class Peer(NamedTuple):
 
 
 def ours(backend: str | None) -> str:
-    """The contender that is anyattn, held to a backend or not."""
+    """anyattn's name as a contender, with the backend if one is forced."""
     return f"{OURS}:{backend}" if backend else OURS
 
 
@@ -96,7 +99,7 @@ def _dense_mask(pattern: Pattern, rows: int, columns: int) -> Tensor:
 
 
 def _torch(pattern: Pattern, kernel: str | None = None, one_call: bool = False) -> Attend:
-    """torch's SDPA, held to one kernel or left to choose. Documents get a call each, or one call and a dense mask."""
+    """torch's SDPA, with one `kernel` or its own choice. Documents get a call each, or one call and a dense mask."""
     work = pattern.work
     group = work.heads // work.kv_heads
     prescaled = work.scale is not None and torch.__version__ < "2.1"  # which has no such argument
@@ -145,7 +148,7 @@ def _torch_flash(pattern: Pattern) -> Attend:
     offsets, longest = pattern.offsets, max(work.lengths)
     window = (-1 if work.window is None else work.window, 0 if work.mask == "causal" else -1)
     options: dict[str, Any] = {"window_size": window, "scale": work.scale}
-    if "enable_gqa" in inspect.signature(varlen_attn).parameters:  # before it, torch took grouped heads unasked
+    if "enable_gqa" in inspect.signature(varlen_attn).parameters:  # older torch takes grouped heads without it
         options["enable_gqa"] = True
 
     def attend(*inputs: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""Contenders side by side: all compile at once, each in its own processes, and then are timed one at a time."""
+"""Benchmarks several libraries. All compile at once, each in its own processes, and then are timed one at a time."""
 
 from __future__ import annotations
 
@@ -32,7 +32,7 @@ class Rules(NamedTuple):
     budget: float  # seconds for one measurement
     timeout: float  # seconds for one contender on one workload
     jobs: int  # processes that compile at once
-    rounds: int  # of measurements: the speeds of a card and of its host change from one second to the next
+    rounds: int  # how often to repeat each measurement, since the speeds of a GPU and its host keep changing
 
     @classmethod
     def usual(cls, device: torch.device) -> Rules:
@@ -42,7 +42,7 @@ class Rules(NamedTuple):
 
 
 class Lane:
-    """A contender's trials inside one worker."""
+    """The object in a worker process. It runs one contender on its workloads."""
 
     def __init__(self, contender: str, device: torch.device) -> None:
         self._contender, self._device = contender, device
@@ -96,6 +96,8 @@ def race(
 
 
 class _Heats:
+    """The parent's side of a race. It starts the workers, checks their answers and collects their timings."""
+
     def __init__(self, rules: Rules, scope: contextlib.ExitStack, progress: Callable[[str], None]) -> None:
         self._rules, self._scope, self._progress = rules, scope, progress
         self._workers: dict[tuple[Workload, str], list[Worker]] = {}
@@ -147,7 +149,7 @@ class _Heats:
         return cells
 
     def _judged(self, work: Workload, contender: str) -> Cell:
-        """The checked answer. For a first step, also its times."""
+        """The contender's cell, with its answer checked. A workload of `Kind.FIRST` gets its times here too."""
         cell: Cell = {"contender": contender}
         if (reason := peers.refusal(contender, work)) is not None:
             return {**cell, "status": "skipped", "reason": reason}

@@ -1,4 +1,4 @@
-"""Each rank of a zigzag ring in turn on one device: its real kernels and merges, with transfers counted, not made."""
+"""Times the ranks of a zigzag ring one by one on one device. Kernels and merges are real, transfers only counted."""
 
 from __future__ import annotations
 
@@ -40,7 +40,7 @@ class Measured(NamedTuple):
 
 
 class _Replay:
-    """Stands in for a `Link`. Keys arrive from the other ranks' shards. Gradients are kept, and zeros arrive."""
+    """Stands in for a `Link`. Keys arrive from the other ranks' shards. Sent gradients are kept; zeros come back."""
 
     def __init__(self, rank: int, tokens: Tokens, k: Tensor, v: Tensor) -> None:
         self.rank, self.sent, self._shards, self._zeros = rank, 0, (k, v), [torch.zeros_like(x[0]) for x in (k, v)]
@@ -99,8 +99,8 @@ def measure(work: Workload, ranks: int, device: torch.device, backend: str | Non
 def model(work: Workload, measured: Measured, length: int, ranks: int, bytes_a_second: float) -> float:
     """Seconds for a training step on a real ring, if each rank keeps the rate of the slowest measured one.
 
-    A turn of the ring lasts as long as its arithmetic or its largest transfer. The backward sends the next keys and
-    the last gradients in each turn, and the final gradients after the arithmetic has ended.
+    A turn of the ring lasts as long as its arithmetic or its largest transfer, whichever is longer. In each turn, the
+    backward pass sends the next turn's keys and the previous turn's gradients. The final gradients overlap nothing.
     """
     slowest = max(measured.ranks, key=lambda seconds: seconds.step)
     share = (length / work.columns) ** 2 * len(measured.ranks) / ranks**2

@@ -1,4 +1,4 @@
-"""Checks an answer at any length: plain attention is worked out for sampled rows and keys, a slab at a time.
+"""Checks an answer at any length: plain attention is computed for sampled rows and keys, a few rows at a time.
 
 The output, dQ and the bias gradient are sampled on every head. A key's gradient needs every row that sees it, so dK and
 dV are sampled on one KV head.

@@ -30,7 +30,7 @@ def synchronize(device: torch.device) -> None:
 
 
 def start_autograd(device: torch.device) -> None:
-    """torch imports much on its first backward pass, and gives that thread a CUDA context only at its first launch."""
+    """Runs a tiny backward pass, so that torch's imports and its thread's CUDA context are not timed later."""
     leaf = torch.ones(1, device=device, requires_grad=True)
     with torch.enable_grad():
         torch.autograd.grad(2 * leaf, leaf, torch.ones_like(leaf))
@@ -50,8 +50,8 @@ def device_time(call: Callable[[], object], device: torch.device, budget: float)
     if device.type != "cuda":
         first = wall_time(call, device)
         return _summary([first, *(wall_time(call, device) for _ in range(_runs(budget, first) - 1))])
-    # A busy card slows to its power limit within about 50 ms. So every contender starts from rest and holds it equally
-    # long. The time of a lone call would not give that: it includes the host's, which a queue of calls hides.
+    # A busy GPU slows to its power limit within about 50 ms. So every contender starts on an idle GPU and keeps it busy
+    # equally long. The number of runs comes from queued calls, because the time of a lone call includes host time.
     runs = _runs(budget, min(_queued_times(call, device, _LEAST_RUNS)))
     time.sleep(budget)
     return _summary(_queued_times(call, device, runs // 5 + runs)[-runs:])

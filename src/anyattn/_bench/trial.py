@@ -15,7 +15,7 @@ from .workloads import Kind, Workload
 
 
 class Trial:
-    """It holds no operand between its methods, so that many can wait on one card."""
+    """It keeps no operands between calls of its methods, so many trials fit on one GPU."""
 
     def __init__(self, contender: str, work: Workload, device: torch.device) -> None:
         self._contender, self._work, self._device = contender, work, device
@@ -41,7 +41,7 @@ class Trial:
     def timings(self, budget: float) -> dict[str, Any]:
         """Medians over about `budget` seconds for the forward, and twice that for the step."""
         inputs, d_out = draw(self._work, self._device)
-        d_out = torch.empty_like(self._attend(*inputs)).copy_(d_out) if self._work.trains else d_out  # its own strides
+        d_out = torch.empty_like(self._attend(*inputs)).copy_(d_out) if self._work.trains else d_out  # out's strides
         memory = self._memory(inputs, d_out)  # which also warms the allocator
         measure = timing.host_time if self._work.kind is Kind.HOST else timing.device_time
         forward = measure(lambda: self._attend(*inputs), self._device, budget)

@@ -1,4 +1,4 @@
-"""An object that lives in a process of its own, so that its crash or hang costs one request."""
+"""An object that lives in a process of its own, so that a crash or a hang fails only one request."""
 
 from __future__ import annotations
 
