@@ -1,4 +1,4 @@
-"""Masks as values. They compose with `&`, with each other and with bool tensors, and none is ever made dense.
+"""Masks that store no flag for each score. `&` intersects them with each other and with bool tensors.
 
 Query `i` and key `j` are counted inside their sequence, and a query's position `p` is `i + kv_len - q_len`.
 """

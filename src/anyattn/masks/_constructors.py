@@ -31,7 +31,7 @@ def band(left: int | None = None, right: int | None = None, *, align: str = "bot
 
 @untraced_on_old_torch
 def prefix(length: int | Tensor) -> Mask:
-    """A prefix language model: keep `j <= p`, and also `j < length`, which is one number or one a sequence."""
+    """A prefix language model: keep `j <= p`, and also `j < length`, a number or one per sequence."""
     if isinstance(length, Tensor):
         return _of(Term("prefix", (integer_tensor("length", length, 1),), (0,)))
     return _of(Term("prefix", (), (_extent("length", length, 0),)))
@@ -41,7 +41,7 @@ def prefix(length: int | Tensor) -> Mask:
 def chunks(size: int, *, offset: int | Tensor = 0) -> Mask:
     """Keep the keys of the query's own chunk: `(j + offset) // size == (p + offset) // size`. It is not causal.
 
-    `offset`, one number or one a sequence, counts the keys that a cache has dropped.
+    `offset`, a number or one per sequence, counts the keys that a cache has dropped.
     """
     size = min(integer("size", size, 1), 2 * _FARTHEST)
     if isinstance(offset, Tensor):
@@ -82,8 +82,9 @@ def blocks(layout: Tensor, size: int | tuple[int, int]) -> Mask:
 def predicate(function: Predicate) -> Mask:
     """Keep the scores where `function(batch, head, row, column)` is true.
 
-    It gets int64 indices of stored tokens that broadcast against each other. Whatever else it reads counts as it
-    is at each call of `attention`.
+    It gets int64 indices of stored tokens that broadcast against each other. Other variables that it reads are
+    taken at each call of `attention`, and the backward pass uses those same values. To that end it is first called
+    with symbolic arguments, so it must have no side effects.
     """
     if not callable(function):
         raise TypeError(f"function is a {type(function).__name__}; it must be callable")
@@ -95,5 +96,5 @@ def _of(term: Term) -> Mask:
 
 
 def _extent(name: str, value: object, least: int | None = None) -> int:
-    """A number of tokens. All those that no sequence can reach mean the same."""
+    """Checks a number of tokens, and clamps it. Numbers beyond the longest possible sequence all mean the same."""
     return max(-UNLIMITED, min(integer(name, value, least), UNLIMITED))
