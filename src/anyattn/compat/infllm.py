@@ -18,7 +18,7 @@ _UNUSED_VALUE_DIM = 16  # the narrowest product that tensor cores take
 
 
 class _Scored(NamedTuple):
-    """What the second pass needs of a stage."""
+    """What is kept of a stage, to compute its key scores once the final LSE is known."""
 
     q: Tensor
     k: Tensor
@@ -78,7 +78,7 @@ class MultiStageDotProductionAttention:
             self.finalize()
 
     def finalize(self) -> None:
-        """Close the softmax, as `end=True` does."""
+        """Merge the stages and compute the key scores, as `end=True` does."""
         if self.end:
             return
         if not self._outs:
@@ -104,7 +104,11 @@ def _edges(q: Tensor, k: Tensor, window: Any, complement: bool) -> tuple[int | N
 
 
 def _key_scores(stage: _Scored, lse: Tensor) -> Tensor:
-    """The sum over queries of `exp(score - lse)`: its log is the LSE of attention with queries and keys swapped."""
+    """Each key's probability, summed over the queries.
+
+    That is the sum of `exp(score - lse)`. Its log is the LSE of attention with queries and keys swapped and `-lse` as
+    the bias, so one more call computes it in linear memory.
+    """
     batch, heads, q_len, dim = stage.q.shape
     _, kv_heads, kv_len, _ = stage.k.shape
     groups, size = batch * kv_heads, heads // (kv_heads or 1)

@@ -1,4 +1,4 @@
-"""A layer's config and packed parameters -> the attention call."""
+"""Turns a layer's config and `packed_seq_params` into a call of `anyattn.attention`."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ def attend(
     bias: Tensor | None,
     packed: Any,
 ) -> Tensor:
-    """What our classes and the patched local class share. `options` holds the scale and the masks."""
+    """The forward pass of our classes and of megatron-core's patched one. `options` holds the scale and the masks."""
     config, layout = module.config.__dict__, "sbhd"
     context = None
     if config["context_parallel_size"] > 1 or (packed is not None and _names_its_group(packed)):

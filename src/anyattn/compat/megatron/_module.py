@@ -1,4 +1,4 @@
-"""`CoreAttention`, and its twin for layers that had the local class."""
+"""`CoreAttention`, and a variant for layers that used megatron-core's own `DotProductAttention`."""
 
 from __future__ import annotations
 

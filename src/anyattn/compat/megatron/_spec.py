@@ -1,4 +1,4 @@
-"""`replace_core_attention`."""
+"""`replace_core_attention`, which puts our attention classes into a Megatron layer spec."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The patch: megatron-core's stock attention classes, and so every subclass."""
+"""Patches megatron-core's stock attention classes, and so every subclass of them."""
 
 from __future__ import annotations
 
@@ -45,7 +45,7 @@ def _take_over(patcher: Patcher, module: ModuleType) -> None:
         softmax = self.scale_mask_softmax
         options = _visibility.band("causal" in self.attn_mask_type.name, getattr(softmax, "window_size", None), True)
         apply_mask(options, attention_mask, packed_seq_params)
-        options["scale"] = self.softmax_scale * (softmax.scale or 1)  # layer scaling divides, and the softmax undoes it
+        options["scale"] = self.softmax_scale * (softmax.scale or 1)  # the softmax's scale undoes layer scaling
         return attend(self, query, key, value, options, self.attention_dropout.p, attention_bias, packed_seq_params)
 
     patcher.set(module.DotProductAttention, "__init__", __init__)

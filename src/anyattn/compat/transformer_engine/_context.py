@@ -1,4 +1,4 @@
-"""Context parallelism: TransformerEngine's groups and communication types -> `anyattn.parallel`."""
+"""Maps TransformerEngine's context-parallel groups and `cp_comm_type` to `anyattn.parallel`."""
 
 from __future__ import annotations
 

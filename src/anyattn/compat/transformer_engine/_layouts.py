@@ -25,7 +25,7 @@ def attend(q: Tensor, k: Tensor, v: Tensor, layout: str, options: Options, conte
         return run(q, k, v, **options).flatten(-2)
     length, batch, heads, _ = q.shape
     if batch == k.shape[1] == v.shape[1] > 1 and heads % (k.shape[2] or 1) == 0 and _same_for_all_rows(options):
-        # As more heads of one batch row, the batch comes back in place, and so do the gradients: nothing is transposed.
+        # Treat the batch as more heads of one row. The output and the gradients are then `sbhd` with no transpose.
         out = run(*[tensor.flatten(1, 2).unsqueeze(0) for tensor in (q, k, v)], **options)
         return out.view(length, batch, heads * v.shape[3])
     return run(*_batch_first(q, k, v), **options).flatten(-2).transpose(0, 1).contiguous()
@@ -51,7 +51,8 @@ def _batch_first(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tenso
 def max_logit(q: Tensor, k: Tensor, v: Tensor, layout: str, options: Options, context: Context | None) -> Tensor:
     """Each head's largest visible score, from a second forward pass.
 
-    The LSE of scores times T, over T, exceeds their maximum by at most `log(keys) / T`, and by far less without ties.
+    With T = `_SHARPNESS`, `lse(T * scores) / T` exceeds the maximum by at most `log(keys) / T`, and by far less if
+    there are no ties.
     """
     sharp = {name: value for name, value in options.items() if name not in ("sinks", "dropout")}
     sharp["scale"] = q.shape[-1] ** -0.5 if options["scale"] is None else options["scale"]

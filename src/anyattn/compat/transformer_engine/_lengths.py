@@ -1,4 +1,4 @@
-"""Cumulative lengths -> `Sequences`."""
+"""Turns TransformerEngine's `cu_seqlens` into `Sequences`."""
 
 from __future__ import annotations
 

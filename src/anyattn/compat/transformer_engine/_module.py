@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from . import _layouts, _lengths, _visibility
 from ._context import context_of
 
-# attn_mask_type -> padded, causal, and bottom-right alignment where the type decides it
+# For each attn_mask_type: whether it is padded, causal, and aligned bottom-right (None if the type does not say).
 _MASK_TYPES = {
     "no_mask": (False, False, None),
     "arbitrary": (False, False, None),
@@ -36,7 +36,7 @@ class DotProductAttention(nn.Module):
     """
 
     softmax_offset: Tensor
-    unfused_attention: Any  # the original's, where older releases keep the scale
+    unfused_attention: Any  # an attribute of the original class, in which older releases keep the scale
 
     def __init__(
         self,
@@ -160,7 +160,7 @@ class DotProductAttention(nn.Module):
         if bottom_right is None:
             chosen = settings.get("bottom_right_diagonal") if bottom_right_diagonal is None else bottom_right_diagonal
             bottom_right = chosen is None or bool(chosen)
-        if not bottom_right:  # with equal lengths the alignments are one
+        if not bottom_right:  # with equal lengths the two alignments are the same
             if padding and cu_seqlens_q is not None:
                 bottom_right = cu_seqlens_q is cu_seqlens_kv
             elif not padding or isinstance(attention_mask, Tensor):
@@ -270,7 +270,11 @@ def _add_bias(
 
 
 def _default_slopes(heads: int, device: torch.device) -> Tensor:
-    """The ALiBi paper's: a geometric series for the largest power of two, then every other term of the next one's."""
+    """The slopes of the ALiBi paper.
+
+    For a power of two of heads they are a geometric series. Further heads take every other slope of the series for the
+    next power of two.
+    """
     base = 1 << (heads.bit_length() - 1)
     head = torch.arange(heads, device=device, dtype=torch.float32)
     return torch.exp2(torch.where(head < base, 2 * head + 2, 2 * (head - base) + 1) * (-4 / base))

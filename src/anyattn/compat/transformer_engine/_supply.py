@@ -1,4 +1,4 @@
-"""The patch: our `forward` on TransformerEngine's own class, and so on every subclass."""
+"""Patches our `forward` onto TransformerEngine's own class, and so onto every subclass of it."""
 
 from __future__ import annotations
 

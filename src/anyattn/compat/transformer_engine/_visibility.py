@@ -1,4 +1,4 @@
-"""Mask types, windows and padding masks -> options of `anyattn.attention`."""
+"""Turns TransformerEngine's mask types, windows and padding masks into options of `anyattn.attention`."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from ... import Sequences, masks
 
 
 def band(causal: bool, window: tuple[int, int] | None, bottom_right: bool) -> dict[str, Any]:
-    """A negative side of `window` is unlimited. Without `causal`, so is the causal default, (-1, 0)."""
+    """A negative side of `window` is unlimited. (-1, 0) is the causal default, so without `causal` it hides nothing."""
     if window is None:
         left = right = -1
     elif isinstance(window, (tuple, list)) and len(window) == 2:
@@ -38,7 +38,7 @@ def pad(options: dict[str, Any], attention_mask: Any) -> None:
     q_starts, q_used = _extent(pair[0])
     kv_starts, kv_used = (q_starts, q_used) if pair[1] is pair[0] else _extent(pair[1])
     options["seqs"] = Sequences.from_padding(q_starts=q_starts, q_used=q_used, kv_starts=kv_starts, kv_used=kv_used)
-    # Only a synchronisation could rule out holes between the first token and the last.
+    # There may be padding between the first token and the last. Checking would synchronise, so apply the masks too.
     hide(options, pair[0].transpose(2, 3))
     hide(options, pair[1])
 
