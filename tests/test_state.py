@@ -199,13 +199,44 @@ def test_what_a_predicate_reads_is_fixed_at_the_call(target, kind, branches):
         lambda b, h, i, j: (
             (torch.arange(12).view(2, 6)[b, i] % 3 == j[..., :1, :] % 3) & torch.ones_like(j, dtype=torch.bool)
         ),
-        lambda b, h, i, j: torch.stack(torch.broadcast_tensors(i, j)).diff(dim=0)[0] <= 0,
+        lambda b, h, i, j: torch.stack((i + 0 * j, j + 0 * i)).diff(dim=0)[0] <= 0,
+        lambda b, h, i, j: i >= j if isinstance(i, torch.Tensor) and torch.is_tensor(j) else i < j,
+        lambda b, h, i, j: (i >= j).logical_or_(i + 2 == j) & (7 // (1 + i) != 2**h) & (-i % 3 < 2),
     ],
 )
 def test_a_traced_predicate_gives_the_answers_of_its_function(function):
     x, mask = torch.randn(2, 6, 2, 4, dtype=torch.float64), masks.predicate(function)
     assert isinstance(anyattn._normalise.normalise(x, x, x, mask=mask).terms[0].function, str)
     torch.testing.assert_close(anyattn.attention(x, x, x, mask=mask), reference.attention(x, x, x, mask=mask))
+
+
+def writes_to_its_own_tensor(b, h, i, j):
+    keep = torch.ones(6, 6, dtype=torch.bool)[None, None, : i.shape[2], : j.shape[3]]
+    keep &= i >= j
+    return keep
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        writes_to_its_own_tensor,
+        lambda b, h, i, j: torch.zeros(1, 1, 6, 6, dtype=torch.bool).logical_xor_(i >= j),
+        lambda b, h, i, j: i >= j if i.dim() == 4 and i.dtype == torch.int64 else i < j,
+        lambda b, h, i, j: i >= j if (i >= 0).all() else i < j,
+        lambda b, h, i, j: torch.stack(torch.broadcast_tensors(i, j)).diff(dim=0)[0] <= 0,
+    ],
+)
+def test_so_does_one_that_needs_real_indices(function):
+    x = torch.randn(1, 6, 1, 4, dtype=torch.float64, requires_grad=True)
+    found, right = anyattn.attention(x, x, x, mask=masks.predicate(function)), reference.attention(x, x, x, causal=True)
+    torch.testing.assert_close(*[(out, torch.autograd.grad(out, x, x)) for out in (found, right)])
+
+
+def test_an_expanded_mask_of_any_size_is_kept_for_the_backward_pass(target):
+    x, keep = target.normal(1, 2100, 1), torch.arange(2100, device=target.device) % 3 > 0
+    outs = [target.attention(x, x, x, mask=each.expand(2100, -1), deterministic=True) for each in (keep, keep.clone())]
+    keep.data.logical_not_()
+    assert torch.equal(*[torch.autograd.grad(out, x, x)[0] for out in outs])
 
 
 @pytest.mark.plain_memory

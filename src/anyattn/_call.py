@@ -156,6 +156,10 @@ class Call(NamedTuple):
 
 NAMED = Call._fields.index("terms")  # how many tensors have a field of their own
 LEARNED = Call._fields[:5]
+SEQUENCE_FIELDS = (
+    *("pages", "q_starts", "q_used", "kv_starts", "kv_used"),
+    *("q_packed", "kv_packed", "max_q_len", "max_kv_len", "checked"),
+)
 
 Tensors = tuple[Optional[Tensor], ...]
 Spec = tuple[Any, ...]  # all of a call but its tensors. It is hashable

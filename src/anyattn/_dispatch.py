@@ -69,7 +69,7 @@ def run(tensors: Tensors, spec: Spec, flags: tuple[bool, ...] = ()) -> Any:
         faults.raise_any()
         stream, capturing = torch._C._cuda_getCurrentRawStream(device), torch.cuda.is_current_stream_capturing()
         key += stream, capturing, _settings.scratch_text(), uses_tf32(q)
-    if not spec[_CHECKED] and _settings.checking() and not q.is_meta:
+    if _settings.checking() and not spec[_CHECKED] and not q.is_meta:
         lengths.read_call(join(tensors, spec))
     if any(function is not None for *_, function in spec[0]):  # a key would keep a predicate's variables alive
         return _plan_and_run(Prepared(), tensors, spec, flags)

@@ -10,7 +10,8 @@ def test_a_slab_fits_its_budget_and_the_call():
     for _ in range(2000):
         slots, blocks = (int(2 ** draw.uniform(0, 14)) for _ in range(2))
         heads, group = draw.choice((1, 2, 7, 64)), draw.choice((1, 3, 8, 128))
-        extent = Extent(1, slots, blocks, draw.randint(1, blocks), heads, group, draw.choice((136, 256, 384, 512)))
+        reach, dim = draw.randint(1, blocks), draw.choice((136, 256, 384, 512))
+        extent = Extent(draw.choice((1, 9)), slots, blocks, reach, draw.randint(1, reach), heads, group, dim, dim)
         budget = int(2 ** draw.uniform(22, 32))
         slab, least = extent.slab(budget), extent.slab(0)
         assert least[:3] == (1, 1, 1)

@@ -169,6 +169,8 @@ def bad_arguments_are_named():
     ):
         with pytest.raises(ValueError, match=message):
             parallel.attention(*operands, group=None, **options)
+    with pytest.raises(NotImplementedError, match=r"torch\.func"):
+        torch.func.grad(lambda x: parallel.attention(x, x, x, group=None).sum())(local()[0])
     sharding = parallel.Sharding(4, group=None)
     for call, message in (
         (lambda: parallel.explain(*local(), group=None, seeded=True), "unexpected keyword argument 'seeded'"),

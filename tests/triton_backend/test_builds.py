@@ -90,5 +90,5 @@ def test_a_card_that_triton_does_not_know_gets_its_own_remedy(monkeypatch):
     monkeypatch.setattr(launch, "describe", lambda _: future)
     monkeypatch.setattr(launch, "_loaded", {})
     monkeypatch.setattr(select, "_failures", {})
-    with pytest.raises(ValueError, match="does not know .* TRITON_PTXAS_PATH"):
+    with pytest.raises(ValueError, match=r"does not know .* TRITON_PTXAS_PATH"):
         attention(*torch.zeros(3, 1, 20, 1, 16, dtype=torch.float16))

@@ -135,7 +135,7 @@ def unread_lengths():
         Case("options", (9, 20), tiles(1.1, 0.2), "gaps", heads=1, kv_heads=1, dim=136, value_dim=40, dtype=F32).at(
             softcap=4.0, sinks=True, dropout=0.2, bias="qk", masks=("prefix",), lse_grad=True
         ),
-    ],
+    ][INTERPRETING:],  # the first would take the interpreter minutes
     ids=lambda case: case.name,
 )
 def test_sequences_longer_than_the_slabs_were_cut_for(case, launched):

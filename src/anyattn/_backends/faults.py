@@ -7,6 +7,7 @@ that word before it starts.
 from __future__ import annotations
 
 import atexit
+import contextlib
 import ctypes
 import threading
 
@@ -32,7 +33,7 @@ def memory() -> Tensor:
         if _memory is None:
             _memory = torch.zeros(1, dtype=torch.int64, device="cpu", pin_memory=torch.cuda.is_available())
             _word = ctypes.c_int64.from_address(_memory.data_ptr())
-            atexit.register(raise_any)
+            atexit.register(_at_exit)
     return _memory
 
 
@@ -48,3 +49,10 @@ def raise_any() -> None:
         f"seqs of an earlier call was invalid, and that call's results are wrong. For sequence {sequence}, "
         f"{_WHAT[what]}. Set ANYATTN_CHECK=1 to raise at that call"
     )
+
+
+def _at_exit() -> None:
+    if torch.cuda.is_initialized():
+        with contextlib.suppress(RuntimeError):  # a ruined context has raised its own error
+            torch.cuda.synchronize()
+    raise_any()

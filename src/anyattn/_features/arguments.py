@@ -45,7 +45,7 @@ def plain(name: str, tensor: Tensor) -> Tensor:
 
 
 def is_distributed(tensor: Tensor | None) -> bool:
-    return tensor is not None and type(tensor) is not Tensor and hasattr(tensor, "to_local")
+    return tensor is not None and type(tensor) is not Tensor and hasattr(type(tensor), "to_local")
 
 
 def integer_tensor(name: str, value: object, *ranks: int) -> Tensor:

@@ -8,19 +8,23 @@ from __future__ import annotations
 
 import json
 import numbers
-import operator
+import re
 from typing import Any, Callable, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.fx.proxy import Proxy, TracerBase
+from torch.overrides import is_tensor_method_or_property
+from torch.utils._pytree import tree_flatten
 
 from .._call import Term
 
 Predicate = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]
 
 _INDICES = 4
-_NAMESPACES = {"operator": operator, "torch": torch, "functional": torch.nn.functional}
+_NAMESPACES = {"Tensor": Tensor, "torch": torch, "functional": torch.nn.functional}
+_QUESTIONS = {"__get__", "__bool__", "__len__", "__int__", "__float__", "__index__", "__format__", "__repr__"}
+_QUESTIONS |= {"size", "dim", "numel", "stride", "item", "tolist", "numpy"}
+_IN_PLACE = re.compile(r"[a-z]\w*_|__i(?!nvert)\w+__|__setitem__")
 
 
 class Untraced(NamedTuple):
@@ -34,7 +38,7 @@ def traced(term: Term, device: torch.device) -> Term:
     """With a program, or else an `Untraced`, in place of the function."""
     tracer = _Tracer(device)
     try:
-        tracer.steps.append(tracer.written(term.function(*(_Value(n, tracer) for n in range(_INDICES)))))
+        tracer.steps.append(tracer.written(term.function(*(tracer.value(n) for n in range(_INDICES)))))
     except Exception as error:  # a real fault in the function shows when it is given real indices
         return Term("predicate", (), term.numbers, Untraced(term.function, f"{type(error).__name__}: {error}"))
     return Term("predicate", tuple(tracer.tensors), term.numbers, json.dumps(tracer.steps))
@@ -53,43 +57,52 @@ def answers(term: Term, batch: Tensor, head: Tensor, row: Tensor, column: Tensor
     return found[(None,) * (4 - found.dim())]
 
 
-class _Value(Proxy):
-    """An index, or something worked out from the indices. Its `node` is its number in the program."""
+class _Value(Tensor):
+    """An index, or something worked out from the indices. It has a number in the program, and no shape or contents."""
 
-    def __init__(self, node: Any, tracer: _Tracer) -> None:
-        super().__init__(node, tracer)
-        self.device = tracer.device
+    number: int
+    tracer: _Tracer
 
-    def __abs__(self) -> Any:
-        return self.abs()
+    @classmethod
+    def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        tracer = next(x for x in tree_flatten((args, kwargs))[0] if isinstance(x, _Value)).tracer
+        if function == Tensor.device.__get__:  # type: ignore[attr-defined]
+            return tracer.device
+        return tracer.record(function, args, kwargs or {})
+
+    @classmethod
+    def __torch_dispatch__(cls, function: Any, *_: Any, **__: Any) -> Any:  # type: ignore[override]
+        raise NotImplementedError(f"{function} reads an index")
 
 
-class _Tracer(TracerBase):
-    graph = torch.fx.Graph()  # a proxy asks it for names. It stays empty
-
+class _Tracer:
     def __init__(self, device: torch.device) -> None:
         self.device = device
         self.steps: list[Any] = []
         self.tensors: list[Tensor] = []
 
-    def create_proxy(self, kind: str, target: Any, args: Any, kwargs: Any, *_: Any, **__: Any) -> Proxy:
-        name = target if kind == "call_method" else target.__name__
-        if target is getattr:
-            owner = "attribute"
-        elif kind == "call_method":
-            owner = "method"
-        else:
-            owner = next((key for key, space in _NAMESPACES.items() if getattr(space, name, None) is target), "")
-        if not owner:
+    def value(self, number: int) -> _Value:
+        value = Tensor._make_wrapper_subclass(_Value, (), dtype=torch.int64, device="meta")
+        value.number, value.tracer = number, self
+        return value
+
+    def record(self, function: Any, args: Any, kwargs: dict[str, Any]) -> _Value:
+        name = function.__name__
+        if name in _QUESTIONS:
+            raise NotImplementedError(f"it asks about the shape or the values of an index, with {name}")
+        owner = next((key for key, space in _NAMESPACES.items() if getattr(space, name, None) == function), None)
+        if owner is None and not is_tensor_method_or_property(function):
             raise NotImplementedError(f"{name} is not in torch or torch.nn.functional")
-        arguments = [self.written(value) for value in args]
-        self.steps.append([owner, name, arguments, {key: self.written(value) for key, value in kwargs.items()}])
-        return _Value(_INDICES + len(self.steps) - 1, self)
+        if (_IN_PLACE.fullmatch(name) and not isinstance(args[0], _Value)) or "out" in kwargs:
+            raise NotImplementedError(f"{name} writes to a tensor that is not worked out from the indices")
+        arguments, keywords = list(map(self.written, args)), {key: self.written(x) for key, x in kwargs.items()}
+        self.steps.append([owner or "Tensor", name, arguments, keywords])
+        return self.value(_INDICES + len(self.steps) - 1)
 
     def written(self, value: Any) -> Any:
         """As JSON: a constant, or a list that starts with the kind of the value."""
-        if isinstance(value, Proxy):
-            return ["value", value.node]
+        if isinstance(value, _Value):
+            return ["value", value.number]
         if isinstance(value, Tensor):
             self.tensors.append(value.detach())
             return ["tensor", len(self.tensors) - 1]
@@ -127,6 +140,5 @@ def _run(term: Term, values: list[Any]) -> Any:
     *steps, result = json.loads(term.function)
     for owner, name, args, kwargs in steps:
         args, kwargs = list(map(read, args)), {key: read(value) for key, value in kwargs.items()}
-        holder = args.pop(0) if owner == "method" else _NAMESPACES.get(owner)
-        values.append(getattr(*args) if owner == "attribute" else getattr(holder, name)(*args, **kwargs))
+        values.append(getattr(_NAMESPACES[owner], name)(*args, **kwargs))
     return read(result)

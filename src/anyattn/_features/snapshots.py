@@ -8,7 +8,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from .tracing import dispatch_modes, is_compiling, is_transforming
+from .tracing import dispatch_modes, is_compiling, is_plainly_eager, is_transforming
 
 _MOST_COPIED = 1 << 22  # elements of a bool or float tensor
 
@@ -36,6 +36,14 @@ def snapshot(tensor: Tensor) -> Tensor:
     """A large mask or bias is not copied. Like q, k and v, it is left to autograd's check for edits in place."""
     if tensor.requires_grad:
         return tensor
+    if (
+        is_plainly_eager() and 0 in (strides := tensor.stride()) and tensor.numel() > 1
+    ):  # expanded: copy what it repeats
+        return _copy(tensor[tuple([slice(None if stride else 1) for stride in strides])]).expand(tensor.shape)
+    return _copy(tensor)
+
+
+def _copy(tensor: Tensor) -> Tensor:
     if tensor.is_floating_point() or tensor.dtype is torch.bool:
         size = tensor.numel()
         if type(size) is not int or size > _MOST_COPIED:  # comparing a symbolic size would guard on it

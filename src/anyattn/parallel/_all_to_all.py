@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from .. import _ops
-from .._call import Call, Term
+from .._call import SEQUENCE_FIELDS, Call, Term
 from .._features.arguments import broadcastable, float_tensor
 from .._features.sequences import Sequences
 from .._features.visibility import Mask, as_mask
@@ -17,6 +17,8 @@ from .._normalise import normalise
 from ._link import Link
 from ._order import joined, parted
 from ._tokens import Tokens
+
+_PLACED = ("q", "k", "v", "bias", "sinks", "alibi", "terms", *SEQUENCE_FIELDS)
 
 
 def own_options(call: Call, link: Link, mask: Any, bias: Any, alibi: Any) -> dict[str, Any]:
@@ -57,10 +59,9 @@ def attend(
     return_lse: bool,
 ) -> tuple[Tensor, Tensor | None]:
     q, k, v = to_heads(call.q, call.k, call.v, link, q_tokens, kv_tokens)
-    whole = normalise(
-        q, k, v, seqs=seqs, scale=call.scale, deterministic=call.deterministic, backend=call.backend, **options
-    )
-    whole = whole._replace(band=call.band, softcap=call.softcap, dropout=call.dropout, seed=call.seed)
+    # The call has every option but those that depend on where a token or a head is stored.
+    placed = normalise(q, k, v, seqs=seqs, **options)
+    whole = call._replace(**{name: getattr(placed, name) for name in _PLACED})
     return to_tokens(*_ops.attend(whole, return_lse), link, q_tokens)
 
 

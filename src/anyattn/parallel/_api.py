@@ -9,9 +9,10 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.autograd.forward_ad import unpack_dual
 
 from .._features.sequences import Sequences
-from .._features.tracing import outside_the_graph, untraced_on_old_torch
+from .._features.tracing import is_transforming, outside_the_graph, untraced_on_old_torch
 from .._features.visibility import Mask
 from .._normalise import flag
 from . import _all_to_all, _blockwise
@@ -95,6 +96,10 @@ def returned(out: Tensor, lse: Tensor | None, tokens: Tokens, return_lse: bool) 
 
 
 def _attention(q: Tensor, k: Tensor, v: Tensor, group: Any, seqs: Any, return_lse: bool, **options: Any) -> Any:
+    if is_transforming() or any(isinstance(x, Tensor) and unpack_dual(x).tangent is not None for x in (q, k, v)):
+        raise NotImplementedError(
+            "parallel.attention takes neither torch.func nor forward mode; `attention` takes both"
+        )
     link = Link(group)
     made = agreed(link, functools.partial(request, link, q, k, v, seqs=seqs, **options), return_lse, q)
     made = made.seeded(link.rank)

@@ -18,7 +18,10 @@ from .config import Config, configure
 
 __all__ = ["SUPPORT", "backward", "configure", "forward", "refusals"]
 
-SUPPORT = Support((torch.float16, torch.bfloat16, torch.float32), range(1, 1025), frozenset(Feature))
+_LAYOUTS = Feature.PACKED, Feature.PADDED, Feature.PAGED
+_MASKS = Feature.BAND, Feature.INTERVALS, Feature.DENSE_MASK, Feature.BLOCK_MASK, Feature.PREDICATE
+_STEPS = Feature.SOFTCAP, Feature.BIAS, Feature.BIAS_GRAD, Feature.ALIBI, Feature.SINKS, Feature.DROPOUT
+SUPPORT = Support((torch.float16, torch.bfloat16, torch.float32), range(1, 1025), frozenset(_LAYOUTS + _MASKS + _STEPS))
 
 _OLDEST = (3, 4)
 _UPGRADE = "use torch 2.8 or later for CUDA or ROCm, which brings a Triton that fits it"

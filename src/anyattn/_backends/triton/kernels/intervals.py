@@ -91,6 +91,7 @@ def find_intervals(table: tl.tensor, term: _Term, q: SideLayout, kv: SideLayout,
             if spec.kind == "prefix":
                 stop = tl.maximum(position + 1, own)
             else:
+                tl.static_assert(spec.kind == "chunks")
                 start = position - ((position + own) % term.number + term.number) % term.number
                 stop = start + term.number
         pair = table + (queries.batch.to(tl.int64) * q.size + queries.start + i) * 2
