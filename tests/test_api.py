@@ -51,7 +51,7 @@ INVALID = {
     "spans: ids has shape (4,)": {"mask": masks.spans(torch.arange(4))},
     "the predicate of mask returned torch.int64": {"mask": masks.predicate(lambda b, h, row, column: row)},
     "the predicate of mask returned shape (3,)": {"mask": masks.predicate(lambda *_: torch.ones(3, dtype=torch.bool))},
-    "bias is torch.bool": {"bias": torch.ones(5, 5, dtype=torch.bool)},
+    "bias has dtype torch.bool": {"bias": torch.ones(5, 5, dtype=torch.bool)},
     "bias has shape (3, 5, 5)": {"bias": torch.zeros(3, 5, 5)},
     "bias is nested or sparse": {"bias": torch.ones(5, 5).to_sparse()},
     "alibi has shape (3,)": {"alibi": torch.ones(3)},

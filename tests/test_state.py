@@ -12,6 +12,7 @@ import pytest
 import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import anyattn
 from anyattn import Sequences, _dispatch, masks
@@ -40,7 +41,7 @@ def assert_same(found, expected):
 
 
 def steady(target):
-    return functools.partial(target.attention, deterministic=True)
+    return functools.partial(target.attention, scale=1 / target.dim, deterministic=True)
 
 
 # The first values, the later ones, and the options that they make, for 30 tokens.
@@ -237,6 +238,40 @@ def test_an_expanded_mask_of_any_size_is_kept_for_the_backward_pass(target):
     outs = [target.attention(x, x, x, mask=each.expand(2100, -1), deterministic=True) for each in (keep, keep.clone())]
     keep.data.logical_not_()
     assert torch.equal(*[torch.autograd.grad(out, x, x)[0] for out in outs])
+
+
+@pytest.mark.plain_memory
+@pytest.mark.parametrize("way", ["eager", "operator"])
+@pytest.mark.parametrize("name", ["offsets", "predicate"])
+def test_a_step_leaves_no_tensor_to_the_garbage_collector(target, name, way):
+    def alive():
+        x, tensor, _, options, _ = followed(target, name, torch.int32)
+        function = functools.partial(step, target.attention, **options)
+        found = function(x) if way == "eager" else under_a_dispatch_mode(function, x)
+        return [weakref.ref(each) for each in (x, tensor, *found)]
+
+    alive()  # compiling makes garbage of its own
+    gc.disable()
+    try:
+        assert not [each() for each in alive() if each() is not None]
+    finally:
+        gc.enable()
+
+
+def under_a_dispatch_mode(function, *arguments):
+    class Passing(TorchDispatchMode):
+        def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+            return operator(*args, **kwargs or {})
+
+    with Passing():
+        return function(*arguments)
+
+
+@needs_compile
+def test_lengths_on_the_host_are_traced_to_a_gpu():
+    lengths = torch.tensor([1, 2])
+    with FakeTensorMode(allow_non_fake_inputs=True):
+        assert anyattn._features.snapshots.moved("", lengths, torch.device("cuda", 0)).device.type == "cuda"
 
 
 @pytest.mark.plain_memory

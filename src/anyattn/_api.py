@@ -12,7 +12,7 @@ from . import _ops, _settings
 from ._device import CARDS, describe
 from ._features import lengths
 from ._features.sequences import Sequences
-from ._features.tracing import outside_the_graph, untraced_on_old_torch
+from ._features.tracing import is_compiling, outside_the_graph, untraced_on_old_torch
 from ._features.visibility import Mask
 from ._normalise import flag, normalise
 from ._plan import select
@@ -74,12 +74,12 @@ def attention(
     Returns:
         A contiguous tensor in q's layout with v's last dim, or that and the LSE.
     """
-    has_predicate = isinstance(mask, Mask) and any(term.kind == "predicate" for term in mask._terms)
-    return (outside_the_graph(_attention) if has_predicate else _attention)(
+    if is_compiling() and isinstance(mask, Mask) and any(term.kind == "predicate" for term in mask._terms):
+        return outside_the_graph(attention)(**locals())
+    call = normalise(
         q,
         k,
         v,
-        flag("return_lse", return_lse),
         causal=causal,
         window=window,
         seqs=seqs,
@@ -92,12 +92,10 @@ def attention(
         dropout=dropout,
         deterministic=deterministic,
         backend=backend,
+        seeded=True,
     )
-
-
-def _attention(q: Tensor, k: Tensor, v: Tensor, return_lse: bool, **options: Any) -> Tensor | tuple[Tensor, Tensor]:
-    out, lse = _ops.attend(normalise(q, k, v, seeded=True, **options), return_lse)
-    if q.dim() == 3:
+    out, lse = _ops.attend(call, return_lse is not False and flag("return_lse", return_lse))
+    if call.q_packed and q.dim() == 3:
         out, lse = out.squeeze(0), None if lse is None else lse.squeeze(0)
     return out if lse is None else (out, lse)
 

@@ -60,25 +60,26 @@ def backward(call: Call, result: Result, upstream: Upstream) -> Gradients:
 def run(tensors: Tensors, spec: Spec, flags: tuple[bool, ...] = ()) -> Any:
     """A backward has the `flags` of an `Upstream`, and its tensors end with those of a `Result` and an `Upstream`."""
     q: Any = tensors[0]
-    key: list[Hashable] = [spec, flags, q.device]
     if q.is_cuda:
         device = q.get_device()
         if device != torch._C._cuda_getDevice():
             with torch.cuda.device(device):
                 return run(tensors, spec, flags)
         faults.raise_any()
-        stream, capturing = torch._C._cuda_getCurrentRawStream(device), torch.cuda.is_current_stream_capturing()
-        key += stream, capturing, _settings.scratch_text(), uses_tf32(q)
-    if _settings.checking() and not spec[_CHECKED] and not q.is_meta:
+        stream, capturing = torch._C._cuda_getCurrentRawStream(device), torch._C._cuda_isCurrentStreamCapturing()
+        key: list[Hashable] = [spec, flags, device, stream, capturing, _settings.scratch_text(), uses_tf32(q)]
+    else:
+        key = [spec, flags, q.device]
+    if not spec[_CHECKED] and _settings.checking() and not q.is_meta:
         lengths.read_call(join(tensors, spec))
-    if any(function is not None for *_, function in spec[0]):  # a key would keep a predicate's variables alive
+    if spec[0] and any([term[-1] is not None for term in spec[0]]):  # a key would keep a predicate's variables alive
         return _plan_and_run(Prepared(), tensors, spec, flags)
-    addresses = [0] * len(tensors)
+    addresses = []
     for n, x in enumerate(tensors):
         if x is not None:
-            addresses[n] = address = x.data_ptr()
-            key += n, x.shape, x.stride(), x.dtype, address & 15
-            if (n == _BIAS or n >= NAMED) and x.dim() == 4 and x.shape[3] % 8:
+            addresses.append(address := x.data_ptr())
+            key += n, (shape := x.shape), x.stride(), x.dtype, address & 15
+            if (n == _BIAS or n >= NAMED) and len(shape) == 4 and shape[3] % 8:
                 key += x.storage_offset(), x.untyped_storage().nbytes()  # whether a row's last vector can be read
     prepared = _thread.prepared(*key)
     if prepared.tape is not None and (found := prepared.tape.play(addresses)) is not None:
@@ -92,6 +93,7 @@ def _plan_and_run(prepared: Prepared, tensors: Tensors, spec: Spec, flags: tuple
     if autocast_for(q) is not None:
         with torch.autocast(q.device.type, enabled=False):
             return _plan_and_run(prepared, tensors, spec, flags)
+    _settings.checking()  # a bad value raises at the first call, not at the first with lengths on a GPU
     recorder = Recorder(q.device, tensors)
     call, more = join(recorder.operands, spec), _given(recorder.operands[-4:], flags)
     if q.is_meta or not (q.numel() and call.k.numel() and call.sequences and call.columns):

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from ._call import MAX_ROWS, MAX_TOKENS, NO_BAND, UNLIMITED, Band, Call, Term, stats_dtype
 from ._features import predicates
-from ._features.arguments import FLOATS, broadcastable, finite, float_tensor, integer, on_device, plain
+from ._features.arguments import broadcastable, finite, float_tensor, integer, on_device, plain
 from ._features.autocast import autocast_for
 from ._features.dropout import draw_seed
 from ._features.sequences import Sequences
@@ -54,9 +54,9 @@ def normalise(
     if backend is not None and not (isinstance(backend, str) and backend in BACKENDS):
         raise ValueError(f"backend is {backend!r}; it must be None or one of {', '.join(BACKENDS)}")
     q, k, v = _typed(q, k, v)
-    q, k, v, count, columns = _shaped(q, k, v, seqs)
+    q, k, v, count, columns, dim = _shaped(q, k, v, seqs)
     # `index` fixes a symbolic head dim: torch 2.4 cannot guard on its power, and would recompile at each call.
-    scale = operator.index(q.shape[3]) ** -0.5 if scale is None else finite("scale", scale)
+    scale = operator.index(dim) ** -0.5 if scale is None else finite("scale", scale)
     if softcap is not None and (softcap := finite("softcap", softcap)) < _LEAST_SOFTCAP:
         raise ValueError(f"softcap is {softcap}; it must be {_LEAST_SOFTCAP} or more, or None for no cap")
     if not 0 <= (dropout := finite("dropout", dropout)) <= 1:
@@ -93,13 +93,9 @@ def normalise(
 
 
 def _typed(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    for name, tensor in (("q", q), ("k", k), ("v", v)):
-        if not isinstance(tensor, Tensor):
-            raise TypeError(f"{name} is a {type(tensor).__name__}; it must be a tensor")
-        if tensor.dtype not in FLOATS:
-            raise TypeError(f"{name} has dtype {tensor.dtype}; it must be float16, bfloat16, float32 or float64")
+    q = float_tensor("q", q, None)
     device = q.device
-    q, k, v = plain("q", q), on_device("k", k, device), on_device("v", v, device)
+    k, v = float_tensor("k", k, device), float_tensor("v", v, device)
     if (dtype := autocast_for(q)) is not None:
         q, k, v = (tensor if tensor.dtype == torch.float64 else tensor.to(dtype) for tensor in (q, k, v))
     if not q.dtype == k.dtype == v.dtype:
@@ -107,15 +103,16 @@ def _typed(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     return q, k, v
 
 
-def _shaped(q: Tensor, k: Tensor, v: Tensor, seqs: Sequences | None) -> tuple[Tensor, Tensor, Tensor, int, int]:
-    """q, k and v at rank 4, the number of sequences, and the keys in a row, once all fit each other and the limits."""
+def _shaped(q: Tensor, k: Tensor, v: Tensor, seqs: Sequences | None) -> tuple[Tensor, Tensor, Tensor, int, int, int]:
+    """q, k and v at rank 4, the number of sequences, the keys in a row and the head dim, once all of them fit."""
     (q_flat, kv_flat), pages = ((False, False), None) if seqs is None else (seqs._flat, seqs._pages)
     q_shape, k_shape, v_shape = q.shape, k.shape, v.shape
-    for name, shape, flat in (("q", q_shape, q_flat), ("k", k_shape, kv_flat), ("v", v_shape, kv_flat)):
-        if len(shape) != (3 if flat else 4):
+    if len(q_shape) != 4 - q_flat or not len(k_shape) == len(v_shape) == 4 - kv_flat:
+        for name, shape, flat in (("q", q_shape, q_flat), ("k", k_shape, kv_flat), ("v", v_shape, kv_flat)):
             layout = "[tokens, heads, dim] with packed seqs" if flat else "[batch, len, heads, dim]"
             layout = "[pages, page_size, heads, dim]" if pages is not None and name != "q" else layout
-            raise ValueError(f"{name} has shape {tuple(shape)}; it must be {layout}")
+            if len(shape) != 4 - flat:
+                raise ValueError(f"{name} has shape {tuple(shape)}; it must be {layout}")
     batch, rows, heads, dim = (1, *q_shape) if q_flat else q_shape
     kv_batch, size, kv_heads, key_dim = (1, *k_shape) if kv_flat else k_shape
     if k_shape[0] != v_shape[0] or size != v_shape[-3] or kv_heads != v_shape[-2]:
@@ -146,11 +143,13 @@ def _shaped(q: Tensor, k: Tensor, v: Tensor, seqs: Sequences | None) -> tuple[Te
         )
     if kv_flat:
         k, v = k.unsqueeze(0), v.unsqueeze(0)
-    return q.unsqueeze(0) if q_flat else q, k, v, count, columns
+    return q.unsqueeze(0) if q_flat else q, k, v, count, columns, dim
 
 
 def flag(name: str, value: object) -> bool:
-    if value is not True and value is not False and (hasattr(value, "__len__") or value not in (False, True)):
+    if value is True or value is False:
+        return value
+    if hasattr(value, "__len__") or value not in (False, True):
         raise TypeError(f"{name} is {value!r}; it must be True or False")
     return True if value else False  # noqa: SIM210 (torch.compile must branch on a symbolic flag)
 
@@ -202,7 +201,7 @@ def _term(term: Term, q: Tensor, sequences: int, columns: int) -> Term:
 def _sinks(sinks: Tensor, q: Tensor) -> Tensor:
     if (sinks := float_tensor("sinks", sinks, q.device)).dim() != 1 or sinks.shape[0] != q.shape[2]:
         raise ValueError(f"sinks has shape {tuple(sinks.shape)}; it must be [heads] = ({q.shape[2]},)")
-    return sinks.to(stats_dtype(q.dtype)).contiguous()
+    return (sinks if sinks.dtype is (wide := stats_dtype(q.dtype)) else sinks.to(wide)).contiguous()
 
 
 def _slopes(alibi: Tensor, q: Tensor, sequences: int) -> Tensor:

@@ -12,6 +12,7 @@ from unittest import mock
 
 import pytest
 import torch
+import torch._dynamo
 import torch.distributed as dist
 from torch.testing import assert_close
 
@@ -22,6 +23,7 @@ from anyattn.compat.transformer_engine import DotProductAttention
 warnings.simplefilter("ignore")  # that Apex and TransformerEngine are absent
 HAS_MEGATRON = importlib.util.find_spec("megatron") is not None
 if HAS_MEGATRON:
+    torch._dynamo.config.disable = True  # Megatron would compile its small functions on every rank
     from megatron.core import parallel_state
     from megatron.core.models.gpt import GPTModel
     from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec

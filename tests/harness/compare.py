@@ -18,8 +18,6 @@ from . import reference
 from .drawing import Case, Inputs
 
 _RELATIVE = {torch.float32: 5e-6, torch.float64: 1e-10}
-_FEW = 4096  # elements: plain attention's error in fewer is too noisy to be judged from one draw
-_REDRAWS = 12
 
 
 class Error(NamedTuple):
@@ -37,14 +35,6 @@ def check(case: Case, backend: str | None = None, device: torch.device | str = "
     exact, yardsticks = _references(inputs)
     problems = _exactness_problems(inputs, found, exact)
     verdict = _judge(inputs, found, exact, yardsticks)
-    for seed in range(case.seed + 2, case.seed + 2 * _REDRAWS + 1, 2):
-        noisy = [name for name, error in verdict.items() if not error.passed and _is_few(exact[name])]
-        if not noisy:
-            break
-        _, others = _references(case.at(seed=seed).draw(device))
-        for name in noisy:
-            yardsticks[name] = torch.maximum(yardsticks[name], others[name])
-        verdict = _judge(inputs, found, exact, yardsticks)
     problems += [f"{name}: error {e.ours:.2e}, plain {e.plain:.2e}" for name, e in verdict.items() if not e.passed]
     if problems:
         raise AssertionError(f"{'; '.join(problems)}\n  backend={backend!r} on {device}: {case}")
@@ -105,6 +95,8 @@ def _judge(
         terms = _term_size(name, inputs, typical, exact[name].numel())
         if size[0] < 1e-3 * terms[0]:
             size = terms
+        if name == "d_sinks":
+            size = torch.maximum(size, _sink_terms(inputs, exact))
         allowed = 2 * plain + torch.finfo(dtype).eps / 2 * size
         allowed = torch.maximum(allowed, _RELATIVE.get(dtype, 0) * size) * torch.tensor([1, 2])
         unit = float(size[0]) or 1.0
@@ -126,12 +118,18 @@ def _term_size(name: str, inputs: Inputs, typical: list[float], elements: int) -
     return torch.tensor([term * elements**0.5, 4 * term], dtype=torch.float64)
 
 
+def _sink_terms(inputs: Inputs, exact: dict[str, Tensor]) -> Tensor:
+    """A sink's gradient is one sum over all rows and features, in which plain attention's errors can cancel by luck.
+
+    So its rounding is that of the terms, each of which is rounded twice: in the weights, and in the output.
+    """
+    share = (inputs.options["sinks"].detach()[:, None] - exact["lse"]).exp().mT[..., None]
+    terms = (share * exact["out"] * inputs.d_out).nan_to_num(0, 0, 0)
+    return 2 * _norms(terms.movedim(-2, 0).flatten(1).norm(dim=1)).cpu()
+
+
 def _typical(tensor: Tensor) -> Tensor:
     return tensor.detach().double().square().nanmean().nan_to_num().sqrt()
-
-
-def _is_few(tensor: Tensor) -> bool:
-    return int(tensor.count_nonzero()) < _FEW
 
 
 def _distance(found: Tensor, right: Tensor) -> Tensor:

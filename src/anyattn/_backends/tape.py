@@ -8,6 +8,7 @@ into the packed parameters, and launches.
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, Callable
 
 import torch
@@ -81,20 +82,21 @@ class Tape:
         """Raises `KeyError` on a tensor that is neither an operand nor a buffer."""
         seen = {x for x in (*found, *(x for _, buffers in recorder.last_steps for x in buffers)) if x is not None}
         apart = [x for x, zeroed in recorder.buffers.items() if zeroed or x in seen or _bytes(x) > _LARGEST_PART]
-        numbers, given = {x: n for n, x in enumerate(apart)}, len(recorder.operands)
-        self._device, self._kind = recorder.device, type(found)
+        operands = [x for x in recorder.operands if x is not None]
+        numbers, given = {x: n for n, x in enumerate(apart)}, len(operands)
+        self._kind = type(found)
         self._results = [None if x is None else numbers[x] for x in found]
         self._last_steps = [(step, [numbers[x] for x in buffers]) for step, buffers in recorder.last_steps]
-        self._buffers = [(torch.zeros if recorder.buffers[x] else torch.empty, x.shape, x.dtype) for x in apart]
+        self._buffers = [_allocator(x.shape, x.dtype, x.device, recorder.buffers[x]) for x in apart]
 
         # A slot is an operand, a buffer that stands apart, or the workspace.
-        slots, homes, size = {x: n for n, x in enumerate(recorder.operands)}, {}, 0
+        slots, homes, size = {x: n for n, x in enumerate(operands)}, {}, 0
         for x in recorder.buffers:
             slot, start = (given + numbers[x], 0) if x in numbers else (given + len(apart), size)
             homes[_storage(x)] = slot, start - x.data_ptr()
             size += 0 if x in numbers else _bytes(x) + -_bytes(x) % _ALIGNMENT
         if size:
-            self._buffers.append((torch.empty, torch.Size((size,)), torch.uint8))
+            self._buffers.append(_allocator((size,), torch.uint8, recorder.device, False))
         self._addresses = [0] * (given + len(self._buffers))
         self._places: list[list[tuple[Callable[[int], Any], int]]] = [[] for _ in self._addresses]
         self._launches = [launch for launch, _ in recorder.launches]
@@ -109,9 +111,9 @@ class Tape:
                     self._places[slot].append((put, tensor.data_ptr() + shift + offset))
 
     def play(self, addresses: list[int]) -> Any:
-        """`addresses` are those of the operands. None if the card has no room: the backend may get by with less."""
+        """With the addresses of the operands. None if the card has no room: the backend may get by with less."""
         try:
-            buffers = [make(shape, dtype=dtype, device=self._device) for make, shape, dtype in self._buffers]
+            buffers = [make() for make in self._buffers]
         except torch.cuda.OutOfMemoryError:
             return None
         known = self._addresses
@@ -126,6 +128,11 @@ class Tape:
         for step, numbers in self._last_steps:
             step(*[buffers[n] for n in numbers])
         return self._kind._make([None if n is None else buffers[n] for n in self._results])  # type: ignore[attr-defined]
+
+
+def _allocator(shape: Sequence[int], dtype: torch.dtype, device: torch.device, zeroed: bool) -> Callable[[], Tensor]:
+    """torch parses a shape twice as fast by keyword as by position."""
+    return partial(torch.zeros if zeroed else torch.empty, size=tuple(shape), dtype=dtype, device=device)
 
 
 def _distinct(operands: Tensors) -> Tensors:

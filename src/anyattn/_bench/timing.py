@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import itertools
 import os
 import statistics
@@ -88,6 +89,7 @@ def host_time(call: Callable[[], object], device: torch.device, budget: float) -
 
 def peak_memory(call: Callable[[], object], device: torch.device) -> int | None:
     """The most bytes that torch's allocator held during a call beyond those before it, where torch can tell."""
+    gc.collect()  # or what it frees during the call would count against the peak
     if device.type == "cuda":
         torch.cuda.reset_peak_memory_stats(device)
         before = torch.cuda.memory_allocated(device)

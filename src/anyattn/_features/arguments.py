@@ -56,10 +56,12 @@ def integer_tensor(name: str, value: object, *ranks: int) -> Tensor:
     return value
 
 
-def float_tensor(name: str, value: object, device: torch.device) -> Tensor:
-    if not isinstance(value, Tensor) or value.dtype not in FLOATS:
-        raise TypeError(f"{name} is {_kind(value)}; it must be a float tensor of 16 bits or more")
-    return on_device(name, value, device)
+def float_tensor(name: str, value: object, device: torch.device | None) -> Tensor:
+    if not isinstance(value, Tensor):
+        raise TypeError(f"{name} is a {type(value).__name__}; it must be a tensor")
+    if value.dtype not in FLOATS:
+        raise TypeError(f"{name} has dtype {value.dtype}; it must be float16, bfloat16, float32 or float64")
+    return plain(name, value) if device is None or value.device == device else on_device(name, value, device)
 
 
 def on_device(name: str, tensor: Tensor, device: torch.device) -> Tensor:
@@ -70,11 +72,11 @@ def on_device(name: str, tensor: Tensor, device: torch.device) -> Tensor:
 
 def broadcastable(name: str, tensor: Tensor, shape: tuple[int, int, int, int]) -> Tensor:
     """A rank-4 view of a tensor that broadcasts to `shape`."""
-    if tensor.dim() > 4 or any(have != 1 and have != want for have, want in zip(tensor.shape[::-1], shape[::-1])):
-        raise ValueError(
-            f"{name} has shape {tuple(tensor.shape)}; it must broadcast to [batch, heads, q_len, kv_len] = {shape}"
-        )
-    return tensor if tensor.dim() == 4 else tensor[(None,) * (4 - tensor.dim())]
+    own = tensor.shape
+    a, b, c, d = own if len(own) == 4 else (1, 1, 1, 1, *own)[-4:]
+    if len(own) > 4 or 1 != a != shape[0] or 1 != b != shape[1] or 1 != c != shape[2] or 1 != d != shape[3]:
+        raise ValueError(f"{name} has shape {tuple(own)}; it must broadcast to [batch, heads, q_len, kv_len] = {shape}")
+    return tensor if len(own) == 4 else tensor[(None,) * (4 - len(own))]
 
 
 def _kind(value: object) -> object:

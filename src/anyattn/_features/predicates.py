@@ -121,24 +121,24 @@ class _Tracer:
         raise NotImplementedError(f"it passes a {type(value).__name__} to torch")
 
 
-def _run(term: Term, values: list[Any]) -> Any:
-    def read(written: Any) -> Any:
-        if not isinstance(written, list):
-            return written
-        return makers[written[0]](*map(read, written[1:]))
+_MAKERS: dict[str, Callable[..., Any]] = {
+    "list": lambda *items: list(items),
+    "tuple": lambda *items: items,
+    "slice": slice,
+    "dtype": lambda name: getattr(torch, name),
+    "device": torch.device,
+    "...": lambda: Ellipsis,
+}
 
-    makers: dict[str, Callable[..., Any]] = {
-        "value": values.__getitem__,
-        "tensor": term.tensors.__getitem__,
-        "list": lambda *items: list(items),
-        "tuple": lambda *items: items,
-        "slice": slice,
-        "dtype": lambda name: getattr(torch, name),
-        "device": torch.device,
-        "...": lambda: Ellipsis,
-    }
+
+def _run(term: Term, values: list[Any]) -> Any:
+    makers = {**_MAKERS, "value": values.__getitem__, "tensor": term.tensors.__getitem__}
     *steps, result = json.loads(term.function)
     for owner, name, args, kwargs in steps:
-        args, kwargs = list(map(read, args)), {key: read(value) for key, value in kwargs.items()}
-        values.append(getattr(_NAMESPACES[owner], name)(*args, **kwargs))
-    return read(result)
+        keywords = {key: _read(value, makers) for key, value in kwargs.items()}
+        values.append(getattr(_NAMESPACES[owner], name)(*[_read(value, makers) for value in args], **keywords))
+    return _read(result, makers)
+
+
+def _read(written: Any, makers: dict[str, Callable[..., Any]]) -> Any:
+    return makers[written[0]](*[_read(item, makers) for item in written[1:]]) if isinstance(written, list) else written

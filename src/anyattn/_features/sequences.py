@@ -257,9 +257,9 @@ def _tensor(values: Any, device: torch.device) -> Any:
 
 
 def _int32(values: Any, device: torch.device) -> Any:
-    tensor = _tensor(values, device)
-    if tensor is None:
+    if values is None:
         return None
+    tensor = _tensor(values, device)
     if tensor.dtype is torch.int64:  # a bad value must not wrap round to a good one
         tensor = tensor.clamp(-1, MAX_TOKENS + 1)
     return (tensor if tensor.dtype is torch.int32 else tensor.int()).contiguous()

@@ -8,7 +8,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from .tracing import dispatch_modes, is_compiling, is_plainly_eager, is_transforming
+from .tracing import COMPILES, dispatch_modes, is_compiling, is_plainly_eager, is_transforming
 
 _MOST_COPIED = 1 << 22  # elements of a bool or float tensor
 
@@ -56,7 +56,7 @@ def is_capturing(device: torch.device) -> bool:
 
 
 def _is_compiled() -> bool:
-    return bool(is_compiling() or dispatch_modes()) and not is_transforming()
+    return COMPILES and bool(is_compiling() or dispatch_modes()) and not is_transforming()
 
 
 def _upload(tensor: Tensor, device: torch.device) -> Tensor:
@@ -66,3 +66,5 @@ def _upload(tensor: Tensor, device: torch.device) -> Tensor:
 
 _library.impl("snapshot", torch.clone, "CompositeExplicitAutograd")
 _library.impl("upload", _upload, "CompositeExplicitAutograd")
+if COMPILES:
+    torch.library.register_fake("anyattn::upload", lambda x, device: torch.empty_like(x, device=device), lib=_library)

@@ -17,7 +17,7 @@ def attend(call: Call, return_lse: bool) -> tuple[Tensor, Tensor | None]:
     """The output `[batch, rows, heads, value_dim]` and, if asked for, the LSE `[batch, heads, rows]`."""
     tensors, spec = split(call)
     for tensor in tensors:
-        if tensor is not None and is_distributed(tensor):
+        if tensor is not None and type(tensor) is not Tensor and is_distributed(tensor):
             return sharding.attend(call, lambda local: attend(local, return_lse))
     out, stats = autograd.apply(spec, "", tensors)
     return out, stats.sum(0) if return_lse else None

@@ -48,12 +48,7 @@ def encoded(spec: Spec, chain: str, tensors: Tensors) -> tuple[list[Tensor], lis
 
 
 def decoded(tensors: list[Tensor], integers: list[int], reals: list[float], form: str) -> tuple[Spec, str, Tensors]:
-    given: list[Any] = [iter(tensors), iter(integers), iter(reals)]
-
-    def read(items: list[Any]) -> tuple[Any, ...]:
-        return tuple([next(given[x]) if type(x) is int else read(x) if type(x) is list else x for x in items])
-
-    spec, chain, found = read(json.loads(form))
+    spec, chain, found = _read(json.loads(form), (iter(tensors), iter(integers), iter(reals)))
     return (*spec[:_BAND], Band(*spec[_BAND]), *spec[_BAND + 1 :]), chain, found
 
 
@@ -63,6 +58,10 @@ def implement(key: str, kernel: Kernel) -> None:
 
     for name in _OVERLOADS:
         _library.impl(name, run, key)
+
+
+def _read(items: list[Any], given: tuple[Any, ...]) -> tuple[Any, ...]:
+    return tuple([next(given[x]) if type(x) is int else _read(x, given) if type(x) is list else x for x in items])
 
 
 def _written(value: Any, given: tuple[list[Any], ...]) -> str:

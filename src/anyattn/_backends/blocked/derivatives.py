@@ -23,7 +23,7 @@ from .strips import Strip, chunks, in_dtype, reach
 
 _Function = Callable[..., Sequence[Any]]
 
-_BYTES_A_SCORE = 48  # of the formula. Each backward pass through it makes that about 2.5 times as much
+_BYTES_A_SCORE = 64  # of the formula. Each backward pass through it makes that about 2.5 times as much
 _CPU_SCORES = 1 << 19
 _BY_QUERY, _BY_KEY = ("q", "out", "stats"), ("k", "v")
 

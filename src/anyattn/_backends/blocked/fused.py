@@ -6,7 +6,6 @@ at huge logits. It knows top-left causality; any other mask reaches it strip by 
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterator
 
 import torch
@@ -33,12 +32,15 @@ def takes(problem: Problem, stage: Stage) -> bool:
 
 
 def forward(group: Group, dtype: torch.dtype) -> tuple[Tensor, Tensor] | None:
-    if not _fits(group, dtype) or not _finite(group.q) or not _finite(group.k):
+    if not _fits(group, dtype):
         return None
     q, k, v, scale = group.q.to(dtype), group.k.to(dtype), group.v.to(dtype), group.call.scale
     if (causal := _as_one_launch(group)) is not None:
         out, lse = torch_kernels.forward(q, k, v, None, causal, scale)
-        return (out, torch.stack((lse, torch.zeros_like(lse)))) if _moderate(lse) else None
+        exact = _moderate(lse + _nan_unless_finite(group.q, group.k))
+        return (out, torch.stack((lse, torch.zeros_like(lse)))) if exact else None
+    if _nan_unless_finite(group.q, group.k).isnan():
+        return None
     out = q.new_zeros((q.shape[0], q.shape[2], q.shape[1], v.shape[3])).transpose(1, 2)
     stats = q.new_zeros((2, *q.shape[:3]), dtype=stats_dtype(dtype))
     stats[1] = -torch.inf
@@ -102,9 +104,11 @@ def _fits(group: Group, dtype: torch.dtype) -> bool:
     return call.scale > 0 and group.k.shape[2] > 0 and exact_terms and torch_kernels.fits(group.q, group.k)
 
 
-def _finite(tensor: Tensor) -> bool:
+def _nan_unless_finite(q: Tensor, k: Tensor) -> Tensor:
+    """Otherwise zero."""
     # A float16 sum could overflow. The others may too, but only from values that no kernel here should be given.
-    return math.isfinite(tensor.sum(dtype=torch.float32) if tensor.dtype == torch.float16 else tensor.sum())
+    dtype = torch.float32 if q.dtype == torch.float16 else None
+    return (q.sum(dtype=dtype) + k.sum(dtype=dtype)) * 0
 
 
 def _moderate(lse: Tensor) -> bool:

@@ -9,6 +9,7 @@ from __future__ import annotations
 import itertools
 from array import array
 from collections.abc import Iterator
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import torch
@@ -19,19 +20,21 @@ from ..._features import intervals
 from .pieces import Batch, Piece, batches
 
 
-class Place(NamedTuple):
+class Place:
     """Where the tokens of a group lie in tensors `[batch, tokens, heads, ...]`."""
 
-    where: tuple[Any, Any]  # the batch rows and the tokens: both slices, or both tensors
-    stored: slice | Tensor  # their rows or columns: the same for all members, or [members, length]
-    real: Tensor | None = None  # bool [members, length], if some are filling
+    def __init__(self, where: tuple[Any, Any], stored: slice | Tensor, real: Tensor | None = None) -> None:
+        self.where = where  # the batch rows and the tokens: both slices, or both tensors
+        self.stored = stored  # their rows or columns: the same for all members, or [members, length]
+        self.real = real  # bool [members, length], if some are filling
 
     def take(self, tensor: Tensor, fill_with_zeros: bool = False) -> Tensor:
         """`[members, heads, length, ...]`"""
         if (index := self._flat_index(tensor)) is None:
             part = tensor[self.where]
         else:  # it copies whole tokens, several times faster than indexing
-            part = tensor.flatten(0, 1).index_select(0, index.flatten()).unflatten(0, index.shape)
+            (words,) = _as_words(tensor.flatten(0, 1))
+            part = words.index_select(0, index).view(tensor.dtype).unflatten(0, self.where[1].shape)
         if fill_with_zeros and self.real is not None:
             part.masked_fill_(~self.real.view(*self.real.shape, *[1] * (part.dim() - 2)), 0)
         return part.transpose(1, 2)
@@ -40,30 +43,47 @@ class Place(NamedTuple):
         if isinstance(self.where[0], slice):
             self.take(tensor).copy_(part)
             return
-        where = [index.flatten() for index in torch.broadcast_tensors(*self.where)]
-        part = part.transpose(1, 2).flatten(0, 1)
-        if self.real is not None:
-            real = self.real.flatten().nonzero()[:, 0]
-            where, part = [index[real] for index in where], part.index_select(0, real)
-        if tensor.is_contiguous():
-            tensor.flatten(0, 1).index_copy_(0, where[0] * tensor.shape[1] + where[1], part.to(tensor.dtype))
+        part = part.transpose(1, 2).flatten(0, 1).to(tensor.dtype)
+        if (index := self._flat_index(tensor)) is None:
+            tensor[tuple(self._real_only(at.flatten()) for at in torch.broadcast_tensors(*self.where))] = (
+                self._real_only(part)
+            )
         else:
-            tensor[tuple(where)] = part.to(tensor.dtype)
+            words, part = _as_words(tensor.flatten(0, 1), part)
+            words.index_copy_(0, self._real_only(index), self._real_only(part))
 
     def add(self, total: Tensor, part: Tensor, deterministic: bool) -> None:
         """Members may share tokens. `total` is contiguous, and `part` is zero in the filling."""
         if (index := self._flat_index(total)) is None:
             self.take(total).add_(part)
         else:
-            accumulate(total.flatten(0, 1), index.flatten(), part.transpose(1, 2).flatten(0, 1), deterministic)
+            accumulate(total.flatten(0, 1), index, part.transpose(1, 2).flatten(0, 1), deterministic)
 
     def _flat_index(self, tensor: Tensor) -> Tensor | None:
         """Into the first two dims as one, if a view has them so."""
-        batch, token = self.where
-        size = tensor.shape[1]
-        if isinstance(batch, Tensor) and (len(tensor) == 1 or tensor.stride(0) == size * tensor.stride(1)):
-            return batch * size + token
-        return None
+        (batch, token), size = self.where, tensor.shape[1]
+        if isinstance(batch, slice) or (len(tensor) > 1 and tensor.stride(0) != size * tensor.stride(1)):
+            return None
+        return (token if len(tensor) == 1 else token.add(batch, alpha=size)).flatten()
+
+    def _real_only(self, flat: Tensor) -> Tensor:
+        return flat if self._real_index is None else flat.index_select(0, self._real_index)
+
+    @cached_property
+    def _real_index(self) -> Tensor | None:
+        return None if self.real is None else self.real.flatten().nonzero()[:, 0]
+
+
+def _as_words(*tensors: Tensor) -> list[Tensor]:
+    """As int64 if all of them can be. Copying by index takes its time for each element, whatever the element's size."""
+    step = 8 // tensors[0].element_size()
+    fits = all(
+        x.is_contiguous()
+        and x.stride(-1) == 1
+        and not any(n % step for n in (x.shape[-1], x.storage_offset(), *x.stride()[:-1]))
+        for x in tensors
+    )
+    return [x.view(torch.int64) if fits else x for x in tensors]
 
 
 def accumulate(total: Tensor, index: Tensor, part: Tensor, deterministic: bool) -> None:
@@ -137,18 +157,18 @@ def _viewed(call: Call, piece: Piece, members: int, table: Tensor | None) -> Gro
 
 
 def _gathered(call: Call, batch: Batch, table: Tensor | None) -> Group:
-    device, own = call.q.device, _members(batch, call.q.device)
-    i, j = torch.arange(batch.rows, device=device), torch.arange(batch.columns, device=device)
-    rows, columns = own.row + torch.minimum(i, own.rows - 1), own.column + torch.minimum(j, own.columns - 1)
-    filled = any(piece.rows < batch.rows for piece in batch.pieces)
-    queries = Place((own.sequence * (not call.q_packed), rows), rows, i < own.rows if filled else None)
-    where = own.sequence * (not call.kv_packed), columns
+    own = _members(batch, call.q.device)
+    _, row, column, rows, columns, *_ = zip(*batch.pieces)
+    queries = _placed(own.sequence, own.row, own.rows, rows)
+    if call.pages is None and (row, rows) == (column, columns):
+        keys = queries
+    else:
+        keys = _placed(own.sequence, own.column, own.columns, columns)
     if call.pages is not None:
-        where = _in_pages(call.pages[own.sequence[:, 0]], columns, call.k.shape[1])
-    keys = Place(where, columns, j < own.columns if any(p.columns < batch.columns for p in batch.pieces) else None)
+        keys.where = _in_pages(call.pages[own.sequence[:, 0]], keys.where[1], call.k.shape[1])
     edges = None
     if batch.ragged or table is not None:
-        i = rows - own.row
+        i = queries.stored - own.row
         start, stop = i + own.low, torch.minimum(i + own.high + 1, own.columns)
         if table is not None:
             first, end = (queries.take(table)[:, 0] - own.column[..., None]).unbind(-1)
@@ -156,6 +176,14 @@ def _gathered(call: Call, batch: Batch, table: Tensor | None) -> Group:
         edges = torch.stack((start, stop), -1)[:, None]
     operands = queries.take(call.q), keys.take(call.k), keys.take(call.v)
     return Group(call, own.sequence[:, 0], queries, keys, *operands, batch.low, batch.high, own.diagonal, edges)
+
+
+def _placed(sequence: Tensor, first: Tensor, length: Tensor, lengths: tuple[int, ...]) -> Place:
+    """The tensors are `[members, 1]`. `lengths` are those of the pieces."""
+    inside = torch.arange(max(lengths), device=first.device)
+    if min(lengths) == max(lengths):
+        return Place((sequence, stored := first + inside), stored)
+    return Place((sequence, stored := first + inside.minimum(length - 1)), stored, inside < length)
 
 
 def _members(batch: Batch, device: torch.device) -> Any:

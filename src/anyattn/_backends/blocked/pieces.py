@@ -7,11 +7,12 @@ are padded to one shape and run together.
 
 from __future__ import annotations
 
+import functools
 from collections import defaultdict
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from ..._call import UNLIMITED, Call
+from ..._call import UNLIMITED, Band, Call
 from ..._features.lengths import read_call
 from .. import scratch
 
@@ -68,7 +69,7 @@ def batches(call: Call) -> Iterator[Batch]:
     """Every query of every sequence is in one of them."""
     costs = _CPU if call.q.is_cpu else _GPU
     heads, kv_heads, width = call.q.shape[2], call.k.shape[2], call.q.shape[3] + call.v.shape[3]
-    most = min(costs.most_elements, scratch.cap(call.q.device) // 8)
+    most = min(costs.most_elements, scratch.cap(call.q.device) // (2 + 2 * call.q.element_size()))
 
     def elements(rows: int, columns: int) -> int:
         return (rows * heads + columns * kv_heads) * width
@@ -81,16 +82,30 @@ def batches(call: Call) -> Iterator[Batch]:
     step = max(costs.least_rows, 1 << window.bit_length() >> 2)
     alike: dict[tuple[int, ...], list[Piece]] = defaultdict(list)
     largest = -1 if call.batch_invariant else min(costs.batch // costs.copy, most // 2)  # that is worth a copy
-    for piece in _pieces(call, step if elements(step, step + window) <= largest else 0):
-        _, _, _, rows, columns, low, high, _, _ = piece
-        if elements(rows, columns) > largest:
-            yield _batch([piece])
-        else:  # sizes within a factor of 1.41
-            alike[columns > 0, low, high, (columns * columns).bit_length(), (rows * rows).bit_length()].append(piece)
+
+    @functools.cache
+    def cut(q_len: int, kv_len: int) -> list[tuple[Piece, list[Piece] | None]]:
+        """Each piece of such a sequence, and the list that collects those like it: within a factor of 1.41 in size."""
+        found = []
+        for piece in _pieces(call.band, q_len, kv_len, step if elements(step, step + window) <= largest else 0):
+            _, _, _, rows, columns, low, high, _, _ = piece
+            kind = min(columns, 2), low, high, (columns * columns).bit_length(), (rows * rows).bit_length()
+            found.append((piece, alike[kind] if elements(rows, columns) <= largest else None))
+        return found
+
+    queries, keys = read_call(call)
+    for n, (row, q_len, column, kv_len) in enumerate(zip(*queries, *keys)):
+        for own, others in cut(q_len, kv_len):
+            piece = Piece._make((n, row + own.row, column + own.column, *own[3:]))
+            if others is None:
+                yield _batch([piece])
+            else:
+                others.append(piece)
     merged: list[Batch] = []
     for key in sorted(alike):
         batch = _batch(alike[key])
-        both = merged[-1].joined(batch) if merged and (merged[-1].columns > 0) == (batch.columns > 0) else None
+        # Pieces with no key, and with one, have exact results that batching must not blur.
+        both = merged[-1].joined(batch) if merged and min(merged[-1].columns, 2) == key[0] else None
         if both is not None and cost(both) < cost(merged[-1]) + cost(batch):
             merged[-1] = both
         else:
@@ -99,24 +114,19 @@ def batches(call: Call) -> Iterator[Batch]:
         yield from _within(batch, max(1, most // elements(batch.rows, batch.columns)))
 
 
-def _pieces(call: Call, step: int) -> Iterator[Piece]:
-    """With a `step`, the queries whose window lies inside their sequence are cut into pieces of so many."""
-    queries, keys = read_call(call)
-    for n, (row, q_len, column, kv_len) in enumerate(zip(*queries, *keys)):
-        if not q_len:
-            continue
-        low, high = call.band.limits(q_len, kv_len)
-        whole = Piece(n, row, column, q_len, kv_len, low, high, kv_len - q_len)
-        first = max(0, -low)
-        repeats = (min(q_len, kv_len - high) - first) // step if step and low <= high else 0
-        if repeats < 2:
-            yield _trimmed(whole, 0, q_len)
-            continue
-        if first > 0:
-            yield _trimmed(whole, 0, first)
+def _pieces(band: Band, q_len: int, kv_len: int, step: int) -> Iterator[Piece]:
+    """Of a sequence stored at 0. The queries whose window lies inside it make pieces of `step`, unless that is 0."""
+    low, high = band.limits(q_len, kv_len)
+    whole, first = Piece(0, 0, 0, q_len, kv_len, low, high, kv_len - q_len), max(0, -low)
+    repeats = (min(q_len, kv_len - high) - first) // step if step and low <= high else 0
+    if repeats < 2:
+        first = repeats = 0
+    if first > 0:
+        yield _trimmed(whole, 0, first)
+    if repeats:
         yield _trimmed(whole, first, first + step)._replace(repeats=repeats)
-        if first + repeats * step < q_len:
-            yield _trimmed(whole, first + repeats * step, q_len)
+    if first + repeats * step < q_len:
+        yield _trimmed(whole, first + repeats * step, q_len)
 
 
 def _trimmed(whole: Piece, first: int, end: int) -> Piece:
