@@ -74,9 +74,10 @@ def attention(
     Returns:
         A contiguous tensor in q's layout with v's last dim, or that and the LSE.
     """
+    check, attend = normalise, _ops.attend
     if is_compiling() and isinstance(mask, Mask) and any(term.kind == "predicate" for term in mask._terms):
-        return outside_the_graph(attention)(**locals())
-    call = normalise(
+        check, attend = outside_the_graph(check), outside_the_graph(attend)
+    call = check(
         q,
         k,
         v,
@@ -94,8 +95,8 @@ def attention(
         backend=backend,
         seeded=True,
     )
-    out, lse = _ops.attend(call, return_lse is not False and flag("return_lse", return_lse))
-    if call.q_packed and q.dim() == 3:
+    out, lse = attend(call, return_lse is not False and flag("return_lse", return_lse))
+    if q.dim() == 3:
         out, lse = out.squeeze(0), None if lse is None else lse.squeeze(0)
     return out if lse is None else (out, lse)
 
