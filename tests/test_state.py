@@ -459,7 +459,10 @@ def test_reduce_overhead(kernels, trains):
         x = kernels.normal(70, 2).requires_grad_(trains)
         refill(offsets, [0, edge, 70])
         torch.compiler.cudagraph_mark_step_begin()
-        torch.testing.assert_close(run(fast, x), run(layer, x))
+        (out, *found), (right, *exact) = run(fast, x), run(layer, x)
+        assert torch.equal(out, right)
+        # The compiler adds x's three gradients with one rounding, and eager mode with two.
+        assert all((ours - theirs).norm() < 2**-7 * theirs.norm() for ours, theirs in zip(found, exact))
     torch._dynamo.reset()
 
 

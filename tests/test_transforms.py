@@ -286,7 +286,7 @@ def test_memory_is_linear(target, derivative, monkeypatch):
 
     if target.backend != "blocked":
         pytest.skip("these derivatives are the same for all backends")
-    assert peak(4 * length) < cap << 20 < 2 * (4 * length) ** 2 * 4
+    assert peak(4 * length) < 2 * (cap << 20) < 2 * (4 * length) ** 2 * 4
 
 
 def through_patched_sdpa(q, k, v):

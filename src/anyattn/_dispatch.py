@@ -67,10 +67,10 @@ def run(tensors: Tensors, spec: Spec, flags: tuple[bool, ...] = ()) -> Any:
                 return run(tensors, spec, flags)
         faults.raise_any()
         stream, capturing = torch._C._cuda_getCurrentRawStream(device), torch._C._cuda_isCurrentStreamCapturing()
-        key: list[Hashable] = [spec, flags, device, stream, capturing, _settings.scratch_text(), uses_tf32(q)]
+        key: list[Hashable] = [spec, flags, device, stream, capturing, _settings.scratch_setting(), uses_tf32(q)]
     else:
         key = [spec, flags, q.device]
-    if not spec[_CHECKED] and _settings.checking() and not q.is_meta:
+    if _settings.checking() and not spec[_CHECKED] and not q.is_meta:
         lengths.read_call(join(tensors, spec))
     if spec[0] and any([term[-1] is not None for term in spec[0]]):  # a key would keep a predicate's variables alive
         return _plan_and_run(Prepared(), tensors, spec, flags)
@@ -93,7 +93,6 @@ def _plan_and_run(prepared: Prepared, tensors: Tensors, spec: Spec, flags: tuple
     if autocast_for(q) is not None:
         with torch.autocast(q.device.type, enabled=False):
             return _plan_and_run(prepared, tensors, spec, flags)
-    _settings.checking()  # a bad value raises at the first call, not at the first with lengths on a GPU
     recorder = Recorder(q.device, tensors)
     call, more = join(recorder.operands, spec), _given(recorder.operands[-4:], flags)
     if q.is_meta or not (q.numel() and call.k.numel() and call.sequences and call.columns):

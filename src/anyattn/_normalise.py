@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import operator
 import warnings
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -69,7 +70,8 @@ def normalise(
         terms = (_term(dense_term(mask), q, count, columns),)
     if bias is not None:
         bias = broadcastable("bias", float_tensor("bias", bias, q.device), _score_shape(q, columns))
-    return Call(
+    make = Call if seqs is None else partial(Call, **seqs._fields(q, k, count, columns))
+    return make(
         q,
         k,
         v,
@@ -87,7 +89,6 @@ def normalise(
             else flag("deterministic", deterministic)
         ),
         backend=backend,
-        **({} if seqs is None else seqs._fields(q, k, count, columns)),
         seed=draw_seed(q.device) if seeded and dropout > 0 else None,
     )
 
@@ -115,12 +116,13 @@ def _shaped(q: Tensor, k: Tensor, v: Tensor, seqs: Sequences | None) -> tuple[Te
                 raise ValueError(f"{name} has shape {tuple(shape)}; it must be {layout}")
     batch, rows, heads, dim = (1, *q_shape) if q_flat else q_shape
     kv_batch, size, kv_heads, key_dim = (1, *k_shape) if kv_flat else k_shape
-    if k_shape[0] != v_shape[0] or size != v_shape[-3] or kv_heads != v_shape[-2]:
+    v_batch, v_size, v_heads, value_dim = (1, *v_shape) if kv_flat else v_shape
+    if kv_batch != v_batch or size != v_size or kv_heads != v_heads:
         raise ValueError(f"k has shape {tuple(k_shape)} and v {tuple(v_shape)}; only their last dims may differ")
     if dim != key_dim:
         raise ValueError(f"q has head dim {dim} and k {key_dim}; they must be equal")
-    if dim == 0 or v_shape[-1] == 0:
-        raise ValueError(f"q has head dim {dim} and v {v_shape[-1]}; both must be 1 or more")
+    if dim == 0 or value_dim == 0:
+        raise ValueError(f"q has head dim {dim} and v {value_dim}; both must be 1 or more")
     if heads != 0 and (kv_heads == 0 or heads % kv_heads != 0):
         raise ValueError(f"q has {heads} heads and k {kv_heads}; q's must be a multiple of k's (heads are dim -2)")
     if pages is None and batch != kv_batch:
@@ -181,7 +183,8 @@ def _term(term: Term, q: Tensor, sequences: int, columns: int) -> Term:
     if kind == "tensor":
         name = "mask" if numbers[0] == 1 and numbers[1] == 1 else "the block layout of mask"
         shape = _score_shape(q, columns, numbers[0], numbers[1])
-        return Term(kind, (broadcastable(name, on_device(name, tensors[0], q.device), shape),), numbers)
+        tensor = broadcastable(name, on_device(name, tensors[0], q.device), shape)
+        return term if tensor is tensors[0] else Term(kind, (tensor,), numbers)
     batch, rows, placed = q.shape[0], q.shape[1], []
     for n, given in enumerate(tensors):
         tensor = given if given.dim() == 2 or kind in ("prefix", "chunks") else given.unsqueeze(0)

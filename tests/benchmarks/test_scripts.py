@@ -53,7 +53,7 @@ def test_small_pieces_are_set_beside_as_many_scores(capsys):
     script = runpy.run_path(str(Path(__file__).parents[2] / "benchmarks" / "small_pieces.py"))
     assert script["Work"]("", [4, 2], window=3).scores == (1 + 2 + 3 + 3) + (1 + 2)
     run("small_pieces.py", *"--scale 0.01 --seconds 0.001 --device cpu".split())
-    assert [len(line[32:].split()) for line in capsys.readouterr().out.splitlines()[2:]] == [6] * 5
+    assert [len(line[32:].split()) for line in capsys.readouterr().out.splitlines()[2:]] == [6] * 6
 
 
 @pytest.mark.parametrize(("now", "passes"), [(1.02, True), (1.04, False)])

@@ -7,6 +7,7 @@ into the packed parameters, and launches.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from functools import partial
 from typing import Any, Callable
@@ -21,6 +22,7 @@ from .driver import Field, Kernel, Launch
 _ALIGNMENT = 512  # bytes, as torch's allocator gives
 _LARGEST_PART = 32 << 20  # of a workspace. A larger buffer keeps its size, and so the block that torch cached for it
 _MOST_LAUNCHES = 32  # a longer pass keeps the card busy anyway
+_EMPTY_ON_GPU = getattr(torch._C._dynamo.guards, "_empty_strided_cuda", None)  # which compiled graphs use, from 2.3 on
 
 
 class Recorder:
@@ -131,8 +133,10 @@ class Tape:
 
 
 def _allocator(shape: Sequence[int], dtype: torch.dtype, device: torch.device, zeroed: bool) -> Callable[[], Tensor]:
-    """torch parses a shape twice as fast by keyword as by position."""
-    return partial(torch.zeros if zeroed else torch.empty, size=tuple(shape), dtype=dtype, device=device)
+    """On the current device. `torch.empty` would take a fifth of a small call's budget of host time."""
+    if zeroed or device.type != "cuda" or _EMPTY_ON_GPU is None:
+        return partial(torch.zeros if zeroed else torch.empty, size=tuple(shape), dtype=dtype, device=device)
+    return partial(_EMPTY_ON_GPU, tuple(shape), tuple(math.prod(shape[n + 1 :]) for n in range(len(shape))), dtype)
 
 
 def _distinct(operands: Tensors) -> Tensors:

@@ -28,6 +28,7 @@ from . import batching, flops, onnx, operator
 from .passes import compute
 
 _BIAS = LEARNED.index("bias")
+_PLAIN = Tensor, torch.nn.Parameter
 
 
 def apply(spec: Spec, chain: str, tensors: Tensors) -> Sequence[Any]:
@@ -48,7 +49,7 @@ def apply(spec: Spec, chain: str, tensors: Tensors) -> Sequence[Any]:
 def _differentiable(spec: Spec, chain: str, tensors: Tensors) -> Sequence[Any]:
     transforming, recording = is_transforming(), torch.is_grad_enabled()
     if recording and not transforming:
-        recording = any([x is not None and x.requires_grad for x in tensors])
+        recording = _any_requires_grad(tensors)
     if recording and not chain:
         tensors = _snapshots(tensors)
     if recording or transforming or forward_ad._current_level >= 0:
@@ -56,9 +57,16 @@ def _differentiable(spec: Spec, chain: str, tensors: Tensors) -> Sequence[Any]:
     return _below_autograd(spec, chain, tensors)
 
 
+def _any_requires_grad(tensors: Tensors) -> bool:
+    for x in tensors:  # noqa: SIM110 (a generator would take twice as long)
+        if x is not None and x.requires_grad:
+            return True
+    return False
+
+
 def _below_autograd(spec: Spec, chain: str, tensors: Tensors) -> Sequence[Any]:
     """Fake tensors, make_fx and selective checkpointing must see one operator, not the kernels behind it."""
-    if (dispatch_modes() or type(tensors[0]) not in (Tensor, torch.nn.Parameter)) and not operator.untraced(spec):
+    if (dispatch_modes() or type(tensors[0]) not in _PLAIN) and not operator.untraced(spec):
         flops.register()
         with torch._C._AutoDispatchBelowAutograd():
             return operator.call(spec, chain, tensors)

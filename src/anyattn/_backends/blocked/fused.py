@@ -37,27 +37,30 @@ def forward(group: Group, dtype: torch.dtype) -> tuple[Tensor, Tensor] | None:
     q, k, v, scale = group.q.to(dtype), group.k.to(dtype), group.v.to(dtype), group.call.scale
     if (causal := _as_one_launch(group)) is not None:
         out, lse = torch_kernels.forward(q, k, v, None, causal, scale)
-        exact = _moderate(lse + _nan_unless_finite(group.q, group.k))
-        return (out, torch.stack((lse, torch.zeros_like(lse)))) if exact else None
-    if _nan_unless_finite(group.q, group.k).isnan():
+        stats = torch.stack((lse, torch.zeros_like(lse)))
+    elif (found := _forward_in_strips(group, q, k, v)) is not None:
+        out, stats = found
+    else:
         return None
+    return (out, stats) if _moderate(stats[0] + _nan_unless_finite(group.q, group.k)) else None  # one wait for a GPU
+
+
+def _forward_in_strips(group: Group, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor] | None:
     out = q.new_zeros((q.shape[0], q.shape[2], q.shape[1], v.shape[3])).transpose(1, 2)
-    stats = q.new_zeros((2, *q.shape[:3]), dtype=stats_dtype(dtype))
+    stats = q.new_zeros((2, *q.shape[:3]), dtype=stats_dtype(q.dtype))
     stats[1] = -torch.inf
     for strip in _strips(group):
-        if (additive := _additive(strip, dtype)) is None:
+        if (additive := _additive(strip, q.dtype)) is None:
             return None
-        mask, empty = additive
-        part, lse = torch_kernels.forward(q[strip.queries], k[strip.keys], v[strip.keys], mask, False, scale)
-        if not _moderate(lse):
-            return None
-        strip_stats = stats[(slice(None), *strip.queries)]
+        (mask, empty), rows, keys = additive, strip.queries, strip.keys
+        part, lse = torch_kernels.forward(q[rows], k[keys], v[keys], mask, False, group.call.scale)
+        strip_stats = stats[(slice(None), *rows)]
         strip_stats[0], strip_stats[1] = lse, 0
         if empty is not None:
             part.masked_fill_(empty[..., None], 0)
             strip_stats[0].masked_fill_(empty, 0)
             strip_stats[1].masked_fill_(empty, -torch.inf)
-        out[strip.queries] = part
+        out[rows] = part
     return out, stats
 
 
@@ -172,6 +175,8 @@ def _additive(strip: Strip, dtype: torch.dtype) -> tuple[Tensor | None, Tensor |
         mask += term
     for columns, part in hidden:
         mask[..., columns].masked_fill_(part, -torch.inf)
+    if not (terms or strip.group.call.terms or strip.group.intervals is not None):
+        return mask, None  # under a band alone, every row of a strip sees a key
     top = mask.amax(-1)
     empty = top == -torch.inf
     if terms and not _moderate(top.masked_fill(empty, 0)):

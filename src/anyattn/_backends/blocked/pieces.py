@@ -61,7 +61,7 @@ class _Costs(NamedTuple):
     most_elements: int  # that a batch gathers
 
 
-_CPU = _Costs(batch=1 << 23, copy=24, least_rows=32, most_elements=1 << 22)
+_CPU = _Costs(batch=1 << 23, copy=48, least_rows=32, most_elements=1 << 20)
 _GPU = _Costs(batch=1 << 35, copy=400, least_rows=128, most_elements=1 << 30)
 
 
