@@ -9,6 +9,7 @@ from __future__ import annotations
 import operator
 import warnings
 from functools import partial
+from typing import Callable
 
 import torch
 from torch import Tensor
@@ -70,7 +71,7 @@ def normalise(
         terms = (_term(dense_term(mask), q, count, columns),)
     if bias is not None:
         bias = broadcastable("bias", float_tensor("bias", bias, q.device), _score_shape(q, columns))
-    make = Call if seqs is None else partial(Call, **seqs._fields(q, k, count, columns))
+    make: Callable[..., Call] = Call if seqs is None else partial(Call, **seqs._fields(q, k, count, columns))
     return make(
         q,
         k,

@@ -8,8 +8,10 @@ from unittest import mock
 from xml.etree import ElementTree
 
 import pytest
+import torch
 
 import anyattn
+from anyattn._bench import timing, workloads
 
 
 def run(script, *words):
@@ -57,15 +59,21 @@ def test_small_pieces_are_set_beside_as_many_scores(capsys):
 
 
 @pytest.mark.parametrize(("now", "passes"), [(1.02, True), (1.04, False)])
-def test_the_gate_allows_three_percent(now, passes, tmp_path):
-    speed_passes = runpy.run_path(str(Path(__file__).parents[2] / "benchmarks" / "gate.py"))["speed_passes"]
+def test_the_gate_allows_three_percent(now, passes, monkeypatch):
+    """Here a pass takes as long as its result is large."""
 
-    def report(command, env):
-        cell = {"forward_ms": 1, "step_ms": 1 if env["PYTHONPATH"] == str(tmp_path) else now}
-        return json.dumps({"workloads": [{"name": "any", "results": [cell]}]})
+    def slow(factor):
+        return lambda q, k, v, **_: factor * (q + 0 * (k + v))
 
-    with mock.patch("subprocess.check_output", report):
-        assert speed_passes(tmp_path, []) is passes
+    def device_time(call, *_):
+        found = call()
+        return timing.Timing(float((found[0] if isinstance(found, tuple) else found).detach().abs().max()), 0)
+
+    script = runpy.run_path(str(Path(__file__).parents[2] / "benchmarks" / "gate.py"))
+    monkeypatch.setattr(anyattn, "attention", slow(now))
+    monkeypatch.setattr(timing, "device_time", device_time)
+    work = workloads.Workload("any", (4,), 1, 1, 8, "float32")
+    assert script["speed_passes"](mock.Mock(attention=slow(1)), [work], torch.device("cpu"), 1) is passes
 
 
 def report(folder, device, **rates):

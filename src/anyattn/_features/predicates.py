@@ -82,7 +82,7 @@ class _Tracer:
         self.tensors: list[Tensor] = []
 
     def value(self, number: int) -> _Value:
-        value = Tensor._make_wrapper_subclass(_Value, (), dtype=torch.int64, device="meta")
+        value = Tensor._make_wrapper_subclass(_Value, (), dtype=torch.int64, device=torch.device("meta"))
         value.number, value.tracer = number, self
         return value
 
@@ -132,7 +132,7 @@ _MAKERS: dict[str, Callable[..., Any]] = {
 
 
 def _run(term: Term, values: list[Any]) -> Any:
-    makers = {**_MAKERS, "value": values.__getitem__, "tensor": term.tensors.__getitem__}
+    makers: dict[str, Any] = {**_MAKERS, "value": values.__getitem__, "tensor": term.tensors.__getitem__}
     *steps, result = json.loads(term.function)
     for owner, name, args, kwargs in steps:
         keywords = {key: _read(value, makers) for key, value in kwargs.items()}

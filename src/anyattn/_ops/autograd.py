@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
 from collections.abc import Sequence
 from typing import Any
@@ -94,7 +95,7 @@ class Pass(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *upstream: Tensor | None) -> tuple[Tensor | None, ...]:
-        tensors, inputs = ctx.saved_tensors, _inputs(ctx)
+        tensors, inputs = ctx.saved_tensors, _inputs(ctx.chain, ctx.count)
         result: Tensors = ()
         if not ctx.chain:
             tensors, result = tensors[:-2], tensors[-2:]
@@ -102,7 +103,7 @@ class Pass(torch.autograd.Function):
                 with torch.no_grad():
                     result = apply(ctx.spec, "", tensors)[0].detach(), result[1]
         wanted = ctx.needs_input_grad[2:]
-        with_bias = any([role == "bias" and wanted[at] for role, at in zip(chains.roles(ctx.chain)[0], inputs)])
+        with_bias = any([role == "bias" and wanted[at] for at, role in inputs.items()])
         given = [x if x is None else plain("a gradient", x) for x in upstream]
         gradients: list[Tensor | None] = [None] * (2 + ctx.count)
         for at, found in zip(inputs, apply(ctx.spec, ctx.chain + "bB"[with_bias], (*tensors, *given, *result))):
@@ -111,7 +112,13 @@ class Pass(torch.autograd.Function):
 
     @staticmethod
     def jvp(ctx: Any, *tangents: Tensor | None) -> tuple[Tensor | None, ...]:
-        return tuple(apply(ctx.spec, ctx.chain + "f", (*ctx.saved_tensors, *(tangents[2 + at] for at in _inputs(ctx)))))
+        return tuple(
+            apply(
+                ctx.spec,
+                ctx.chain + "f",
+                (*ctx.saved_tensors, *(tangents[2 + at] for at in _inputs(ctx.chain, ctx.count))),
+            )
+        )
 
     @staticmethod
     def vmap(info: Any, dims: tuple[Any, ...], spec: Spec, chain: str, *tensors: Any) -> tuple[Any, ...]:
@@ -123,10 +130,11 @@ class Pass(torch.autograd.Function):
 Pass.forward.__signature__ = inspect.signature(Pass.forward)  # type: ignore[attr-defined]
 
 
-def _inputs(ctx: Any) -> list[int]:
-    """Where the inputs of the chain are among the tensors."""
-    first = ctx.count - len(chains.extra_roles(ctx.chain))
-    return [*range(len(LEARNED)), *range(first, first + len(chains.roles(ctx.chain)[0]) - len(LEARNED))]
+@functools.cache
+def _inputs(chain: str, count: int) -> dict[int, str]:
+    """Where the inputs of the chain are among so many tensors, and their roles."""
+    roles, first = chains.roles(chain)[0], count - len(chains.extra_roles(chain))
+    return dict(zip((*range(len(LEARNED)), *range(first, count)), roles))
 
 
 def _snapshots(tensors: Tensors) -> Tensors:
