@@ -103,4 +103,5 @@ def backward(call: Call, result: Result, upstream: Upstream, config: Config, rec
 
 
 def _stored(part: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-    return part.transpose(1, 2).to(dtype, memory_format=torch.contiguous_format).contiguous()
+    part = part.transpose(1, 2)
+    return (part if part.dtype is dtype else part.to(dtype, memory_format=torch.contiguous_format)).contiguous()

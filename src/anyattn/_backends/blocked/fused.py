@@ -34,15 +34,18 @@ def takes(problem: Problem, stage: Stage) -> bool:
 def forward(group: Group, dtype: torch.dtype) -> tuple[Tensor, Tensor] | None:
     if not _fits(group, dtype):
         return None
-    q, k, v, scale = group.q.to(dtype), group.k.to(dtype), group.v.to(dtype), group.call.scale
+    q, k, v = (x if x.dtype is dtype else x.to(dtype) for x in (group.q, group.k, group.v))
     if (causal := _as_one_launch(group)) is not None:
-        out, lse = torch_kernels.forward(q, k, v, None, causal, scale)
+        out, lse = torch_kernels.forward(q, k, v, None, causal, group.call.scale)
         stats = torch.stack((lse, torch.zeros_like(lse)))
     elif (found := _forward_in_strips(group, q, k, v)) is not None:
         out, stats = found
+        lse = stats[0]
     else:
         return None
-    return (out, stats) if _moderate(stats[0] + _nan_unless_finite(group.q, group.k)) else None  # one wait for a GPU
+    if not (q.is_cpu and causal is False and k.shape[2] >= torch_kernels.CPU_KEYS_THAT_SHOW_NAN):
+        lse = lse + _nan_unless_finite(group.q, group.k)  # so that a GPU is waited for once
+    return (out, stats) if _moderate(lse) else None
 
 
 def _forward_in_strips(group: Group, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor] | None:
@@ -115,7 +118,7 @@ def _nan_unless_finite(q: Tensor, k: Tensor) -> Tensor:
 
 
 def _moderate(lse: Tensor) -> bool:
-    return float(lse.abs().max()) <= _LARGEST_LSE
+    return float(torch.linalg.vector_norm(lse, torch.inf)) <= _LARGEST_LSE
 
 
 def _key_offset(k: Tensor) -> Tensor | None:

@@ -126,7 +126,8 @@ class Given(NamedTuple):
 
 def is_one_group(call: Call) -> bool:
     """Whole batch rows, and no window that is narrow beside them."""
-    plain = call.q_side.plain and call.kv_side.plain and call.pages is None and not call.batch_invariant
+    plain = call.q_starts is call.q_used is call.kv_starts is call.kv_used is call.pages is None
+    plain = plain and not call.batch_invariant
     return plain and (call.q.shape[1] < 256 or 3 * call.band.width() > call.k.shape[1])
 
 
@@ -135,16 +136,19 @@ def groups(call: Call) -> Iterator[Group]:
     if call.intervals and call.columns and call.sequences:
         table = torch.stack(intervals.seen_columns(call, intervals.places(call)), -1)[:, :, None]
     if is_one_group(call):
-        (members, rows), columns = call.q.shape[:2], call.k.shape[1]
-        whole = Piece(0, 0, 0, rows, columns, *call.band.limits(rows, columns), columns - rows)
-        yield _viewed(call, whole, members, table)
+        (members, rows, _, _), columns = call.q.shape, call.k.shape[1]
+        numbers, by_row, by_column = slice(0, members), slice(0, rows), slice(0, columns)
+        places = Place((numbers, by_row), by_row), Place((numbers, by_column), by_column)
+        operands = call.q.transpose(1, 2), call.k.transpose(1, 2), call.v.transpose(1, 2)
+        edges = None if table is None else table.transpose(1, 2)
+        yield Group(call, numbers, *places, *operands, *call.band.limits(rows, columns), columns - rows, edges)
         return
     for batch in batches(call):
-        yield _viewed(call, batch.pieces[0], 1, table) if batch.members == 1 else _gathered(call, batch, table)
+        yield _viewed(call, batch.pieces[0], table) if batch.members == 1 else _gathered(call, batch, table)
 
 
-def _viewed(call: Call, piece: Piece, members: int, table: Tensor | None) -> Group:
-    numbers = slice(piece.sequence, piece.sequence + members)
+def _viewed(call: Call, piece: Piece, table: Tensor | None) -> Group:
+    numbers = slice(piece.sequence, piece.sequence + 1)
     rows, columns = slice(piece.row, piece.row + piece.rows), slice(piece.column, piece.column + piece.columns)
     queries = Place((slice(0, 1) if call.q_packed else numbers, rows), rows)
     keys = Place((slice(0, 1) if call.kv_packed else numbers, columns), columns)

@@ -22,6 +22,7 @@ _HAS_CUDA_KERNEL = any(
 _ALIGNMENT = 16  # elements in a row of a CUDA mask; bytes elsewhere
 _LSE_ROWS = 32  # the CUDA kernel pads its LSE to a multiple of this
 _GRID = 65535
+CPU_KEYS_THAT_SHOW_NAN = 64  # with fewer than a vector holds, the CPU kernel turns NaN into zeros
 
 
 def takes(problem: Problem, backward: bool) -> bool:

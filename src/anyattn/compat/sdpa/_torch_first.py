@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
+from ..._backends.blocked.torch_kernels import CPU_KEYS_THAT_SHOW_NAN
 from ..._device import describe
 from ..._plan import select
 from ..._problem import Feature, Problem, Stage
@@ -23,7 +24,6 @@ _HAS_GROUPED_HEADS = _ZEROES_EMPTY_ROWS = torch.__version__ >= "2.5"
 _OUTLASTS = {_MATH: 1e9, _FLASH: 1e11, _EFFICIENT: 2e10}
 _MOST_MATH_ELEMENTS = 1 << 22  # of the scores, and of the keys: the math kernel stores the one and repeats the other
 _FEWEST_HOPPER_KEYS = 2048  # below this, and at head dims up to 64, cuDNN is about as fast at any size
-_FEWEST_CPU_KEYS = 64  # with fewer keys than a vector holds, the CPU kernel hides NaN
 _OFFSETS = 1 << 31
 _GRID = 65535  # the most blocks on the axes of the batch and the heads
 _math_enabled, _flash_enabled = torch._C._get_math_sdp_enabled, torch._C._get_flash_sdp_enabled
@@ -67,7 +67,7 @@ def torch_is_better(
         return (
             not (is_causal or dropout_p)
             and query.dtype is torch.float32
-            and kv_len >= _FEWEST_CPU_KEYS
+            and kv_len >= CPU_KEYS_THAT_SHOW_NAN
             and shape[-3:-2] == kv_shape[-3:-2]  # `blocked` is faster on grouped heads
             and _choice(query, key, value, mask, dropout_p, is_causal, enable_gqa, may_ask) == _FLASH
         )
