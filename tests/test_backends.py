@@ -4,12 +4,14 @@ import functools
 import os
 import subprocess
 import sys
+from unittest import mock
 
 import pytest
 import torch
 
 import anyattn
 from anyattn._backends import hopper
+from anyattn._backends.blocked import pieces, places
 from harness.cases import CASES, HEAD_DIMS, Case
 from harness.compare import check, run
 
@@ -51,6 +53,28 @@ def test_blocked(name, dtype):
 @head_dims
 def test_blocked_head_dims(dim, value_dim):
     check(with_dims(dim, value_dim, "bfloat16"), "blocked")
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("worth_a_copy", [False, True])
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {},
+        {"kv_heads": 1, "window": (40, 7), "sinks": True},
+        {"storage": "packed", "q_lens": (700, 30, 450), "bool_mask": "b11k", "alibi": "h"},
+        {"storage": "padded", "kv_lens": (900, 520), "masks": ("chunks", "predicate"), "bias": "b11k"},
+        {"storage": "paged", "softcap": 5.0, "dropout": 0.2},
+    ],
+)
+def test_blocked_along_a_narrow_window(changes, worth_a_copy, device, monkeypatch):
+    """The pieces of a sequence are views that overlap, or else are gathered with those of others."""
+    case = Case("", (700, 700), heads=2, kv_heads=2, window=(20, 0), dim=16, dtype=torch.float32).at(**changes)
+    costs = pieces._Costs(batch=1 << (30 if worth_a_copy else 14), copy=1, least_rows=32, most_elements=1 << 18)
+    monkeypatch.setattr(pieces, "_CPU" if device == "cpu" else "_GPU", costs)
+    with mock.patch.object(places.Windows, "add", autospec=True, side_effect=places.Windows.add) as overlapping:
+        check(case, "blocked", device)
+    assert overlapping.called or worth_a_copy or case.storage == "paged"
 
 
 @pytest.mark.gpu

@@ -49,22 +49,25 @@ def forward(group: Group, dtype: torch.dtype) -> tuple[Tensor, Tensor] | None:
 
 
 def _forward_in_strips(group: Group, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor] | None:
-    out = q.new_zeros((q.shape[0], q.shape[2], q.shape[1], v.shape[3])).transpose(1, 2)
-    stats = q.new_zeros((2, *q.shape[:3]), dtype=stats_dtype(q.dtype))
-    stats[1] = -torch.inf
+    out = stats = None
     for strip in _strips(group):
         if (additive := _additive(strip, q.dtype)) is None:
             return None
         (mask, empty), rows, keys = additive, strip.queries, strip.keys
         part, lse = torch_kernels.forward(q[rows], k[keys], v[keys], mask, False, group.call.scale)
-        strip_stats = stats[(slice(None), *rows)]
-        strip_stats[0], strip_stats[1] = lse, 0
+        part_stats = torch.stack((lse, torch.zeros_like(lse)))
         if empty is not None:
             part.masked_fill_(empty[..., None], 0)
-            strip_stats[0].masked_fill_(empty, 0)
-            strip_stats[1].masked_fill_(empty, -torch.inf)
-        out[rows] = part
-    return out, stats
+            part_stats[0].masked_fill_(empty, 0)
+            part_stats[1].masked_fill_(empty, -torch.inf)
+        if strip.is_whole:
+            return part, part_stats
+        if out is None or stats is None:
+            out = q.new_zeros((q.shape[0], q.shape[2], q.shape[1], v.shape[3])).transpose(1, 2)
+            stats = lse.new_zeros((2, *q.shape[:3]))
+            stats[1] = -torch.inf
+        out[rows], stats[(slice(None), *rows)] = part, part_stats
+    return None if out is None or stats is None else (out, stats)
 
 
 def backward(group: Group, given: Given, dtype: torch.dtype) -> tuple[Tensor, Tensor, Tensor] | None:
@@ -88,7 +91,7 @@ def backward(group: Group, given: Given, dtype: torch.dtype) -> tuple[Tensor, Te
         lse = lse - scale * along.sum(-1).flatten(1, 2)
     if (causal := _as_one_launch(group)) is not None:
         return torch_kernels.backward(q, k, v, None, causal, scale, out, lse, d_out)
-    dq, dk, dv = torch.zeros_like(q), torch.zeros_like(k, dtype=lse.dtype), torch.zeros_like(v, dtype=lse.dtype)
+    sums = None
     for strip in _strips(group):
         if (additive := _additive(strip, dtype)) is None:
             return None
@@ -98,10 +101,13 @@ def backward(group: Group, given: Given, dtype: torch.dtype) -> tuple[Tensor, Te
             strip_lse = strip_lse.masked_fill(empty, _SILENCING_LSE)
             strip_d_out = strip_d_out.masked_fill(empty[..., None], 0)
         parts = torch_kernels.backward(q[rows], k[keys], v[keys], mask, False, scale, out[rows], strip_lse, strip_d_out)
+        if strip.is_whole:
+            return parts
+        dq, dk, dv = sums = sums or (torch.zeros_like(q), lse.new_zeros(k.shape), lse.new_zeros(v.shape))
         dq[rows] = parts[0]
         dk[keys] += parts[1]
         dv[keys] += parts[2]
-    return dq, dk, dv
+    return sums
 
 
 def _fits(group: Group, dtype: torch.dtype) -> bool:

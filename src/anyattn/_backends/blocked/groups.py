@@ -1,7 +1,7 @@
 """A call as dense batches. Padding ends here: nothing further in ever reads it.
 
-A group of one piece is a view of the operands. A group of several is a copy, in which a member that is too short is
-filled up with its own last token. So it holds no NaN but its own, and whatever comes of the filling is dropped.
+A group of one piece, or of one repeated along a window, is a view of the operands. Any other is a copy, in which a
+short member is filled up with its own last token. So it holds no NaN but its own. The filling's results are dropped.
 """
 
 from __future__ import annotations
@@ -9,7 +9,6 @@ from __future__ import annotations
 import itertools
 from array import array
 from collections.abc import Iterator
-from functools import cached_property
 from typing import Any, NamedTuple
 
 import torch
@@ -18,80 +17,7 @@ from torch import Tensor
 from ..._call import Call
 from ..._features import intervals
 from .pieces import Batch, Piece, batches
-
-
-class Place:
-    """Where the tokens of a group lie in tensors `[batch, tokens, heads, ...]`."""
-
-    def __init__(self, where: tuple[Any, Any], stored: slice | Tensor, real: Tensor | None = None) -> None:
-        self.where = where  # the batch rows and the tokens: both slices, or both tensors
-        self.stored = stored  # their rows or columns: the same for all members, or [members, length]
-        self.real = real  # bool [members, length], if some are filling
-
-    def take(self, tensor: Tensor, fill_with_zeros: bool = False) -> Tensor:
-        """`[members, heads, length, ...]`"""
-        if (index := self._flat_index(tensor)) is None:
-            part = tensor[self.where]
-        else:  # it copies whole tokens, several times faster than indexing
-            (words,) = _as_words(tensor.flatten(0, 1))
-            part = words.index_select(0, index).view(tensor.dtype).unflatten(0, self.where[1].shape)
-        if fill_with_zeros and self.real is not None:
-            part.masked_fill_(~self.real.view(*self.real.shape, *[1] * (part.dim() - 2)), 0)
-        return part.transpose(1, 2)
-
-    def put(self, tensor: Tensor, part: Tensor) -> None:
-        if isinstance(self.where[0], slice):
-            self.take(tensor).copy_(part)
-            return
-        part = part.transpose(1, 2).flatten(0, 1).to(tensor.dtype)
-        if (index := self._flat_index(tensor)) is None:
-            tensor[tuple(self._real_only(at.flatten()) for at in torch.broadcast_tensors(*self.where))] = (
-                self._real_only(part)
-            )
-        else:
-            words, part = _as_words(tensor.flatten(0, 1), part)
-            words.index_copy_(0, self._real_only(index), self._real_only(part))
-
-    def add(self, total: Tensor, part: Tensor, deterministic: bool) -> None:
-        """Members may share tokens. `total` is contiguous, and `part` is zero in the filling."""
-        if (index := self._flat_index(total)) is None:
-            self.take(total).add_(part)
-        else:
-            accumulate(total.flatten(0, 1), index, part.transpose(1, 2).flatten(0, 1), deterministic)
-
-    def _flat_index(self, tensor: Tensor) -> Tensor | None:
-        """Into the first two dims as one, if a view has them so."""
-        (batch, token), size = self.where, tensor.shape[1]
-        if isinstance(batch, slice) or (len(tensor) > 1 and tensor.stride(0) != size * tensor.stride(1)):
-            return None
-        return (token if len(tensor) == 1 else token.add(batch, alpha=size)).flatten()
-
-    def _real_only(self, flat: Tensor) -> Tensor:
-        return flat if self._real_index is None else flat.index_select(0, self._real_index)
-
-    @cached_property
-    def _real_index(self) -> Tensor | None:
-        return None if self.real is None else self.real.flatten().nonzero()[:, 0]
-
-
-def _as_words(*tensors: Tensor) -> list[Tensor]:
-    """As int64 if all of them can be. Copying by index takes its time for each element, whatever the element's size."""
-    step = 8 // tensors[0].element_size()
-    fits = all(
-        x.is_contiguous()
-        and x.stride(-1) == 1
-        and not any(n % step for n in (x.shape[-1], x.storage_offset(), *x.stride()[:-1]))
-        for x in tensors
-    )
-    return [x.view(torch.int64) if fits else x for x in tensors]
-
-
-def accumulate(total: Tensor, index: Tensor, part: Tensor, deterministic: bool) -> None:
-    """`total[index] += part`, with repeats. Which operation sums in a fixed order depends on the device."""
-    if deterministic and not total.is_cpu:
-        total.index_put_((index,), part.to(total.dtype), accumulate=True)
-    else:
-        total.index_add_(0, index, part.to(total.dtype))
+from .places import Place, Windows
 
 
 class Group(NamedTuple):
@@ -144,7 +70,12 @@ def groups(call: Call) -> Iterator[Group]:
         yield Group(call, numbers, *places, *operands, *call.band.limits(rows, columns), columns - rows, edges)
         return
     for batch in batches(call):
-        yield _viewed(call, batch.pieces[0], table) if batch.members == 1 else _gathered(call, batch, table)
+        if batch.members == 1:
+            yield _viewed(call, batch.pieces[0], table)
+        elif len(batch.pieces) == 1 and call.pages is None:
+            yield _repeated(call, batch.pieces[0], table)
+        else:
+            yield _gathered(call, batch, table)
 
 
 def _viewed(call: Call, piece: Piece, table: Tensor | None) -> Group:
@@ -157,6 +88,16 @@ def _viewed(call: Call, piece: Piece, table: Tensor | None) -> Group:
         keys = Place(_in_pages(call.pages[numbers], stored, call.k.shape[1]), columns)
     edges = None if table is None else queries.take(table) - piece.column
     operands = queries.take(call.q), keys.take(call.k), keys.take(call.v)
+    return Group(call, numbers, queries, keys, *operands, piece.low, piece.high, piece.diagonal, edges)
+
+
+def _repeated(call: Call, piece: Piece, table: Tensor | None) -> Group:
+    n, along = piece.sequence, (piece.rows, piece.repeats, call.q.device)
+    queries = Windows(0 if call.q_packed else n, piece.row, piece.rows, *along)
+    keys = Windows(0 if call.kv_packed else n, piece.column, piece.columns, *along)
+    edges = None if table is None else queries.take(table) - keys.stored[:, :1, None, None]  # type: ignore[index]
+    operands = queries.take(call.q), keys.take(call.k), keys.take(call.v)
+    numbers = torch.full((piece.repeats,), n, device=call.q.device)
     return Group(call, numbers, queries, keys, *operands, piece.low, piece.high, piece.diagonal, edges)
 
 

@@ -80,6 +80,7 @@ def batches(call: Call) -> Iterator[Batch]:
 
     window = call.band.width()
     step = max(costs.least_rows, 1 << window.bit_length() >> 2)
+    step *= elements(step, step + window) <= most and not call.batch_invariant
     alike: dict[tuple[int, ...], list[Piece]] = defaultdict(list)
     largest = -1 if call.batch_invariant else min(costs.batch // costs.copy, most // 2)  # that is worth a copy
 
@@ -87,18 +88,18 @@ def batches(call: Call) -> Iterator[Batch]:
     def cut(q_len: int, kv_len: int) -> list[tuple[Piece, list[Piece] | None]]:
         """Each piece of such a sequence, and the list that collects those like it: within a factor of 1.41 in size."""
         found = []
-        for piece in _pieces(call.band, q_len, kv_len, step if elements(step, step + window) <= largest else 0):
+        for piece in _pieces(call.band, q_len, kv_len, step):
             _, _, _, rows, columns, low, high, _, _ = piece
             kind = min(columns, 2), low, high, (columns * columns).bit_length(), (rows * rows).bit_length()
-            found.append((piece, alike[kind] if elements(rows, columns) <= largest else None))
+            found.append((piece, alike[kind] if piece.repeats * elements(rows, columns) <= largest else None))
         return found
 
     queries, keys = read_call(call)
     for n, (row, q_len, column, kv_len) in enumerate(zip(*queries, *keys)):
         for own, others in cut(q_len, kv_len):
             piece = Piece._make((n, row + own.row, column + own.column, *own[3:]))
-            if others is None:
-                yield _batch([piece])
+            if others is None:  # a view, which leaves room for twice as much as a copy
+                yield from _within(_batch([piece]), max(1, 2 * most // elements(piece.rows, piece.columns)))
             else:
                 others.append(piece)
     merged: list[Batch] = []

@@ -16,7 +16,8 @@ from torch import Tensor
 from ..._call import Term
 from ..._features import dropout
 from ..._features.predicates import answers
-from .groups import Group, Place, accumulate
+from .groups import Group
+from .places import Place, accumulate
 
 
 class Chunk(NamedTuple):
@@ -40,6 +41,14 @@ class Strip(NamedTuple):
     @property
     def keys(self) -> tuple[slice, slice, slice | Tensor]:
         return self.chunk.members, self.chunk.kv_heads, self.columns
+
+    @property
+    def is_whole(self) -> bool:
+        """It is all of its group."""
+        (members, heads, rows, _), columns = self.group.q.shape, self.group.k.shape[2]
+        return isinstance(self.columns, slice) and (*self.queries, self.columns) == tuple(
+            slice(0, size) for size in (members, heads, rows, columns)
+        )
 
     def indices(self) -> tuple[Tensor, Tensor]:
         """i `[rows, 1]` and j `[columns]`."""

@@ -113,7 +113,8 @@ def _laid_out(tensor: Tensor) -> Tensor:
     if tensor.is_cpu:
         usable = tensor.stride(3) == 1 and tensor.stride(2) >= tensor.shape[3] and tensor.stride(2) < 1 << 24
         return tensor if usable else tensor.clone(memory_format=torch.contiguous_format)
-    _, heads, length, dim = tensor.shape
-    if tensor.stride() == (length * heads * dim, dim, heads * dim, 1) and tensor.data_ptr() % _ALIGNMENT == 0:
+    (_, heads, length, dim), (member_step, *steps) = tensor.shape, tensor.stride()
+    whole_tokens = 0 < member_step <= length * heads * dim and member_step % (heads * dim) == 0  # windows overlap
+    if whole_tokens and steps == [dim, heads * dim, 1] and tensor.data_ptr() % _ALIGNMENT == 0:
         return tensor
     return tensor.transpose(1, 2).clone(memory_format=torch.contiguous_format).transpose(1, 2)
