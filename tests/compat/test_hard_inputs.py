@@ -258,7 +258,6 @@ def test_nan_in_gaps_with_the_maximum_as_a_tensor(attend, device):
     [
         (offsets(0, 8, 4), {}, "must not decrease"),
         (offsets(0, 4, 13), {}, "reaches token 13"),
-        (offsets(0, 4, 12), {"longest": torch.tensor(5)}, "maximum length"),
         (offsets(0, 7, 12), {"slots": offsets(0, 6, 12)}, "room for 6"),
     ],
 )

@@ -129,7 +129,12 @@ def _rounded(operation: Callable[..., Tensor], *operands: Tensor) -> Tensor:
 
 
 def _spans(side: Side, count: int, size: int) -> list[slice]:
-    starts = [0] * count if side.starts is None else side.starts.tolist()
+    starts = [0] * count if side.starts is None else _listed(side.starts)
     if side.used is not None:
-        return [slice(start, start + used) for start, used in zip(starts, side.used.tolist())]
+        return [slice(start, start + used) for start, used in zip(starts, _listed(side.used))]
     return list(map(slice, starts, starts[1:] if side.packed else [size] * count))
+
+
+def _listed(tensor: Tensor) -> list[int]:
+    """Inside torch.func, an old torch has no `tolist`."""
+    return [int(number) for number in tensor.cpu()]

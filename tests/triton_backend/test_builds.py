@@ -82,13 +82,21 @@ def test_head_dim_512_fits_the_64_kib_of_an_amd_card(builds):
     assert 0 < max(used) <= 64 << 10
 
 
-def test_a_card_that_triton_does_not_know_gets_its_own_remedy(monkeypatch):
+@pytest.mark.parametrize(("capability", "remedy"), [((10, 3), "TRITON_PTXAS_PATH"), ((12, 9), "a newer torch")])
+def test_a_card_that_triton_does_not_know_gets_its_own_remedy(capability, remedy, monkeypatch, tmp_path):
+    """The first is unknown to the assembler that Triton 3.5 has for all cards, and the second to its LLVM too."""
+    import triton
+
     from anyattn._backends.triton import launch
 
-    future = CARDS["rtx5090"]._replace(capability=(12, 9))
+    if not triton.__version__.startswith("3.6"):
+        pytest.skip("other versions bring other assemblers")
+    future = CARDS["b200"]._replace(capability=capability)
+    monkeypatch.setenv("TRITON_PTXAS_BLACKWELL_PATH", triton.knobs.nvidia.ptxas.path)
+    monkeypatch.setenv("ANYATTN_CACHE_DIR", str(tmp_path))
     monkeypatch.setattr(_dispatch, "describe", lambda _: future)
     monkeypatch.setattr(launch, "describe", lambda _: future)
     monkeypatch.setattr(launch, "_loaded", {})
     monkeypatch.setattr(select, "_failures", {})
-    with pytest.raises(ValueError, match=r"does not know .* TRITON_PTXAS_PATH"):
+    with pytest.raises(ValueError, match=f"does not know .*{remedy}"):
         attention(*torch.zeros(3, 1, 20, 1, 16, dtype=torch.float16))

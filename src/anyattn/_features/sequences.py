@@ -138,7 +138,7 @@ class Sequences:
         """Of a `Call` with rank-4 q and k. What is on the host is checked here, and the rest by the backend."""
         eager, device, pages = is_plainly_eager(), q.device, self._pages
         queries = _read("q", self._q, count, q.shape[1], device) if eager else None
-        same = self._kv is self._q and eager and columns == q.shape[1]
+        same = eager and self._kv is self._q and columns == q.shape[1]
         keys = queries if same else _read("k", self._kv, count, columns, device) if eager else None
         checked = queries is not None and keys is not None and (pages is None or _is_readable(pages, device))
         if checked and keys is not None and pages is not None:

@@ -8,15 +8,14 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from .tracing import COMPILES, dispatch_modes, is_compiling, is_plainly_eager, is_transforming
+from .tracing import COMPILES, dispatch_modes, is_compiling, is_plainly_eager, is_transforming, library
 
 _MOST_COPIED = 1 << 22  # elements of a bool or float tensor
 
 # A compiler would drop a plain copy, so it sees operators. One that reads the host cannot be part of a CUDA graph.
-_library = torch.library.Library("anyattn", "FRAGMENT")
 _UNSAFE = getattr(getattr(torch, "Tag", None), "cudagraph_unsafe", None)
-_library.define("snapshot(Tensor tensor) -> Tensor")
-_library.define("upload(Tensor tensor, Device device) -> Tensor", **{"tags": (_UNSAFE,)} if _UNSAFE else {})  # type: ignore[arg-type]
+library.define("snapshot(Tensor tensor) -> Tensor")
+library.define("upload(Tensor tensor, Device device) -> Tensor", **{"tags": (_UNSAFE,)} if _UNSAFE else {})  # type: ignore[arg-type]
 
 
 def moved(name: str, tensor: Tensor, device: torch.device) -> Tensor:
@@ -64,7 +63,7 @@ def _upload(tensor: Tensor, device: torch.device) -> Tensor:
     return tensor.clone().to(device, non_blocking=device.type == "cuda")
 
 
-_library.impl("snapshot", torch.clone, "CompositeExplicitAutograd")
-_library.impl("upload", _upload, "CompositeExplicitAutograd")
+library.impl("snapshot", torch.clone, "CompositeExplicitAutograd")
+library.impl("upload", _upload, "CompositeExplicitAutograd")
 if COMPILES:
-    torch.library.register_fake("anyattn::upload", lambda x, device: torch.empty_like(x, device=device), lib=_library)
+    torch.library.register_fake("anyattn::upload", lambda x, device: torch.empty_like(x, device=device), lib=library)

@@ -12,6 +12,8 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 COMPILES = hasattr(torch.library, "custom_op")  # from torch 2.4 on, torch.compile can follow a call
 
+library = torch.library.Library("anyattn", "FRAGMENT" if COMPILES else "DEF")  # of the operators that tracers see
+
 
 def _never() -> bool:
     return False

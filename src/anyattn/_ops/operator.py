@@ -16,15 +16,13 @@ from torch import Tensor
 from .._call import NAMED, Band, Call, Spec, Tensors, join
 from .._features import chains
 from .._features.predicates import Untraced
-from .._features.tracing import is_jit_tracing
+from .._features.tracing import is_jit_tracing, library
 from .passes import compute, empty_outputs
 
 Kernel = Callable[[Spec, str, Tensors], Sequence[Any]]
 
 _BAND = Call._fields.index("band") - NAMED
 _OVERLOADS = {"attend": "SymInt", "attend.traced": "int"}  # torch.jit.trace takes no list of symbolic integers
-
-_library = torch.library.Library("anyattn", "FRAGMENT")
 
 
 def call(spec: Spec, chain: str, tensors: Tensors) -> list[Any]:
@@ -38,7 +36,10 @@ def call(spec: Spec, chain: str, tensors: Tensors) -> list[Any]:
 
 def untraced(spec: Spec) -> Untraced | None:
     """A predicate that is still a Python function, which no operator can be given."""
-    return next((function for *_, function in spec[0] if isinstance(function, Untraced)), None)
+    for term in spec[0]:
+        if isinstance(term[-1], Untraced):
+            return term[-1]
+    return None
 
 
 def encoded(spec: Spec, chain: str, tensors: Tensors) -> tuple[list[Tensor], list[int], list[float], str]:
@@ -57,7 +58,7 @@ def implement(key: str, kernel: Kernel) -> None:
         return [tensor for tensor in kernel(*decoded(*arguments)) if tensor is not None]
 
     for name in _OVERLOADS:
-        _library.impl(name, run, key)
+        library.impl(name, run, key)
 
 
 def _read(items: list[Any], given: tuple[Any, ...]) -> tuple[Any, ...]:
@@ -78,6 +79,6 @@ def _written(value: Any, given: tuple[list[Any], ...]) -> str:
 
 
 for _name, _integer in _OVERLOADS.items():
-    _library.define(f"{_name}(Tensor[] tensors, {_integer}[] integers, float[] reals, str form) -> Tensor[]")
+    library.define(f"{_name}(Tensor[] tensors, {_integer}[] integers, float[] reals, str form) -> Tensor[]")
 implement("CompositeExplicitAutograd", compute)
 implement("Meta", empty_outputs)

@@ -24,6 +24,7 @@ _STEPS = Feature.SOFTCAP, Feature.BIAS, Feature.BIAS_GRAD, Feature.ALIBI, Featur
 SUPPORT = Support((torch.float16, torch.bfloat16, torch.float32), range(1, 1025), frozenset(_LAYOUTS + _MASKS + _STEPS))
 
 _OLDEST = (3, 4)
+_TRIED, _NEWEST_CARD = (3, 6), (12, 1)  # for a newer card, that Triton's LLVM would abort the process
 _UPGRADE = "use torch 2.8 or later for CUDA or ROCm, which brings a Triton that fits it"
 
 
@@ -35,6 +36,8 @@ def refusals(problem: Problem, stage: Stage) -> list[Refusal]:
         found.append(Refusal(f"needs a GPU, not {device}"))
     elif refusal := _installation():
         found.append(refusal)
+    elif device.kind == "cuda" and device.capability > _NEWEST_CARD and (_version() or _TRIED) <= _TRIED:
+        found.append(Refusal(f"this Triton does not know {device}", "use a newer torch, which brings a newer Triton"))
     return found
 
 
@@ -51,17 +54,25 @@ def _installation() -> Refusal | None:
     """Why the installed Triton will not do, or None. It does not import Triton."""
     if importlib.util.find_spec("triton") is None:
         return Refusal("Triton is not installed", _UPGRADE)
+    return _too_old(version) if (version := _version()) else None
+
+
+@cache
+def _version() -> tuple[int, ...] | None:
     try:
-        version = importlib.metadata.version("triton")
+        return _numbers(importlib.metadata.version("triton"))
     except importlib.metadata.PackageNotFoundError:
         return None  # it goes by another name, as in torch's nightly and ROCm builds
-    return _too_old(version)
 
 
-def _too_old(version: str) -> Refusal | None:
-    if tuple(int(number) for number in version.split(".")[:2]) >= _OLDEST:
+def _numbers(version: str) -> tuple[int, ...]:
+    return tuple(int(number) for number in version.split(".")[:2])
+
+
+def _too_old(version: tuple[int, ...]) -> Refusal | None:
+    if version >= _OLDEST:
         return None
-    return Refusal(f"needs Triton {_OLDEST[0]}.{_OLDEST[1]} or later, not {version}", _UPGRADE)
+    return Refusal(f"needs Triton {_OLDEST[0]}.{_OLDEST[1]} or later, not {version[0]}.{version[1]}", _UPGRADE)
 
 
 @cache
@@ -69,7 +80,7 @@ def _passes() -> ModuleType:
     try:
         import triton
 
-        if refusal := _too_old(triton.__version__):
+        if refusal := _too_old(_numbers(triton.__version__)):
             raise Unavailable(*refusal)
         from . import passes
     except (ImportError, OSError) as error:

@@ -90,7 +90,7 @@ def _any_rank(
 
 
 def _broadcast(*sizes: int) -> int:
-    found = next((size for size in sizes if size != 1), sizes[0])
+    found = [*[size for size in sizes if size != 1], sizes[0]][0]
     if any(1 != size != found for size in sizes):
         raise ValueError(f"the sizes {sizes} do not broadcast")
     return found
