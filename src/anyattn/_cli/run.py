@@ -8,13 +8,14 @@ from __future__ import annotations
 import argparse
 import os
 import shutil
+import signal
 import subprocess
 import sys
 from argparse import ArgumentTypeError
 from pathlib import Path
 
 from ..compat._importing import Finder
-from ..compat._patching import NAMES, patch
+from ..compat._patching import NAMES, OPTIONAL, patch
 
 _STARTUP = Path(__file__).with_name("startup")  # holds the sitecustomize that reads the variable below
 _PATCHES = "_ANYATTN_RUN_PATCHES"
@@ -22,7 +23,8 @@ _PATCHES = "_ANYATTN_RUN_PATCHES"
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage = "anyattn run [--patch NAME,...] (script.py | -m module | command) [arguments]"
-    parser.add_argument("--patch", default=",".join(NAMES), metavar="NAME,...", help=f"of {', '.join(NAMES)} (all)")
+    names = f"of {', '.join(NAMES)} (these), and {', '.join(OPTIONAL)}"
+    parser.add_argument("--patch", default=",".join(NAMES), metavar="NAME,...", help=names)
 
 
 def split(words: list[str]) -> tuple[list[str], list[str]]:
@@ -42,16 +44,21 @@ def main(arguments: argparse.Namespace) -> int:
     environment = {**os.environ, "PYTHONPATH": search_path, _PATCHES: request}
     if os.name == "nt":  # its exec returns to the shell at once
         return subprocess.call(command, env=environment)
+    # Python ignores these two as it starts, and a signal that is ignored stays so across exec.
+    handlers = {number: signal.signal(number, signal.SIG_DFL) for number in (signal.SIGPIPE, signal.SIGXFSZ)}
     try:
         os.execve(command[0], command, environment)
     except OSError as error:
         raise ArgumentTypeError(f"{command[0]} cannot be run: {error.strerror}") from None
+    finally:
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
 
 
 def _packages(names: list[str]) -> set[str]:
     """The top-level packages that these patches supply or edit."""
     try:
-        with patch(*names):
+        with patch(*names, *OPTIONAL):
             finders = [finder for finder in sys.meta_path if isinstance(finder, Finder)]
             return {module.partition(".")[0] for finder in finders for module in (*finder.supplied, *finder.watched)}
     except ValueError as error:

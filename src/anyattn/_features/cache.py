@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from .arguments import float_tensor, on_device
+from .lengths import owners
 
 
 class Rotary(NamedTuple):
@@ -17,6 +18,7 @@ class Rotary(NamedTuple):
     sin: Tensor
     interleaved: bool  # a pair is two neighbours, or else one feature of each half
     ordered: bool  # queries take successive positions, or else all that of the first new key
+    starts: Tensor | None = None  # each row's first position, by default its length. Like that, contiguous int32.
 
 
 class Append(NamedTuple):
@@ -29,12 +31,15 @@ class Append(NamedTuple):
     left_padding: Tensor | None
     pages: Tensor | None
     rotary: Rotary | None
+    q_offsets: Tensor | None = None  # with these, q is packed: [tokens, heads, dim]
+    new_offsets: Tensor | None = None  # and with these, k and v
 
 
 def check(step: Append) -> None:
     """Everything but the values of the lengths and pages."""
-    q, k, v, k_cache, v_cache, lengths, left_padding, pages, rotary = step
-    (batch, _, _, dim), device, cache_shape = q.shape, q.device, k_cache.shape
+    q, k, v, k_cache, v_cache, lengths, left_padding, pages, rotary, q_offsets, new_offsets = step
+    batch = q.shape[0] if q_offsets is None else q_offsets.shape[0] - 1
+    dim, device, cache_shape = q.shape[-1], q.device, k_cache.shape
     if v_cache.dim() != 4 or cache_shape[:3] != v_cache.shape[:3] or cache_shape[3] != dim:
         raise ValueError(
             f"k_cache has shape {tuple(cache_shape)} and v_cache {tuple(v_cache.shape)}; only their last dims may "
@@ -43,7 +48,7 @@ def check(step: Append) -> None:
     if pages is None and cache_shape[0] < batch:
         raise ValueError(f"k_cache has {cache_shape[0]} rows; it needs one for each of q's {batch}")
     for name, tensor, cache in (("k", k, k_cache), ("v", v, v_cache)):
-        fitting = (batch, *k.shape[1:2], *cache.shape[2:])
+        fitting = (*((batch, *k.shape[1:2]) if new_offsets is None else k.shape[:1]), *cache.shape[2:])
         if tensor.shape != fitting or not tensor.dtype == cache.dtype == q.dtype:
             raise ValueError(
                 f"{name} is {tensor.dtype} {tuple(tensor.shape)} and its cache {cache.dtype}; to fit q and the cache "
@@ -52,7 +57,10 @@ def check(step: Append) -> None:
         if not tensor.device == cache.device == device:
             on_device(name, tensor, device)
             on_device(f"{name}_cache", cache, device)
-    for name, rows in (("lengths", lengths), ("left padding", left_padding), ("pages", pages)):
+    if new_offsets is not None and new_offsets.shape[0] != batch + 1:
+        raise ValueError(f"the new tokens have {new_offsets.shape[0]} offsets, but q has a batch of {batch}")
+    starts = None if rotary is None else rotary.starts
+    for name, rows in (("lengths", lengths), ("left padding", left_padding), ("pages", pages), ("positions", starts)):
         if rows is not None and rows.shape[0] != batch:
             raise ValueError(f"the cache's {name} describe {rows.shape[0]} sequences, but q has a batch of {batch}")
     if rotary is not None:
@@ -65,36 +73,61 @@ def check(step: Append) -> None:
 
 
 def check_positions(step: Append) -> None:
-    """That the rotary tables reach every new token. It reads the lengths."""
-    if step.rotary is not None and step.lengths.numel():
-        needed = int(step.lengths.max()) + max(step.k.shape[1], step.q.shape[1] if step.rotary.ordered else 1)
-        if needed > step.rotary.cos.shape[0]:
-            raise ValueError(f"rotary_cos has {step.rotary.cos.shape[0]} positions; the new tokens need {needed}")
+    """That the offsets of the new tokens fit them, and the rotary tables reach each one. It reads the lengths."""
+    offsets, rotary = step.new_offsets, step.rotary
+    if offsets is not None and (offsets[0] < 0 or (offsets.diff() < 0).any() or offsets[-1] > step.k.shape[0]):
+        raise ValueError(f"the offsets of the new tokens must rise from 0 to at most k's {step.k.shape[0]}")
+    if rotary is not None and step.lengths.numel():
+        starts = step.lengths if rotary.starts is None else rotary.starts
+        queries = _counts(step.q, step.q_offsets) if rotary.ordered else 1
+        needed = max(int((starts + count).max()) for count in (queries, _counts(step.k, offsets)))
+        if needed > rotary.cos.shape[0]:
+            raise ValueError(f"rotary_cos has {rotary.cos.shape[0]} positions; the new tokens need {needed}")
 
 
 def used_after(step: Append) -> Tensor:
-    """The number of keys that each row then holds."""
-    used = step.lengths + step.k.shape[1]
-    return used if step.left_padding is None else used - step.left_padding
+    """The number of keys that each row then holds. A row that only pads the batch starts from a negative length."""
+    used = step.lengths + _counts(step.k, step.new_offsets)
+    return (used if step.left_padding is None else used - step.left_padding).clamp(min=0)
 
 
 def append_plainly(step: Append) -> tuple[Tensor, Tensor]:
-    """Write the caches; return the rotated q and `used_after`."""
-    q, k, v, k_cache, v_cache, lengths, _, pages, rotary = step
-    positions = lengths[:, None] + torch.arange(k.shape[1], device=q.device)
+    """Write the caches; return the rotated q and `used_after`. A token whose slot is outside them is not written."""
+    q, k, v, k_cache, v_cache, lengths, _, pages, rotary, q_offsets, new_offsets = step
+    row, index, written = _tokens(k, new_offsets)
     if rotary is not None:
-        steps = torch.arange(q.shape[1] if rotary.ordered else 1, device=q.device)
-        q, k = rotate(q, lengths[:, None] + steps, rotary), rotate(k, positions, rotary)
-    if pages is None:
-        slots = torch.arange(q.shape[0], device=q.device)[:, None], positions
-    else:
-        slots = pages.gather(1, positions // k_cache.shape[1]).long(), positions % k_cache.shape[1]
-    k_cache[slots], v_cache[slots] = k, v
+        starts, (q_row, q_index, q_real) = lengths if rotary.starts is None else rotary.starts, _tokens(q, q_offsets)
+        q = rotate(q, ((starts[q_row] + q_index * rotary.ordered) * q_real).clamp(min=0), rotary)
+        k = rotate(k, ((starts[row] + index) * written).clamp(min=0), rotary)
+    if k.numel() and k_cache.numel():
+        count, size = k_cache.shape[:2]
+        position, width = lengths[row] + index, 1 if pages is None else pages.shape[1]
+        page = row if pages is None else pages[row, (position // size).clamp(0, width - 1)].long()
+        written = (written & (position >= 0) & (position < width * size) & (page >= 0) & (page < count)).flatten()
+        # Shapes must not depend on values, so a token that is left out repeats the write of one that is not.
+        token = torch.where(written, torch.arange(written.shape[0], device=k.device), written.int().argmax())
+        slots = page.flatten()[token].clamp(0, count - 1), position.flatten()[token] % size
+        for stored, new in ((k_cache, k), (v_cache, v)):
+            stored[slots] = torch.where(written[token, None, None], new.flatten(0, -3)[token], stored[slots])
     return q, used_after(step)
 
 
+def _counts(x: Tensor, offsets: Tensor | None) -> Tensor | int:
+    return x.shape[1] if offsets is None else offsets.diff()
+
+
+def _tokens(x: Tensor, offsets: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
+    """For each token of x: its sequence, its index in that, and whether it is in one at all."""
+    first = torch.arange(x.shape[0], device=x.device)
+    if offsets is None:
+        row, index = torch.broadcast_tensors(first[:, None], torch.arange(x.shape[1], device=x.device))
+        return row, index, index >= 0
+    row = owners(offsets[:-1], first)
+    return row, first - offsets[row], (first >= offsets[0]) & (first < offsets[-1])
+
+
 def rotate(x: Tensor, positions: Tensor, rotary: Rotary) -> Tensor:
-    cos, sin, width = rotary.cos[positions].unsqueeze(2), rotary.sin[positions].unsqueeze(2), 2 * rotary.cos.shape[1]
+    cos, sin, width = rotary.cos[positions].unsqueeze(-2), rotary.sin[positions].unsqueeze(-2), 2 * rotary.cos.shape[1]
     turning = x[..., :width].to(torch.promote_types(x.dtype, torch.float32))
     real, imaginary = (turning[..., ::2], turning[..., 1::2]) if rotary.interleaved else turning.chunk(2, -1)
     pair = (real * cos - imaginary * sin, real * sin + imaginary * cos)

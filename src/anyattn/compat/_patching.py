@@ -10,9 +10,10 @@ from collections.abc import Mapping, Sequence
 from types import ModuleType
 from typing import Any, Callable
 
-from ._importing import Callback, Distribution, Finder
+from ._importing import Callback, Distribution, Finder, Modules
 
 NAMES = ("sdpa", "flash_attn", "xformers", "transformers", "transformer_engine", "megatron", "infllm")
+OPTIONAL = ("flash_attn_3",)  # programs change course on finding these, so they are not among the defaults
 
 _ABSENT = object()
 _lock = threading.RLock()
@@ -25,15 +26,16 @@ def patch(*names: str) -> Patch:
     It imports none of them. Patching twice is harmless: a patch stays until every handle that names it is undone.
 
     Args:
-        names: any of "sdpa", "flash_attn", "xformers", "transformers", "transformer_engine", "megatron" and
-            "infllm". None named means all.
+        names: any of "sdpa", "flash_attn", "xformers", "transformers", "transformer_engine", "megatron",
+            "infllm" and "flash_attn_3". None named means all but the last, which comes with "flash_attn" where
+            FlashAttention 3 is installed.
 
     Returns:
         A handle with `undo()`, which is also a context manager. Dropping it leaves the patch in place.
     """
     for name in names:
-        if name not in NAMES:
-            raise ValueError(f"patch got {name!r}; each name must be one of {', '.join(NAMES)}")
+        if name not in NAMES + OPTIONAL:
+            raise ValueError(f"patch got {name!r}; each name must be one of {', '.join(NAMES + OPTIONAL)}")
     handle = Patch(tuple(dict.fromkeys(names or NAMES)))
     with _lock, contextlib.ExitStack() as on_failure:
         on_failure.callback(handle.undo)
@@ -81,9 +83,15 @@ class Patcher:
 
     def __init__(self) -> None:
         self._inverses = contextlib.ExitStack()
-        self._finder = finder = Finder()
-        sys.meta_path.insert(0, finder)
-        self.on_undo(lambda: sys.meta_path.remove(finder) if finder in sys.meta_path else None)
+        self._finder = Finder()
+        sys.meta_path.insert(0, self._finder)
+        self.on_undo(self._leave)
+
+    def _leave(self) -> None:
+        # In a new list: an import that is going through the old one in another thread would skip a finder.
+        sys.meta_path = [finder for finder in sys.meta_path if finder is not self._finder]
+        for module in self._finder.made:
+            _forget(module)
 
     def undo(self) -> None:
         self._inverses.close()
@@ -100,6 +108,16 @@ class Patcher:
         def restore() -> None:
             if vars(owner).get(name, _ABSENT) is value:
                 delattr(owner, name) if before is _ABSENT else setattr(owner, name, before)
+
+        self.on_undo(restore)
+
+    def set_item(self, owner: dict[str, Any], key: str, value: object) -> None:
+        """The same for an item of a dict."""
+        before, owner[key] = owner.get(key, _ABSENT), value
+
+        def restore() -> None:
+            if owner.get(key, _ABSENT) is value:
+                owner.pop(key) if before is _ABSENT else owner.update({key: before})
 
         self.on_undo(restore)
 
@@ -126,34 +144,25 @@ class Patcher:
         callbacks = self._finder.watched.setdefault(name, [])
         callbacks.append(callback)
         self.on_undo(callbacks.clear)
-        if sys.modules.get(name) is not None:
-            callback(sys.modules[name])
+        if (module := _loaded(name)) is not None:
+            callback(module)
 
-    def supply(self, modules: Mapping[str, Mapping[str, object]]) -> None:
+    def supply(self, modules: Modules, spare: Modules | None = None) -> None:
         """Stand in for modules, given as `{dotted name: {attribute: value}}`.
 
-        Importing one gives these attributes, and runs none of an installed module's code. One that is loaded already
-        is edited as by `replace`. A parent that is not listed is imported as usual. Listed children are attributes.
+        Importing one gives these attributes. An installed module's code runs only once a program asks for a name that
+        it alone defines. One that is loaded already is edited as by `replace`. A parent that is not listed is imported
+        as usual, and listed children are attributes. What is `spare` is used only where it is not installed.
         """
-
-        def fill(module: ModuleType) -> None:
-            name = module.__name__
-            vars(module).update(modules[name])
-            self.on_undo(lambda: _forget(module))
-            link_children(module)
-
-        def link_children(module: ModuleType) -> None:
-            for child in modules:
-                parent, _, last = child.rpartition(".")
-                if parent == module.__name__ and last not in modules[parent]:
-                    setattr(module, last, importlib.import_module(child))
-
-        loaded = [sys.modules[name] for name in modules if sys.modules.get(name) is not None]
-        self._finder.supplied.update(dict.fromkeys(modules, fill))
+        self._finder.supplied.update(modules)
+        self._finder.spare.update(spare or {})
+        loaded = [module for module in map(_loaded, modules) if module is not None]
         for module in loaded:
             self.replace(module, modules[module.__name__])
-        for module in loaded:
-            link_children(module)
+        for child in modules:
+            parent, _, last = child.rpartition(".")
+            if sys.modules.get(parent) in loaded and last not in modules.get(parent, ()):
+                setattr(sys.modules[parent], last, importlib.import_module(child))
 
     def distribution(self, project: str, version: str, packages: Sequence[str], by_name: bool = True) -> None:
         """Make `importlib.metadata` report this project, ahead of an installed one, as the owner of `packages`.
@@ -161,6 +170,13 @@ class Patcher:
         Without `by_name` it shows only in the list of all projects.
         """
         self._finder.distributions.append(Distribution(project, version, packages, by_name))
+
+
+def _loaded(name: str) -> ModuleType | None:
+    """The module if it is loaded. If another thread is loading it, that finishes first, or it would undo our edits."""
+    if name in sys.modules:
+        importlib._bootstrap._lock_unlock_module(name)  # type: ignore[attr-defined]
+    return sys.modules.get(name)
 
 
 def _forget(module: ModuleType) -> None:

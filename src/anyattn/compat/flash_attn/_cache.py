@@ -2,91 +2,98 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from ... import _settings
-from ..._api import explain
+from ... import _settings, explain
 from ..._append import append
 from ..._features import cache
-from ..._features.arguments import integer, integer_tensor
-from ..._features.sequences import Sequences
+from ..._features.arguments import integer_tensor
 from ..._features.tracing import is_compiling
-from .._offsets import cached
-from ._conventions import attend, cap, window
+from .._numbers import truth, whole
+from ._conventions import Scores, translated
+from ._layout import Layout, attend_in, check_qv, page_table, placed
+
+
+class New(NamedTuple):
+    """The tokens to append, and the rotary tables that turn them and q."""
+
+    k: Tensor | None
+    v: Tensor | None
+    cos: Tensor | None
+    sin: Tensor | None
+    interleaved: Any
+    offsets: Tensor | None = None  # of packed tokens
+    positions: Tensor | None = None  # in the tables, where those are not the positions in the cache
 
 
 def attend_to_cache(
-    q: Tensor,
-    caches: tuple[Tensor, Tensor],
-    new: tuple[Tensor | None, Tensor | None],
-    rotary: tuple[Tensor | None, Tensor | None, bool],
-    lengths: int | Tensor | None,
-    rows: Tensor | None,
-    left_padding: Tensor | None,
-    pages: Tensor | None,
-    scores: tuple[float | None, bool, Any, float],
-    **options: Any,
+    layout: Layout, rows: Tensor | None, q: Tensor, k: Tensor, v: Tensor, new: New, scores: Scores, **options: Any
 ) -> Any:
-    """`scores` is the scale, `causal`, the window and the soft cap."""
-    (k_cache, v_cache), (k, v), (cos, sin, _) = caches, new, rotary
-    if q.dim() != 4 or k_cache.dim() != 4:
-        raise RuntimeError(f"q has shape {tuple(q.shape)} and k_cache {tuple(k_cache.shape)}; both need rank 4")
-    if rows is not None and pages is not None:
-        raise RuntimeError("cache_batch_idx and a page table were both given; the table already says where rows lie")
-    if (cos is None) != (sin is None) or (cos is not None and k is None):
+    """k and v are the caches. `layout.kv_ends` may be one number, and `rows` chooses among the rows."""
+    if q.dim() != (4 if layout.q_offsets is None else 3) or k.dim() != 4:
+        raise RuntimeError(
+            f"q has shape {tuple(q.shape)} and k_cache {tuple(k.shape)}; both need rank 4, or a packed q rank 3"
+        )
+    if (new.cos is None) != (new.sin is None) or (new.cos is not None and new.k is None):
         raise RuntimeError("rotary_cos and rotary_sin come together, and with the new k and v")
-    if (k is None) != (v is None) or (k is not None and lengths is None):
+    if (new.k is None) != (new.v is None) or (new.k is not None and layout.kv_ends is None):
         raise RuntimeError("k, v and cache_seqlens must all be given to append to the cache")
-    batch = q.shape[0]
-    if rows is None and pages is None and k_cache.shape[0] > batch:
-        k_cache, v_cache = k_cache[:batch], v_cache[:batch]
-    if torch.is_grad_enabled() and (q.requires_grad or k_cache.requires_grad or v_cache.requires_grad):
-        q, k_cache, v_cache = q.detach(), k_cache.detach(), v_cache.detach()
-    seqs: Sequences | None
-    try:
-        if rows is not None:
-            pages = integer_tensor("cache_batch_idx", rows, 1)[:, None]  # each row of the cache is one long page
-        if lengths is not None and not isinstance(lengths, Tensor):
-            added, room = 0 if k is None else k.shape[1], k_cache.shape[1] * (1 if pages is None else pages.shape[1])
-            if integer("cache_seqlens", lengths, 0) > room - added:
-                raise ValueError(f"cache_seqlens is {lengths}, with {added} new tokens; the cache has room for {room}")
-            lengths = torch.full((batch,), lengths, dtype=torch.int32, device=q.device)
-        if k is not None and v is not None:
-            places = (
-                _int32("cache_seqlens", lengths, 1, q),
-                _int32("cache_leftpad", left_padding, 1, q),
-                _int32("the page table", pages, 2, q),
-            )
-            ordered = scores[1] or window(scores[2]) is not None or options.get("mask") is not None
-            turn = None if cos is None or sin is None else cache.Rotary(cos, sin, rotary[2], ordered)
-            q, seqs = _append(cache.Append(q, k, v, k_cache, v_cache, *places, turn), scores, options)
-        elif left_padding is None:
-            seqs = cached(lengths, pages)
-        else:
-            used = None if lengths is None else lengths - left_padding
-            seqs = Sequences.from_padding(kv_starts=left_padding, kv_used=used, pages=pages)
-    except (TypeError, ValueError) as error:
-        raise RuntimeError(str(error)) from error
-    return attend(q, k_cache, v_cache, *scores, seqs=seqs, **options)
-
-
-def _append(step: cache.Append, scores: tuple[Any, ...], options: dict[str, Any]) -> tuple[Tensor, Sequences]:
-    cache.check(step)
-    if not is_compiling() and (step.q.is_cpu or _settings.checking()):
-        # Where the lengths can be read, nothing is overwritten until the whole call is known to be valid.
-        Sequences.from_padding(kv_used=step.lengths)
-        seqs = Sequences.from_padding(kv_starts=step.left_padding, kv_used=cache.used_after(step), pages=step.pages)
-        scale, causal, window_size, softcap = scores
-        options = dict(options, scale=scale, causal=causal, window=window(window_size), softcap=cap(softcap))
-        explain(step.q, step.k_cache, step.v_cache, seqs=seqs, **options)
-        cache.check_positions(step)
+    q_offsets, _, max_q_len, max_kv_len, q_used, ends, left, pages, _ = layout
+    batch = q.shape[0] if q_offsets is None else q_offsets.shape[0] - 1
+    if rows is None and pages is None and k.shape[0] > batch:
+        k, v = k[:batch], v[:batch]
+    queries = q_offsets, None, max_q_len, max_kv_len, q_used
     with torch.no_grad():
-        q, used = append(step)
-    return q, Sequences.from_padding(kv_starts=step.left_padding, kv_used=used, pages=step.pages)
+        try:
+            pages = page_table(pages, rows)
+            check_qv(q, k, v, options.get("qv"))
+            room = k.shape[1] * (1 if pages is None else pages.shape[1])
+            layout = Layout(*queries, None if ends is None else _lengths(ends, batch, new, room, q), left, pages)
+            if new.k is not None:
+                step = _step(layout, q, k, v, new, scores, options.get("chunk"))
+                if not is_compiling() and (q.is_cpu or _settings.checking()):
+                    _check_values(step, Layout(*queries, None, left, pages, cache.used_after(step)), scores, **options)
+                q, used = append(step)
+                layout = Layout(*queries, None, left, pages, used)
+        except (TypeError, ValueError) as error:
+            raise RuntimeError(str(error)) from error
+        return attend_in(layout, q, k, v, scores, **options)
 
 
-def _int32(name: str, values: Tensor | None, rank: int, q: Tensor) -> Any:
-    return None if values is None else integer_tensor(name, values, rank).to(q.device, torch.int32).contiguous()
+def _lengths(given: Any, batch: int, new: New, room: int, q: Tensor) -> Tensor:
+    if isinstance(given, Tensor) and given.dim() > 0:
+        return integer_tensor("cache_seqlens", given, 1)
+    if isinstance(given, Tensor) and not given.is_cpu:
+        return integer_tensor("cache_seqlens", given, 0).expand(batch)
+    length, added = whole("cache_seqlens", given), 0 if new.k is None or new.offsets is not None else new.k.shape[1]
+    if length > room - added:
+        raise ValueError(f"cache_seqlens is {length}, with {added} new tokens; the cache has room for {room}")
+    return torch.full((batch,), length, dtype=torch.int32, device=q.device)
+
+
+def _step(layout: Layout, q: Tensor, k: Tensor, v: Tensor, new: Any, scores: Scores, chunk: Any) -> cache.Append:
+    def int32(name: str, values: Tensor | None, rank: int = 1) -> Any:
+        return None if values is None else integer_tensor(name, values, rank).to(q.device, torch.int32).contiguous()
+
+    rotary = None
+    if new.cos is not None:
+        chosen, interleaved = translated(scores), truth("rotary_interleaved", new.interleaved)
+        ordered = chosen["causal"] or chosen["window"] is not None or bool(chunk)
+        rotary = cache.Rotary(new.cos, new.sin, interleaved, ordered, int32("rotary_seqlens", new.positions))
+    lengths, left = int32("cache_seqlens", layout.kv_ends), int32("cache_leftpad", layout.left_padding)
+    offsets = int32("cu_seqlens_q", layout.q_offsets), int32("cu_seqlens_k_new", new.offsets)
+    step = cache.Append(
+        q, new.k, new.v, k, v, lengths, left, int32("the page table", layout.pages, 2), rotary, *offsets
+    )
+    cache.check(step)
+    return step
+
+
+def _check_values(step: cache.Append, after: Layout, scores: Scores, qv: Tensor | None = None, **options: Any) -> None:
+    """Where the lengths can be read, nothing is overwritten until the whole call is known to be valid."""
+    q, k, v = step.q, step.k_cache, step.v_cache
+    explain(q, k, v, **translated(scores), **placed(after, k, q.shape[0], **options))
+    cache.check_positions(step)

@@ -6,44 +6,62 @@ from typing import Any
 
 from torch import Tensor
 
-from ..._api import attention
+from ... import attention
+from .._numbers import real, truth, whole
+
+Scores = tuple[Any, Any, Any, Any]  # softmax_scale, causal, window_size and softcap
 
 
-def attend(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    scale: float | None,
-    causal: bool,
-    window_size: Any,
-    softcap: float | None,
-    **options: Any,
-) -> Any:
+def attend(q: Tensor, k: Tensor, v: Tensor, scores: Scores, **options: Any) -> Any:
     try:
-        return attention(
-            q, k, v, scale=scale, causal=causal, window=window(window_size), softcap=cap(softcap), **options
-        )
+        return attention(q, k, v, **translated(scores), **options)
     except (TypeError, ValueError) as error:
         raise RuntimeError(str(error)) from error
 
 
-def window(window_size: Any) -> tuple[int | None, int | None] | None:
-    if window_size is None or window_size == (-1, -1):
+def translated(scores: Scores) -> dict[str, Any]:
+    scale, causal, window_size, softcap = scores
+    softcap = real("softcap", softcap)
+    return {
+        "scale": real("softmax_scale", scale),
+        "causal": truth("causal", causal),
+        "window": _window(window_size),
+        "softcap": None if softcap is None or softcap <= 0 else softcap,
+    }
+
+
+def _window(window_size: Any) -> tuple[int | None, int | None] | None:
+    if window_size is None:
         return None
-    if not isinstance(window_size, (tuple, list)) or len(window_size) != 2:
+    if not hasattr(window_size, "__len__") or getattr(window_size, "ndim", 1) != 1 or len(window_size) != 2:
         raise TypeError(f"window_size is {window_size!r}; it must be a pair (left, right), with -1 for no limit")
-    left, right = window_size
+    left, right = whole("window_size[0]", window_size[0]), whole("window_size[1]", window_size[1])
     left, right = None if left is None or left < 0 else left, None if right is None or right < 0 else right
     return None if left is None and right is None else (left, right)
 
 
-def cap(softcap: float | None) -> float | None:
-    return None if softcap is None or softcap <= 0 else softcap
+def probability(dropout_p: Any) -> float:
+    """Callers have passed 1e-30 to make the original return its LSE. No weight is dropped at that rate."""
+    value = real("dropout_p", dropout_p)
+    return 0.0 if value is None or 0 < value < 2**-25 else value
 
 
 def fa2_lse(lse: Tensor) -> Tensor:
     """It carries no gradient, and is +inf in a row that sees no key."""
     return lse.detach().nan_to_num(nan=float("nan"), posinf=float("inf"), neginf=float("inf"))
+
+
+def unbind(name: str, joined: Tensor, count: int, heads: Any = None) -> tuple[Tensor, ...]:
+    """The parts of `[..., count, heads, dim]`; or q, k and v from `[batch, len, heads + 2 * kv_heads, dim]`."""
+    if heads is not None and joined.dim() == 4:
+        heads = whole("num_heads_q", heads)
+        kv_heads, odd = divmod(joined.shape[2] - heads, 2)
+        if odd or min(heads, kv_heads) < 1:
+            raise RuntimeError(f"{name} has {joined.shape[2]} heads; they must be num_heads_q, {heads}, and pairs")
+        return tuple(joined.split([heads, kv_heads, kv_heads], 2))
+    if joined.dim() < 4 or joined.shape[-3] != count:
+        raise RuntimeError(f"{name} has shape {tuple(joined.shape)}; it must be [..., {count}, heads, dim]")
+    return joined.unbind(-3)
 
 
 def refuse(**arguments: object) -> None:

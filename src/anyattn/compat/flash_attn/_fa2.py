@@ -6,10 +6,10 @@ from typing import Any
 
 from torch import Tensor
 
-from ..._features.sequences import Sequences
-from .._offsets import packed
-from ._cache import attend_to_cache
-from ._conventions import attend, fa2_lse
+from .._numbers import truth
+from ._cache import New, attend_to_cache
+from ._conventions import attend, fa2_lse, probability, unbind
+from ._layout import Layout, attend_in
 
 
 def flash_attn_func(
@@ -49,40 +49,85 @@ def flash_attn_varlen_func(
     block_table: Tensor | None = None,
 ) -> Any:
     """q, k and v are `[tokens, heads, dim]`; with `block_table`, k and v are `[pages, page_size, kv_heads, dim]`."""
-    if block_table is None:
-        seqs = packed(cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k)
-    else:
-        seqs = Sequences.from_offsets(
-            cu_seqlens_q, cu_seqlens_k, pages=block_table, max_q_len=max_seqlen_q, max_kv_len=max_seqlen_k
-        )
+    layout = Layout(cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, pages=block_table)
     tail = dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic, return_attn_probs
-    return _run(q, k, v, seqs, *tail)
+    return _run(q, k, v, layout, *tail)
 
 
-def flash_attn_kvpacked_func(q: Tensor, kv: Tensor, *args: Any, **kwargs: Any) -> Any:
-    """kv is `[batch, kv_len, 2, kv_heads, dim]`. The other arguments are those of `flash_attn_func`."""
-    k, v = _parts("kv", kv, 2)
-    return flash_attn_func(q, k, v, *args, **kwargs)
+def flash_attn_kvpacked_func(
+    q: Tensor,
+    kv: Tensor,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: tuple[int, int] = (-1, -1),
+    softcap: float = 0.0,
+    alibi_slopes: Tensor | None = None,
+    deterministic: bool = False,
+    return_attn_probs: bool = False,
+) -> Any:
+    """kv is `[batch, kv_len, 2, kv_heads, dim]`."""
+    tail = dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic, return_attn_probs
+    k, v = unbind("kv", kv, 2)
+    return _run(q, k, v, None, *tail)
 
 
-def flash_attn_qkvpacked_func(qkv: Tensor, *args: Any, **kwargs: Any) -> Any:
-    """qkv is `[batch, len, 3, heads, dim]`. The other arguments are those of `flash_attn_func`."""
-    q, k, v = _parts("qkv", qkv, 3)
-    return flash_attn_func(q, k, v, *args, **kwargs)
+def flash_attn_qkvpacked_func(
+    qkv: Tensor,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: tuple[int, int] = (-1, -1),
+    softcap: float = 0.0,
+    alibi_slopes: Tensor | None = None,
+    deterministic: bool = False,
+    return_attn_probs: bool = False,
+) -> Any:
+    """qkv is `[batch, len, 3, heads, dim]`."""
+    tail = dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic, return_attn_probs
+    q, k, v = unbind("qkv", qkv, 3)
+    return _run(q, k, v, None, *tail)
 
 
-def flash_attn_varlen_kvpacked_func(q: Tensor, kv: Tensor, *args: Any, **kwargs: Any) -> Any:
-    """kv is `[tokens, 2, kv_heads, dim]`. The other arguments are those of `flash_attn_varlen_func`."""
-    k, v = _parts("kv", kv, 2)
-    return flash_attn_varlen_func(q, k, v, *args, **kwargs)
+def flash_attn_varlen_kvpacked_func(
+    q: Tensor,
+    kv: Tensor,
+    cu_seqlens_q: Tensor,
+    cu_seqlens_k: Tensor,
+    max_seqlen_q: int | Tensor,
+    max_seqlen_k: int | Tensor,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: tuple[int, int] = (-1, -1),
+    softcap: float = 0.0,
+    alibi_slopes: Tensor | None = None,
+    deterministic: bool = False,
+    return_attn_probs: bool = False,
+) -> Any:
+    """kv is `[tokens, 2, kv_heads, dim]`."""
+    tail = dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic, return_attn_probs
+    k, v = unbind("kv", kv, 2)
+    return _run(q, k, v, Layout(cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k), *tail)
 
 
 def flash_attn_varlen_qkvpacked_func(
-    qkv: Tensor, cu_seqlens: Tensor, max_seqlen: int | Tensor, *args: Any, **kwargs: Any
+    qkv: Tensor,
+    cu_seqlens: Tensor,
+    max_seqlen: int | Tensor,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: tuple[int, int] = (-1, -1),
+    softcap: float = 0.0,
+    alibi_slopes: Tensor | None = None,
+    deterministic: bool = False,
+    return_attn_probs: bool = False,
 ) -> Any:
-    """qkv is `[tokens, 3, heads, dim]`. The other arguments are those of `flash_attn_varlen_func`."""
-    q, k, v = _parts("qkv", qkv, 3)
-    return flash_attn_varlen_func(q, k, v, cu_seqlens, cu_seqlens, max_seqlen, max_seqlen, *args, **kwargs)
+    """qkv is `[tokens, 3, heads, dim]`."""
+    tail = dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic, return_attn_probs
+    q, k, v = unbind("qkv", qkv, 3)
+    return _run(q, k, v, Layout(cu_seqlens, cu_seqlens, max_seqlen, max_seqlen), *tail)
 
 
 def flash_attn_with_kvcache(
@@ -110,33 +155,22 @@ def flash_attn_with_kvcache(
 
     Pages may have any size. `num_splits` changes no result; the planner chooses the split.
     """
+    if cache_batch_idx is not None and block_table is not None:
+        raise RuntimeError("cache_batch_idx and block_table were both given; the table already says where rows lie")
+    layout = Layout(kv_ends=cache_seqlens, left_padding=cache_leftpad, pages=block_table)
+    new, scores = New(k, v, rotary_cos, rotary_sin, rotary_interleaved), (softmax_scale, causal, window_size, softcap)
+    return_lse = bool(return_softmax_lse)
     result = attend_to_cache(
-        q,
-        (k_cache, v_cache),
-        (k, v),
-        (rotary_cos, rotary_sin, rotary_interleaved),
-        cache_seqlens,
-        cache_batch_idx,
-        cache_leftpad,
-        block_table,
-        (softmax_scale, causal, window_size, softcap),
-        alibi=alibi_slopes,
-        return_lse=return_softmax_lse,
+        layout, cache_batch_idx, q, k_cache, v_cache, new, scores, alibi=alibi_slopes, return_lse=return_lse
     )
-    return (result[0], fa2_lse(result[1])) if return_softmax_lse else result
-
-
-def _parts(name: str, joined: Tensor, count: int) -> tuple[Tensor, ...]:
-    if joined.dim() < 4 or joined.shape[-3] != count:
-        raise RuntimeError(f"{name} has shape {tuple(joined.shape)}; it must be [..., {count}, heads, dim]")
-    return joined.unbind(-3)
+    return (result[0], fa2_lse(result[1])) if return_lse else result
 
 
 def _run(
     q: Tensor,
     k: Tensor,
     v: Tensor,
-    seqs: Sequences | None,
+    layout: Layout | None,
     dropout: float,
     scale: float | None,
     causal: bool,
@@ -146,20 +180,15 @@ def _run(
     deterministic: bool,
     return_attn_probs: bool,
 ) -> Any:
-    if return_attn_probs and dropout > 0:
+    dropout, return_lse = probability(dropout), truth("return_attn_probs", return_attn_probs)
+    if return_lse and dropout > 0:
         raise NotImplementedError("return_attn_probs with dropout_p > 0 asks for every score, which is never stored")
-    result = attend(
-        q,
-        k,
-        v,
-        scale,
-        causal,
-        window_size,
-        softcap,
-        seqs=seqs,
-        dropout=dropout,
-        alibi=alibi.detach() if isinstance(alibi, Tensor) and alibi.requires_grad else alibi,
-        deterministic=deterministic or None,
-        return_lse=return_attn_probs,
-    )
-    return (result[0], fa2_lse(result[1]), q.new_empty(0)) if return_attn_probs else result
+    options: dict[str, Any] = {
+        "dropout": dropout,
+        "alibi": alibi.detach() if isinstance(alibi, Tensor) and alibi.requires_grad else alibi,
+        "deterministic": truth("deterministic", deterministic) or None,
+        "return_lse": return_lse,
+    }
+    scores = scale, causal, window_size, softcap
+    result = attend(q, k, v, scores, **options) if layout is None else attend_in(layout, q, k, v, scores, **options)
+    return (result[0], fa2_lse(result[1]), q.new_empty(0)) if return_lse else result

@@ -5,10 +5,18 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
+try:  # the original imports these, and clients take them from it
+    from einops import rearrange, repeat
+except ImportError:
+    from ._patterns import rearrange, repeat
+
 __all__ = [
     "index_first_axis",
+    "index_first_axis_residual",
     "index_put_first_axis",
     "pad_input",
+    "rearrange",
+    "repeat",
     "unpad_input",
     "unpad_input_for_concatenated_sequences",
 ]
@@ -16,6 +24,10 @@ __all__ = [
 
 def index_first_axis(input: Tensor, indices: Tensor) -> Tensor:
     return input.index_select(0, indices)
+
+
+def index_first_axis_residual(input: Tensor, indices: Tensor) -> tuple[Tensor, Tensor]:
+    return index_first_axis(input, indices), input
 
 
 def index_put_first_axis(values: Tensor, indices: Tensor, first_axis_dim: int) -> Tensor:

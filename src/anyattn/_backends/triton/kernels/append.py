@@ -1,6 +1,7 @@
 """Rotates q and the new keys, and writes those and the new values into a cache. A program takes one head of one token.
 
 A token whose slot lies outside the cache is not written, and one beyond the rotary tables becomes NaN.
+A negative position, as in a row that only pads the batch, is turned like 0.
 """
 
 from __future__ import annotations
@@ -12,7 +13,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ...._features.cache import Append
+from ...._features.cache import Append, append_plainly
 from ...tape import Recorder
 from ..launch import launch
 from ..records import Long, Pointer
@@ -37,6 +38,7 @@ class _Turn(NamedTuple):
 
     cos: Pointer
     sin: Pointer
+    starts: Pointer  # each row's first position
     positions: int
     pairs: int
     interleaved: int
@@ -76,8 +78,8 @@ def _copy(
             second = tl.where(turn.interleaved != 0, d % 2 == 1, d >= turn.pairs)
             apart = tl.where(turn.interleaved != 0, 1, turn.pairs)
             partner = tl.load(source + tl.where(second, d - apart, d + apart) * x.dim_stride, mask=turning)
-            entry = position * turn.pairs + tl.where(turn.interleaved != 0, d // 2, d % turn.pairs)
-            known = turning & (position >= 0) & (position < turn.positions)
+            entry = tl.maximum(position, 0) * turn.pairs + tl.where(turn.interleaved != 0, d // 2, d % turn.pairs)
+            known = turning & (position < turn.positions)
             cos = tl.where(known, tl.load(turn.cos + entry, mask=known).to(tl.float32), float("nan"))
             sin = tl.load(turn.sin + entry, mask=known).to(tl.float32)
             turned = values.to(tl.float32) * cos + partner.to(tl.float32) * tl.where(second, sin, -sin)
@@ -110,11 +112,13 @@ def append_to_cache(
         count = length + k.size
         if left_padding is not None:
             count -= tl.load(left_padding + batch)
-        tl.store(used + batch, count)
-    if turn is not None:  # noqa: SIM102 (settled at compile time)
+        tl.store(used + batch, tl.maximum(count, 0))
+    start = length
+    if turn is not None:
+        start = tl.load(turn.starts + batch)
         if (token < q.size) & (head < q.heads):
             source, target = _head(q, batch, token, head), _head(turned_q, batch, token, head)
-            _copy(q, source, target, turned_q.dim_stride, turn, length + token * turn.q_step, spec.block)
+            _copy(q, source, target, turned_q.dim_stride, turn, start + token * turn.q_step, spec.block)
     position = length + token
     if (token < k.size) & (head < k.heads) & (position >= 0) & (position // k_cache.size < width):
         page, slot = batch, position % k_cache.size
@@ -122,20 +126,25 @@ def append_to_cache(
             page = tl.load(pages + batch * width + position // k_cache.size).to(tl.int64)
         if (page >= 0) & (page < k_cache.batch):
             k_slot, v_slot = _head(k_cache, page, slot, head), _head(v_cache, page, slot, head)
-            _copy(k, _head(k, batch, token, head), k_slot, k_cache.dim_stride, turn, position, spec.block)
+            _copy(k, _head(k, batch, token, head), k_slot, k_cache.dim_stride, turn, start + token, spec.block)
             _copy(v, _head(v, batch, token, head), v_slot, v_cache.dim_stride, None, position, spec.block)
 
 
 def run(step: Append) -> tuple[Tensor, Tensor]:
-    q, k, v, k_cache, v_cache, lengths, left_padding, pages, rotary = step
+    q, k, v, k_cache, v_cache, lengths, left_padding, pages, rotary, q_offsets, new_offsets = step
+    if q_offsets is not None or new_offsets is not None:
+        return append_plainly(step)
     (batch, q_len, heads, _), (_, tokens, kv_heads, _) = q.shape, k.shape
     used, turned, turn, tables = torch.empty_like(lengths), q, None, None
     if rotary is None:
         heads = kv_heads
     else:
-        cos, sin, interleaved, ordered = rotary
+        cos, sin, interleaved, ordered, starts = rotary
+        starts = lengths if starts is None else starts
         turned, tables, tokens, heads = q.new_empty(q.shape), cos.dtype, max(q_len, tokens), max(heads, kv_heads)
-        turn = _Turn(cos.contiguous(), sin.contiguous(), cos.shape[0], cos.shape[1], int(interleaved), int(ordered))
+        turn = _Turn(
+            cos.contiguous(), sin.contiguous(), starts, cos.shape[0], cos.shape[1], int(interleaved), int(ordered)
+        )
     operands = [_Tokens(x, *x.shape, *x.stride()) for x in (q, k, v, turned, k_cache, v_cache)]  # type: ignore[call-arg]
     facts = _Appending(q.dtype, tables, pages is not None, left_padding is not None)
     rest = turn, lengths, left_padding, used, pages, 1 if pages is None else pages.shape[1], tokens, heads

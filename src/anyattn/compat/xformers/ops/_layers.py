@@ -1,4 +1,4 @@
-"""The operators that DINOv2 imports along with attention, in plain PyTorch."""
+"""The operators that models import along with attention, in plain PyTorch."""
 
 from __future__ import annotations
 
@@ -21,6 +21,45 @@ def index_select_cat(sources: Sequence[Tensor], indices: Sequence[Tensor]) -> Te
     if len(sources) != len(indices):
         raise ValueError(f"index_select_cat got {len(sources)} sources and {len(indices)} indices; they must pair up")
     return torch.cat([source.index_select(0, index).flatten() for source, index in zip(sources, indices)])
+
+
+def rms_norm(x: Tensor, weight: Tensor | None, eps: float = 1e-6) -> Tensor:
+    wide = x.to(torch.promote_types(x.dtype, torch.float32))
+    unit = wide * (wide.square().mean(-1, keepdim=True) + eps).rsqrt()
+    return (unit if weight is None else unit * weight).to(x.dtype)
+
+
+def rms_norm_add(x: Tensor, y: Tensor, weight: Tensor | None, eps: float = 1e-6) -> Tensor:
+    """Add y to x in place, and return the norm of that."""
+    return rms_norm(x.add_(y), weight, eps)
+
+
+class RMSNorm(nn.Module):
+    def __init__(self, dim: int, include_weight: bool = True, eps: float = 1e-6) -> None:
+        super().__init__()
+        self.eps, self.weight = eps, nn.Parameter(torch.ones(dim)) if include_weight else None
+
+    def forward(self, x: Tensor) -> Tensor:
+        return rms_norm(x, self.weight, self.eps)
+
+    def increment_and_forward_(self, x: Tensor, y: Tensor) -> Tensor:
+        return rms_norm_add(x, y, self.weight, self.eps)
+
+
+def swiglu(
+    x: Tensor,
+    w1: Tensor,
+    b1: Tensor | None,
+    w2: Tensor,
+    b2: Tensor | None,
+    w3: Tensor,
+    b3: Tensor | None,
+    *,
+    op: object = None,
+) -> Tensor:
+    """`op` chose among the original's kernels for this one function."""
+    linear = nn.functional.linear
+    return linear(nn.functional.silu(linear(x, w1, b1)) * linear(x, w2, b2), w3, b3)
 
 
 class SwiGLU(nn.Module):

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ..... import merge
 from ....._features.autocast import autocast_for
-from ._operators import wants_packed_lse
+from ...._numbers import real
 from ._translate import attend
 from .attn_bias import AttentionBias
 
@@ -105,11 +105,28 @@ def memory_efficient_attention_backward(
 
     `output` and `lse` may be merged over more keys than these, as in ring attention: the result is these keys' part.
     """
-    _refuse_dropout(p)
     wants_packed_lse(op)
-    q, k, v = inputs = [tensor.detach().requires_grad_() for tensor in (query, key, value)]
+    dq, dk, dv = gradients(grad, output, lse, query, key, value, attn_bias, p, scale)
+    return dq, dk, dv
+
+
+def gradients(
+    grad: Tensor,
+    output: Tensor,
+    lse: Tensor,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_bias: Any,
+    p: float,
+    scale: float | None,
+    of_bias: bool = False,
+) -> tuple[Tensor, ...]:
+    _refuse_dropout(p)
+    inputs = [tensor.detach().requires_grad_() for tensor in (query, key, value, attn_bias)[: 3 + of_bias]]
+    q, k, v, bias = (*inputs, attn_bias)[:4]
     with torch.enable_grad():
-        own_output, own_lse = _attend(q, k, v, attn_bias, p, scale, True)
+        own_output, own_lse = _attend(q, k, v, bias, p, scale, True)
     if not grad.shape == output.shape == own_output.shape:
         raise ValueError(
             f"grad has shape {tuple(grad.shape)} and output {tuple(output.shape)}; both must be {own_output.shape}"
@@ -121,8 +138,7 @@ def memory_efficient_attention_backward(
         d_output = grad * share.movedim(-1, 1).reshape(rows)
         d_lse = (d_output * (own_output.to(share.dtype) - output)).sum(-1)
         d_lse = d_lse.reshape(share.movedim(-1, 1).shape).movedim(1, -1)
-    dq, dk, dv = torch.autograd.grad((own_output, own_lse), inputs, (d_output.to(query.dtype), d_lse))
-    return dq, dk, dv
+    return torch.autograd.grad((own_output, own_lse), inputs, (d_output.to(query.dtype), d_lse))
 
 
 def merge_attentions(
@@ -149,12 +165,28 @@ def _attend(
         with torch.autocast(query.device.type, enabled=False):  # the original computes in the query's dtype
             return _attend(query, key, value, bias, p, scale, return_lse)
     try:
-        out, lse = attend(query, key, value, bias, scale=scale, dropout=p, return_lse=return_lse)
+        out, lse = attend(
+            query, key, value, bias, scale=real("scale", scale), dropout=real("p", p), return_lse=return_lse
+        )
     except TypeError as error:
-        if key.dtype == value.dtype == torch.int32:
-            raise NotImplementedError("key and value are int32: a quantised cache is not supported") from None
+        refuse_quantised(key, value)
         raise ValueError(str(error)) from None
     return out, None if lse is None else lse.reshape(query.shape[0], *(query.shape[2:-1] or (1,)), query.shape[1])
+
+
+def refuse_quantised(key: Tensor, value: Tensor) -> None:
+    if key.dtype == value.dtype == torch.int32:
+        raise NotImplementedError("key and value are int32: a quantised cache is not supported") from None
+
+
+def wants_packed_lse(op: object) -> bool:
+    """Check `op`, an operator or a pair of them, and read the forward one's layout."""
+    stages = op if isinstance(op, (tuple, list)) and len(op) == 2 else (op,)
+    for stage in stages:
+        # By name, since an installed xformers may have made it before the patch.
+        if stage is not None and not any(base.__name__ == "AttentionOpBase" for base in getattr(stage, "__mro__", ())):
+            raise ValueError(f"op is {op!r}; it must be None, an operator class of xformers or a pair of them")
+    return getattr(stages[0], "VARLEN_LSE_PACKED", True)
 
 
 def _refuse_dropout(p: float) -> None:

@@ -3,34 +3,9 @@
 from __future__ import annotations
 
 from types import ModuleType
-from typing import ClassVar, Optional
 
-import torch
+from .common import AttentionBwOpBase, AttentionFwOpBase
 
-
-class AttentionOpBase:
-    NAME: ClassVar[str]
-    SUPPORTED_DEVICES: ClassVar[set[str]] = {"cuda", "cpu", "mps"}
-    SUPPORTED_DTYPES: ClassVar[set[torch.dtype]] = {torch.float16, torch.bfloat16, torch.float32}
-    SUPPORTED_MAX_K: ClassVar[float] = float("inf")
-    VARLEN_LSE_PACKED: ClassVar[bool] = True
-
-    @classmethod
-    def is_available(cls) -> bool:
-        return True
-
-
-class AttentionFwOpBase(AttentionOpBase):
-    pass
-
-
-class AttentionBwOpBase(AttentionOpBase):
-    pass
-
-
-AttentionOp = tuple[Optional[type[AttentionFwOpBase]], Optional[type[AttentionBwOpBase]]]
-
-COMMON = ("AttentionOp", "AttentionOpBase", "AttentionFwOpBase", "AttentionBwOpBase")
 FAMILIES: dict[str, ModuleType] = {}
 
 
@@ -47,18 +22,12 @@ def _family(name: str, *, backward: bool = True, lse_packed: bool = True) -> Mod
 
 
 cutlass = _family("cutlass", lse_packed=False)
+cutlass_blackwell = _family("cutlass_blackwell")
 flash = _family("flash")
 flash3 = _family("flash3")
 ck = _family("ck")
 ck_splitk = _family("ck_splitk", backward=False)
 triton_splitk = _family("triton_splitk", backward=False)
 
-
-def wants_packed_lse(op: object) -> bool:
-    """Check `op`, an operator or a pair of them, and read the forward one's layout."""
-    stages = op if isinstance(op, (tuple, list)) and len(op) == 2 else (op,)
-    for stage in stages:
-        # By name, since an installed xformers may have made it before the patch.
-        if stage is not None and not any(base.__name__ == "AttentionOpBase" for base in getattr(stage, "__mro__", ())):
-            raise ValueError(f"op is {op!r}; it must be None, an operator class of xformers or a pair of them")
-    return getattr(stages[0], "VARLEN_LSE_PACKED", True)
+ALL_FW_OPS = [cutlass.FwOp, flash.FwOp, flash3.FwOp, triton_splitk.FwOp]
+ALL_BW_OPS = [cutlass.BwOp, flash.BwOp, flash3.BwOp]

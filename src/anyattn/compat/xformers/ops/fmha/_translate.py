@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from ..... import Sequences, attention, masks
+from ...._numbers import whole
 from ...._offsets import in_row
 from . import attn_bias
 from .attn_bias import AttentionBias
@@ -19,6 +20,14 @@ _kinds: dict[type, type[AttentionBias]] = {}
 
 def attend(query: Tensor, key: Tensor, value: Tensor, bias: Any, **options: Any) -> tuple[Tensor, Tensor | None]:
     """The output in the original's layout, and the LSE in anyattn's if the options ask for it."""
+    q, k, v, described = translate(query, key, value, bias)
+    found = attention(q, k, v, **described, **options)
+    out, lse = found if isinstance(found, tuple) else (found, None)
+    return out if query.dim() == 4 else out.view(*query.shape[:-1], value.shape[-1]), lse
+
+
+def translate(query: Tensor, key: Tensor, value: Tensor, bias: Any) -> tuple[Tensor, Tensor, Tensor, Options]:
+    """q, k and v of rank 4, and the options that mean the bias."""
     rank = query.dim()
     if not 3 <= rank <= 5 or key.dim() != rank or value.dim() != rank or query.shape[2:-1] != key.shape[2:-1]:
         raise _misshapen(query, key, value)
@@ -30,17 +39,16 @@ def attend(query: Tensor, key: Tensor, value: Tensor, bias: Any, **options: Any)
     elif rank == 5:
         q, k, v = q.flatten(2, 3), k.flatten(2, 3), v.flatten(2, 3)
     kind = None if bias is None else _kinds.get(type(bias)) or _kind(type(bias))
+    options: Options = {}
     if kind is not None:
-        options.update(_structure(query, key, bias, kind))
+        options = _structure(query, key, bias, kind)
         if issubclass(kind, attn_bias._Paged):
             if k.shape[1] % bias.page_size:
                 raise ValueError(f"key has {k.shape[1]} tokens; that must be a multiple of page_size, {bias.page_size}")
             k, v = (tensor[0].unflatten(0, (-1, bias.page_size)) for tensor in (k, v))
     elif bias is not None:
         options["bias"] = _tensor_bias(bias, rank)
-    found = attention(q, k, v, **options)
-    out, lse = found if isinstance(found, tuple) else (found, None)
-    return out if rank == 4 else out.view(*query.shape[:-1], value.shape[-1]), lse
+    return q, k, v, options
 
 
 def _structure(query: Tensor, key: Tensor, bias: Any, kind: Any) -> Options:
@@ -48,7 +56,7 @@ def _structure(query: Tensor, key: Tensor, bias: Any, kind: Any) -> Options:
     blocks = issubclass(kind, attn_bias._Blocks)
     # The original's objects lack the method, and torch.compile in 2.4 cannot call one through its class.
     if (band := bias._band() if type(bias) is kind else kind._band(bias)) is not None:
-        options["mask"] = masks.band(band[0], band[1], align=band[2])
+        options["mask"] = masks.band(whole("the window", band[0]), whole("the window", band[1]), align=band[2])
     if blocks:
         options["seqs"] = _packed(query, key, bias, kind)
     elif kind is attn_bias.LowerTriangularMaskWithTensorBias:

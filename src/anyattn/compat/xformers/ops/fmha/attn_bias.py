@@ -318,6 +318,10 @@ class BlockDiagonalCausalLocalAttentionPaddedKeysMask(BlockDiagonalPaddedKeysMas
     ) -> BlockDiagonalCausalLocalAttentionPaddedKeysMask:
         return cls(*_padded(q_seqlen, kv_padding, kv_seqlen, None), window_size)
 
+    def make_paged(self, block_tables: Tensor, page_size: int, paged_type: type[Any]) -> _Paged:
+        keys = dataclasses.replace(self.k_seqinfo, padding=block_tables.shape[1] * page_size)
+        return paged_type(self.q_seqinfo, keys, block_tables, page_size, self._window_size)
+
     def _band(self) -> _Band:
         return _Band(self._window_size - 1, 0)
 
@@ -368,6 +372,31 @@ class BlockDiagonalCausalWithOffsetGappyKeysMask(BlockDiagonalGappyKeysMask):
         return _Band(None, 0)
 
 
+@dataclass
+class BlockDiagonalLocalAttentionFromBottomRightGappyKeysMask(BlockDiagonalGappyKeysMask):
+    window_left: int
+    window_right: int
+
+    def __post_init__(self) -> None:
+        _at_least(0, window_left=self.window_left, window_right=self.window_right)
+
+    @classmethod
+    def from_seqlens_local_gappy(
+        cls,
+        q_seqlen: Sequence[int],
+        kv_seqstarts: Sequence[int],
+        kv_seqlen: Sequence[int],
+        window_left: int,
+        window_right: int,
+        device: Device = None,
+    ) -> BlockDiagonalLocalAttentionFromBottomRightGappyKeysMask:
+        keys = _GappySeqInfo.from_seqlens_gappy(kv_seqstarts, kv_seqlen, False, device=device)
+        return cls(_queries(q_seqlen, kv_seqlen, device), keys, window_left, window_right)
+
+    def _band(self) -> _Band:
+        return _Band(self.window_left, self.window_right)
+
+
 # Keys in pages
 
 
@@ -408,6 +437,33 @@ class PagedBlockDiagonalPaddedKeysMask(_Paged):
 class PagedBlockDiagonalCausalWithOffsetPaddedKeysMask(PagedBlockDiagonalPaddedKeysMask):
     def _band(self) -> _Band:
         return _Band(None, 0)
+
+
+@dataclass
+class PagedBlockDiagonalCausalLocalPaddedKeysMask(PagedBlockDiagonalPaddedKeysMask):
+    _window_size: int
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        _at_least(1, window_size=self._window_size)
+
+    @classmethod
+    def from_seqlens_local(
+        cls,
+        q_seqlen: Sequence[int],
+        kv_seqlen: Sequence[int],
+        block_tables: Tensor,
+        page_size: int,
+        window_size: int,
+        *,
+        device: Device = None,
+    ) -> PagedBlockDiagonalCausalLocalPaddedKeysMask:
+        device = block_tables.device if device is None else device
+        sides = _padded(q_seqlen, block_tables.shape[1] * page_size, kv_seqlen, device)
+        return cls(*sides, block_tables, page_size, window_size)
+
+    def _band(self) -> _Band:
+        return _Band(self._window_size - 1, 0)
 
 
 class PagedBlockDiagonalGappyKeysMask(_Paged):
