@@ -95,11 +95,12 @@ class Pattern:
         )
         return options
 
-    def plan(self, backend: str | None = None, card: str | None = None) -> Plan:
+    def plan(self, backend: str | None = None, card: str | None = None, dropout: float = 0.0) -> Plan:
         """anyattn's plan, on this device or on a card that is absent. It allocates no operands."""
         one = self.lengths.new_zeros((), dtype=self.work.torch_dtype).requires_grad_(self.work.trains)
         q, k, v, *bias = (one.expand(shape) for shape in _shapes(self.work))
-        return explain(q, k, v, **self.options(), bias=bias[0] if bias else None, backend=backend, device=card)
+        options = {**self.options(), "bias": bias[0] if bias else None, "dropout": dropout}
+        return explain(q, k, v, **options, backend=backend, device=card)
 
     def visibility(self) -> Callable[[Tensor, Tensor], Tensor]:
         """(row, column) -> whether that stored query sees that stored key. It is simple enough to compile."""

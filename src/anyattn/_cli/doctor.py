@@ -28,7 +28,7 @@ _SUBJECTS = ("driver", "cuda-bindings", "triton", "compiler", "cache", "settings
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("config", nargs="?", help="a model's config.json, or its folder")
+    add("config", nargs="?", metavar="MODEL", help=model_config.HELP)
     add("--device", help="such as cpu or cuda:1 (the GPU if there is one)")
     add("--json", action="store_true", help="print the report as JSON")
     add("--timeout", type=shape.positive, default=120.0, metavar="S", help="for each check (120)")

@@ -1,6 +1,6 @@
 """`anyattn run`: run a program, unedited, with its attention calls served by anyattn.
 
-The Python processes that it starts are patched too.
+The Python processes that it starts are patched too. At exit it says on stderr what was served.
 """
 
 from __future__ import annotations
@@ -17,13 +17,13 @@ from pathlib import Path
 from ..compat._importing import Finder
 from ..compat._patching import NAMES, OPTIONAL, patch
 
-_STARTUP = Path(__file__).with_name("startup")  # holds the sitecustomize that reads the variable below
-_PATCHES = "_ANYATTN_RUN_PATCHES"
+_STARTUP = Path(__file__).with_name("startup")  # holds the sitecustomize that reads the variables below
+_PATCHES, _PID = "_ANYATTN_RUN_PATCHES", "_ANYATTN_RUN_PID"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage = "anyattn run [--patch NAME,...] (script.py | -m module | command) [arguments]"
-    names = f"of {', '.join(NAMES)} (these), and {', '.join(OPTIONAL)}"
+    names = f"any of {', '.join(NAMES + OPTIONAL)} (all but {', '.join(OPTIONAL)})"
     parser.add_argument("--patch", default=",".join(NAMES), metavar="NAME,...", help=names)
 
 
@@ -41,7 +41,7 @@ def main(arguments: argparse.Namespace) -> int:
     command = _command(arguments.program)
     request = f"{arguments.patch}:{','.join(_packages(arguments.patch.split(',')))}"
     search_path = os.pathsep.join(filter(None, (str(_STARTUP), os.environ.get("PYTHONPATH"))))
-    environment = {**os.environ, "PYTHONPATH": search_path, _PATCHES: request}
+    environment = {**os.environ, "PYTHONPATH": search_path, _PATCHES: request, _PID: str(os.getpid())}
     if os.name == "nt":  # its exec returns to the shell at once
         return subprocess.call(command, env=environment)
     # Python ignores these two as it starts, and a signal that is ignored stays so across exec.

@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import math
 from argparse import ArgumentTypeError
+from typing import NamedTuple
 
 import torch
 
@@ -16,6 +17,21 @@ DTYPES = ("float16", "bfloat16", "float32", "float64")
 _DTYPE_NICKNAMES = {"fp16": "float16", "half": "float16", "bf16": "bfloat16", "fp32": "float32", "fp64": "float64"}
 _OPTIONS = ("dtype", "mask", "window", "softcap", "scale", "alibi", "bias", "deterministic", "queries", "page_size")
 _FLAGS = ("lengths", "batch", "heads", "dim", *_OPTIONS)
+
+
+class Layer(NamedTuple):
+    """What a model says of a call."""
+
+    heads: int
+    kv_heads: int
+    dim: int
+    value_dim: int
+    causal: bool
+    window: int | None = None  # keys to the left of the query's own
+    softcap: float | None = None
+    alibi: bool = False
+    bias: bool = False
+    chunked: bool = False
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -11,6 +11,7 @@ from typing import Any, Callable
 from torch import Tensor
 
 from ._installed import Installed
+from ._tally import left
 
 Definitions = dict[str, ast.FunctionDef]
 
@@ -41,6 +42,7 @@ def _handing_over(installed: Installed, name: str, ours: Callable[..., Any]) -> 
                 theirs = installed.run()[name]
             except (ImportError, KeyError) as failure:
                 raise refusal from failure
+        left[f"calls left to the installed {installed.name}"] += 1
         return theirs(*args, **kwargs)
 
     call.__module__, call.__name__, call.__qualname__ = installed.name, name, name  # where pickle will look for it

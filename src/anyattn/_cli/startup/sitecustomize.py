@@ -13,6 +13,8 @@ import importlib.util
 import os
 import sys
 
+import _anyattn_summary
+
 TYPE_CHECKING = False  # typing would double the time that Python takes to start
 if TYPE_CHECKING:
     from typing import Any
@@ -109,6 +111,7 @@ def _run_the_hidden_sitecustomize() -> None:
 def _arm() -> None:
     patches, _, packages = os.environ.get("_ANYATTN_RUN_PATCHES", "").partition(":")
     if patches:
+        _anyattn_summary.start()
         tripwire = _Tripwire(patches.split(","), packages.split(","))
         sys.meta_path.insert(0, tripwire)
         if any(name in sys.modules for name in ("torch", *packages.split(","))):  # a .pth file got there first

@@ -13,7 +13,7 @@ from ..._features import cache
 from ..._features.arguments import integer_tensor
 from ..._features.tracing import is_compiling
 from .._numbers import truth, whole
-from ._conventions import Scores, translated
+from ._conventions import Scores, refuse_fp8, translated
 from ._layout import Layout, attend_in, check_qv, page_table, placed
 
 
@@ -33,6 +33,7 @@ def attend_to_cache(
     layout: Layout, rows: Tensor | None, q: Tensor, k: Tensor, v: Tensor, new: New, scores: Scores, **options: Any
 ) -> Any:
     """k and v are the caches. `layout.kv_ends` may be one number, and `rows` chooses among the rows."""
+    refuse_fp8(q=q, k_cache=k, v_cache=v)
     if q.dim() != (4 if layout.q_offsets is None else 3) or k.dim() != 4:
         raise RuntimeError(
             f"q has shape {tuple(q.shape)} and k_cache {tuple(k.shape)}; both need rank 4, or a packed q rank 3"

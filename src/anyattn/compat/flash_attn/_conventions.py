@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from ... import attention
@@ -11,8 +12,11 @@ from .._numbers import real, truth, whole
 
 Scores = tuple[Any, Any, Any, Any]  # softmax_scale, causal, window_size and softcap
 
+_FP8 = tuple(getattr(torch, name) for name in ("float8_e4m3fn", "float8_e5m2") if hasattr(torch, name))
+
 
 def attend(q: Tensor, k: Tensor, v: Tensor, scores: Scores, **options: Any) -> Any:
+    refuse_fp8(q=q, k=k, v=v)
     try:
         return attention(q, k, v, **translated(scores), **options)
     except (TypeError, ValueError) as error:
@@ -62,6 +66,12 @@ def unbind(name: str, joined: Tensor, count: int, heads: Any = None) -> tuple[Te
     if joined.dim() < 4 or joined.shape[-3] != count:
         raise RuntimeError(f"{name} has shape {tuple(joined.shape)}; it must be [..., {count}, heads, dim]")
     return joined.unbind(-3)
+
+
+def refuse_fp8(**tensors: Any) -> None:
+    for name, tensor in tensors.items():
+        if isinstance(tensor, Tensor) and tensor.dtype in _FP8:
+            raise NotImplementedError(f"{name} is {tensor.dtype}; anyattn's flash_attn does not take FP8")
 
 
 def refuse(**arguments: object) -> None:
