@@ -43,14 +43,15 @@ def drawn(rng):
 
     angles = torch.randn(9, rng.randint(1, dim // 2), device=DEVICE)
     rotary = cache.Rotary(angles.cos().to(dtype), angles.sin().to(dtype), rng.random() < 0.5, rng.random() < 0.5)
+    moved = rotary._replace(starts=int32([rng.randint(0, 6) for _ in range(batch)]))
     return cache.Append(
         strided(batch, q_len, kv_heads * rng.randint(1, 2), dim),
         *(strided(batch, new, kv_heads, width) for width in (dim, value_dim)),
         *(strided(rows, size, kv_heads, width) for width in (dim, value_dim)),
-        int32([rng.randint(1, 6) for _ in range(batch)]),
+        int32([rng.randint(-1, 6) for _ in range(batch)]),
         None if pages is not None else int32([rng.randint(0, 1) for _ in range(batch)]),
         pages,
-        rng.choice([None, rotary, rotary]),
+        rng.choice([None, rotary, moved]),
     )
 
 

@@ -3,13 +3,16 @@
 import importlib
 import importlib.metadata
 import math
+import random
+from functools import partial
 
+import numpy
 import pytest
 import torch
 
 import anyattn
 from anyattn.compat import flash_attn
-from anyattn.compat.flash_attn import bert_padding, fa3
+from anyattn.compat.flash_attn import _rotary, bert_padding, cute, fa3
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
@@ -187,7 +190,6 @@ def test_a_whole_cache_with_nothing_new(device):
         ({"cache_seqlens": 0, "rotary_cos": torch.ones(8, 3), "rotary_sin": torch.ones(8, 3)}, "at most 2"),
         ({"cache_seqlens": 7, "block_table": int32(0, 1).view(2, 1), "cache_batch_idx": int32(0, 1)}, "both"),
         ({}, "cache_seqlens"),
-        ({"cache_seqlens": int32(0, -1)}, "holds -1"),
         ({"cache_seqlens": int32(0)}, "batch of 2"),
         ({"cache_seqlens": torch.zeros(2)}, "integer tensor"),
         ({"cache_seqlens": 3, "rotary_cos": torch.ones(4, 2), "rotary_sin": torch.ones(4, 2)}, "need 5"),
@@ -220,6 +222,133 @@ def test_fa3_used_lengths(device):
     same(out, torch.cat(right), [x])
 
 
+NUMBERS = {
+    "tensor": torch.tensor,
+    "tensor of one": lambda value: torch.tensor([value]),
+    "numpy": lambda value: numpy.array(value)[()],
+}
+
+
+@pytest.mark.parametrize("number", NUMBERS.values(), ids=NUMBERS)
+def test_every_number_may_be_a_tensor_or_numpys(number, device):
+    q, k, v = (x.detach() for x in randn((1, 3, 2, 16), (1, 9, 1, 16), (1, 9, 1, 16)))
+    right, _ = oracle(q[0], k[0], v[0], False, (2, 1), 0.5, 2.0)
+    packed = q[0], k[0], v[0], int32(0, 3), int32(0, 9), number(3), number(9)
+    for window in ((number(2), number(1)), torch.tensor([2, 1]), numpy.array([2, 1])):
+        options = {"window_size": window, "softmax_scale": number(0.5), "softcap": number(2.0), "causal": number(False)}
+        same(flash_attn.flash_attn_func(q, k, v, number(0.0), **options, deterministic=number(True))[0], right)
+        same(flash_attn.flash_attn_varlen_func(*packed, **options), right)
+        same(flash_attn.flash_attn_with_kvcache(q, k, v, cache_seqlens=number(9), **options)[0], right)
+        same(fa3.flash_attn_func(q, k, v, attention_chunk=number(16), **options)[0], right)
+        same(cute.flash_attn_func(q, k, v, **options)[0][0], right)
+
+
+@pytest.mark.parametrize("module", [flash_attn, fa3])
+@pytest.mark.parametrize("appends", [False, True])
+@pytest.mark.parametrize("rows", [None, (0, -1)])
+def test_a_row_of_length_minus_one_only_pads_the_batch(module, appends, rows, device):
+    q, new, k, v = (x.detach() for x in randn((2, 1, 2, 16), (2, 1, 1, 16), *[(2, 6, 1, 16)] * 2))
+    before, options = k.clone(), {"cache_seqlens": int32(3, -1), "cache_batch_idx": rows and int32(*rows)}
+    if appends:
+        options.update(k=new, v=new, rotary_cos=torch.ones(6, 8), rotary_sin=torch.zeros(6, 8))
+        before[0, 3] = new[0, 0]
+    for _ in range(2):  # a GPU reports bad lengths at the next call
+        out = module.flash_attn_with_kvcache(q, k, v, **options)
+        same(out[0], oracle(q[0], k[0, : 3 + appends], v[0, : 3 + appends])[0])
+        assert not out[1].any() and torch.equal(k, before)
+
+
+@pytest.mark.parametrize("seed", range(24))
+def test_fa3s_cache_arguments_in_any_combination(seed, device):
+    """Packed queries and new tokens, `qv`, pages, chosen rows, left padding and rotary positions."""
+    packs_q, packs_new, latent, paged, chosen, padded, causal = random.Random(seed).choices((False, True), k=7)
+    q_lens, new_lens = (2, 3) if packs_q else (2, 2), (3, 1) if packs_new else (2, 2)
+    lengths, starts, turns, rows = (4, 7), (1, 5) if padded else (0, 0), (6, 0), (2, 0) if chosen else (0, 1)
+    (q, qv), (k, v) = torch.randn(2, sum(q_lens), 2, 16), torch.randn(2, sum(new_lens), 1, 16)
+    caches, angles, table = torch.randn(2, 36, 1, 16), torch.randn(9, 4), torch.randperm(9).int().view(3, 3)
+    slots = (table[:, :, None] * 4 + torch.arange(4)).flatten(1) if paged else torch.arange(36).view(3, 12)
+    expected, right = caches.double(), []
+    for n, (own_q, own_qv, key, value) in enumerate(
+        zip(q.split(q_lens), qv.split(q_lens), k.split(new_lens), v.split(new_lens))
+    ):
+        own, end = slots[rows[n]], lengths[n] + new_lens[n]
+        key = rotated(key, turns[n] + torch.arange(len(key)), angles, True)
+        own_q = rotated(own_q, turns[n] + torch.arange(len(own_q)) * causal, angles, True)
+        expected[:, own[lengths[n] : end]] = torch.stack((key, value))
+        keys, values = expected[:, own[starts[n] : end]]
+        if latent:
+            own_q, keys = torch.cat((own_q, own_qv), -1), torch.cat((keys, values), -1)
+        right.append(oracle(own_q, keys, values, causal)[0])
+    q, qv = (x if packs_q else x.unflatten(0, (2, 2)) for x in (q, qv))
+    out = fa3.flash_attn_with_kvcache(
+        q,
+        *caches.unflatten(1, (9, 4) if paged else (3, 12)),
+        *(x if packs_new else x.unflatten(0, (2, 2)) for x in (k, v)),
+        qv if latent else None,
+        angles.cos(),
+        angles.sin(),
+        cache_seqlens=int32(*lengths),
+        cache_batch_idx=int32(*rows) if chosen else None,
+        cache_leftpad=int32(*starts) if padded else None,
+        page_table=table[: 3 if chosen else 2] if paged else None,
+        cu_seqlens_q=int32(0, 2, 5) if packs_q else None,
+        cu_seqlens_k_new=int32(0, 3, 4) if packs_new else None,
+        max_seqlen_q=3 if packs_q else None,
+        rotary_seqlens=int32(*turns),
+        causal=causal,
+        scheduler_metadata=fa3.get_scheduler_metadata(2, 3, 12, 2, 1, 16, int32(*lengths), causal=causal),
+    )
+    same(caches, expected)
+    same(out.flatten(0, -3), torch.cat(right))
+
+
+@pytest.mark.parametrize("keys_first", [False, True])
+def test_a_latent_cache_is_not_copied(keys_first, calls, device):
+    q, qv, cache = (x.detach() for x in randn((1, 1, 2, 16), (1, 1, 2, 32), (1, 9, 1, 48)))
+    k, v = cache.split([16, 32], -1) if keys_first else cache.split([32, 16], -1)[::-1]
+    right, _ = oracle(torch.cat((q, qv), -1)[0], torch.cat((k, v), -1)[0], v[0])
+    same(fa3.flash_attn_with_kvcache(q, k, v, qv=qv)[0], right)
+    assert calls[0].k.data_ptr() == cache.data_ptr()
+
+
+def test_fa3s_joined_operand(device):
+    (qkv,) = randn((1, 6, 6, 16))
+    same(fa3.flash_attn_qkvpacked_func(qkv.unflatten(2, (3, 2)))[0], oracle(*qkv[0].chunk(3, 1))[0], [qkv])
+    out = fa3.flash_attn_qkvpacked_func(qkv, 0.3, True, num_heads_q=4)
+    same(out[0], oracle(*qkv[0].split([4, 1, 1], 1), True, softmax_scale=0.3)[0], [qkv])
+
+
+@pytest.mark.parametrize("module", [fa3, cute])
+def test_the_stages_of_fa3_and_fa4_combine_and_give_gradients(module, device):
+    q, k, v = inputs = randn((1, 5, 2, 16), (1, 8, 1, 16), (1, 8, 1, 16))
+    (right, right_lse), d_out = oracle(q[0], k[0], v[0]), torch.randn(1, 5, 2, 16)
+    parts = list(zip(k.chunk(2, 1), v.chunk(2, 1)))
+    forward = fa3._flash_attn_forward if module is fa3 else partial(cute._flash_attn_fwd, return_lse=True)
+    outs, lses = zip(*(forward(q, *part)[:2] for part in parts))
+    out, lse = module.flash_attn_combine(torch.stack(outs), torch.stack(lses).mT)
+    same(out[0], right)
+    same(lse[0].T, right_lse)
+    shares = [{"dq": torch.empty_like(q), "dk": torch.empty_like(x), "dv": torch.empty_like(x)} for x, _ in parts]
+    for part, share in zip(parts, shares):
+        if module is fa3:
+            fa3._flash_attn_backward(d_out, q, *part, out, lse.mT, **share)
+        else:
+            cute._flash_attn_bwd(q, *part, out, d_out, lse.mT, **share)
+    dq, dk, dv = zip(*(share.values() for share in shares))
+    found = sum(dq), torch.cat(dk, 1), torch.cat(dv, 1)
+    torch.testing.assert_close(found, torch.autograd.grad(right, inputs, d_out[0].double()), atol=5e-5, rtol=5e-5)
+
+
+def test_fa4_gives_a_pair_and_takes_sinks_and_any_layout(device):
+    q, k, v, sinks = inputs = randn((2, 3, 2, 16), (9, 1, 16), (9, 1, 16), (2,))
+    out, lse = cute.flash_attn_varlen_func(q, k, v, cu_seqlens_k=int32(0, 4, 9), causal=True, learnable_sink=sinks)
+    plain, plain_lse = map(torch.stack, zip(*(oracle(*row, True) for row in zip(q, k.split([4, 5]), v.split([4, 5])))))
+    right_lse = torch.logaddexp(plain_lse, sinks[:, None].double())
+    same(lse, right_lse)
+    same(out, plain * (plain_lse - right_lse).exp().mT[..., None], inputs)
+    assert cute.flash_attn_func(*[q.detach()] * 3)[1] is None
+
+
 def test_refusals_name_the_argument():
     x = torch.ones(1, 4, 2, 8)
     with pytest.raises(NotImplementedError, match="k_descale"):
@@ -230,8 +359,22 @@ def test_refusals_name_the_argument():
         flash_attn.flash_attn_func(x, x, x, window_size=4)
     with pytest.raises(RuntimeError, match="qkv has shape"):
         flash_attn.flash_attn_qkvpacked_func(x)
-    with pytest.raises(RuntimeError, match="maximum length"):
-        flash_attn.flash_attn_varlen_func(x[0], x[0], x[0], int32(0, 4), int32(0, 4), 3, 4)
+    with pytest.raises(RuntimeError, match=r"window_size\[0\] is 1.5"):
+        flash_attn.flash_attn_func(x, x, x, window_size=(1.5, 0))
+    with pytest.raises(NotImplementedError, match="score_mod"):
+        cute.flash_attn_func(x, x, x, score_mod=abs)
+    with pytest.raises(TypeError, match="casual"):
+        cute.flash_attn_func(x, x, x, casual=True)
+
+
+@pytest.mark.skipif(not hasattr(torch, "float8_e4m3fn"), reason="needs FP8")
+def test_fp8_is_refused_by_name_before_the_cache_is_written():
+    x, cache = torch.ones(1, 2, 1, 8).to(torch.float8_e4m3fn), torch.zeros(1, 4, 1, 8).to(torch.float8_e4m3fn)
+    with pytest.raises(NotImplementedError, match="FP8"):
+        fa3.flash_attn_func(x, x, x)
+    with pytest.raises(NotImplementedError, match="FP8"):
+        fa3.flash_attn_with_kvcache(x, cache, cache, x, x, cache_seqlens=0)
+    assert not cache.float().any()
 
 
 def test_bert_padding():
@@ -268,7 +411,7 @@ def test_the_private_stages_serve_ring_attention(packed, device):
 
 
 def test_the_patch_supplies_what_clients_import():
-    with anyattn.patch("flash_attn"):
+    with anyattn.patch("flash_attn", "flash_attn_3"):
         package = importlib.import_module("flash_attn")
         assert package.flash_attn_interface.flash_attn_func is package.flash_attn_func is flash_attn.flash_attn_func
         assert package.bert_padding.pad_input is bert_padding.pad_input
@@ -299,11 +442,31 @@ def test_the_rotary_embeddings_that_models_import(interleaved, device):
     same(undone, qkv[1:, :, 0].double())
 
 
+@pytest.mark.parametrize("kind", ["leaf", "unbound", "slice"])
+def test_rotation_in_place(kind, device):
+    (leaf,), angles = randn((1, 5, 2, 2, 16)), torch.randn(5, 8)
+    leaf = leaf[:, :, 1].detach().requires_grad_() if kind == "leaf" else leaf
+    whole = leaf.clone()
+    x = leaf if kind == "leaf" else whole.unbind(2)[1] if kind == "unbound" else whole[:, :, 1]
+    right = rotated((leaf if kind == "leaf" else leaf[:, :, 1])[0].clone(), torch.arange(5), angles, False)
+    out = _rotary.apply_rotary_emb(x, angles.cos(), angles.sin(), inplace=True)
+    same(x[0], right)
+    same((whole[:, :, 1] if kind == "slice" else out)[0].contiguous(), right, [leaf])
+
+
+def test_rotary_frequencies_may_be_replaced_and_heads_grouped(device):
+    (qkv,), module = randn((1, 5, 6, 16)), _rotary.RotaryEmbedding(8, 100)
+    same(module.inv_freq, 100 ** (-torch.arange(4).double() / 4))
+    module.inv_freq = module.inv_freq / 2
+    turned = rotated(qkv[0, :, :5], torch.arange(5), torch.arange(5)[:, None] * module.inv_freq, False)
+    same(module(qkv.clone(), num_heads_q=4)[0], torch.cat((turned, qkv[0, :, 5:]), 1), [qkv])
+
+
 @pytest.mark.parametrize("backend", ["flash", "flash_varlen", "_flash_varlen_3"])
 def test_diffusers_finds_it_after_being_imported(backend):
     dispatch = pytest.importorskip("diffusers.models.attention_dispatch")
     q, k, v = inputs = randn((1, 6, 2, 16), (1, 9, 2, 16), (1, 9, 2, 16))
-    with anyattn.patch("flash_attn"):
+    with anyattn.patch("flash_attn_3" if backend.endswith("3") else "flash_attn"):
         dispatch._check_attention_backend_requirements(dispatch.AttentionBackendName(backend))
         out = dispatch.dispatch_attention_fn(q, k, v, backend=backend)
     same(out[0], oracle(q[0], k[0], v[0])[0], inputs)
@@ -314,7 +477,7 @@ def test_diffusers_finds_it_after_being_imported(backend):
 def test_transformers_runs_on_it(implementation, device, monkeypatch):
     transformers = pytest.importorskip("transformers", minversion="5")
     models = []
-    with anyattn.patch("flash_attn"):
+    with anyattn.patch("flash_attn_3" if implementation.endswith("3") else "flash_attn"):
         for name in (implementation, "eager"):
             sizes = dict(hidden_size=64, intermediate_size=32, num_hidden_layers=1, num_attention_heads=4)
             config = transformers.MistralConfig(

@@ -9,6 +9,7 @@ import sys
 import textwrap
 from pathlib import Path
 
+import numpy
 import pytest
 import torch
 from torch.testing import assert_close
@@ -154,6 +155,26 @@ def test_bias_on_gpu(name):
     assert_close(out.cpu(), right.float())
 
 
+def test_the_bias_classes_of_0_0_36():
+    gappy = ours.BlockDiagonalLocalAttentionFromBottomRightGappyKeysMask.from_seqlens_local_gappy(
+        [2, 1], [1, 7, 24], [4, 5], 1, 1, "cpu"
+    )
+    paged = ours.PagedBlockDiagonalCausalLocalPaddedKeysMask.from_seqlens_local([2, 1], [6, 9], TABLES, 4, 2)
+    padded = ours.BlockDiagonalCausalLocalAttentionPaddedKeysMask.from_seqlens_local([2, 1], 10, [6, 9], 2)
+    in_pages = [[19, 0], [0, 1], [23, 12]]
+    q, k, v = draw((1, 3, 2, 8), (1, 24, 2, 8), (1, 24, 2, 8))
+    for bias, seen in (
+        (gappy, [[2, 3, 4], [3, 4], [10, 11]]),
+        (paged, in_pages),
+        (padded.make_paged(TABLES, 4, type(paged)), in_pages),
+    ):
+        right = torch.full((3, 24), -torch.inf)
+        for row, keys in zip(right, seen):
+            row[keys] = 0
+        assert_close(bias.materialize((3, 24)), right)
+        assert_same_step(ops.memory_efficient_attention(q, k, v, bias), dense(q, k, v, right)[0], (q, k, v))
+
+
 def test_paged_gappy_keys_from_lengths():
     direct = ours.PagedBlockDiagonalCausalWithOffsetGappyKeysMask.from_seqlens([2, 1], [3, 1], [6, 9], TABLES, 4)
     assert_close(direct.materialize((3, 24)), paged_from_gappy(ours).materialize((3, 24)))
@@ -212,6 +233,34 @@ def test_op_chooses_the_layout_of_a_packed_lse(op, shape):
     grad = torch.randn_like(out)
     found = ops.memory_efficient_attention_backward(grad, out, lse, q, k, v, bias, op=fmha.cutlass.BwOp)
     assert_close(found, torch.autograd.grad(right, (q, k, v), grad))
+
+
+def test_operators_say_what_they_support_and_run_it():
+    q, k, v, bias = draw((2, 5, 3, 8), (2, 7, 3, 8), (2, 7, 3, 8), (2, 3, 5, 7))
+    inputs, (right, _) = fmha.Inputs(q, k, v, bias, scale=0.3), dense(q, k, v, bias, 0.3)
+    assert all(op.supports(inputs) for op in (*fmha.ALL_FW_OPS, *fmha.ALL_BW_OPS))
+    assert "same heads" in fmha.flash.FwOp.not_supported_reasons(fmha.Inputs(q, k[:, :, :1], v[:, :, :1]))[0]
+    assert not fmha.flash.FwOp.supports(fmha.Inputs(q, k.int(), v.int()))
+    out, context = fmha._dispatch_fw(inputs, True).apply(inputs, True)
+    grad = torch.randn_like(out)
+    found = fmha._dispatch_bw(inputs).apply(context, inputs, grad)
+    assert_close(out, right)
+    assert_close((found.dq, found.dk, found.dv, found.db), torch.autograd.grad(right, (q, k, v, bias), grad))
+
+
+def test_merge_training():
+    q, k, v = draw((2, 5, 3, 8), (2, 7, 3, 8), (2, 7, 3, 8))
+    partial = fmha.merge_training.memory_efficient_attention_partial_autograd
+    first = partial(q, k[:, :3], v[:, :3])
+    second = partial(q.flip(1), k[:, 3:], v[:, 3:]).apply(lambda x: x.flip(1))
+    assert_same_step(fmha.merge_training.merge_attentions_autograd(first, second), dense(q, k, v)[0], (q, k, v))
+
+
+def test_numbers_may_be_tensors_or_numpys():
+    (q,) = draw((1, 5, 2, 8))
+    right = dense(q, q, q, ours.LocalAttentionFromBottomRightMask(2, 1).materialize((5, 5)), 0.5)[0]
+    bias = ours.LocalAttentionFromBottomRightMask(numpy.int64(2), torch.tensor(1))
+    assert_close(ops.memory_efficient_attention(q, q, q, bias, numpy.float32(0), torch.tensor(0.5)), right)
 
 
 def test_dtypes():
@@ -286,6 +335,16 @@ def test_the_operators_of_dinov2():
     hidden = layer.w12(x)
     assert_close(layer(x), layer.w3(hidden[..., :6] * hidden[..., :6].sigmoid() * hidden[..., 6:]))
     assert not hasattr(ops, "cross_entropy")
+
+
+def test_the_norm_and_swiglu_that_stand_in():
+    x, y, w1, w2, w3 = draw((3, 8), (3, 8), (6, 8), (6, 8), (5, 6))
+    with anyattn.patch("xformers"):
+        from xformers.ops import RMSNorm, swiglu
+    total = x.clone()
+    out = RMSNorm(8, eps=0.5).increment_and_forward_(total, y)
+    assert_close((total, out), (x + y, (x + y) / ((x + y).square().mean(-1, keepdim=True) + 0.5).sqrt()))
+    assert_close(swiglu(x, w1, None, w2, None, w3, None), (x @ w1.T * (x @ w1.T).sigmoid() * (x @ w2.T)) @ w3.T)
 
 
 class Checkerboard(ours.LowerTriangularMask):

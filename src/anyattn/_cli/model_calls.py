@@ -18,6 +18,7 @@ from .shape import Layer
 _NAME = "anyattn-explain"
 _OWN_ATTENTION = "its layers compute attention by themselves"
 _TOKENS = 8
+_LARGE = 1 << 19  # elements
 _FAR = (1 << 20) + 1  # a position beyond any window, and inside a chunk
 
 
@@ -32,18 +33,16 @@ def attention_calls(config: Any) -> list[Layer]:
     transformers.AttentionInterface.register(_NAME, attend)
     transformers.AttentionMaskInterface.register(_NAME, _mask)
     try:
-        model = _build(config)
-        if not any("Attention" in type(module).__name__ for module in model.modules()):
-            raise ValueError("it has no attention layers")
-        has_two_towers = hasattr(model, "text_model") and hasattr(model, "get_text_features")  # as CLIP has
+        text = config.get_text_config()
+        model = _build(text if type(text) in transformers.MODEL_MAPPING else config)
         with torch.no_grad(), _WithoutWeights():
-            for tower in (model.text_model, model.vision_model) if has_two_towers else (model,):
-                tower(**_inputs(tower))
+            model(**_inputs(model))
     finally:
         for interface in (transformers.AttentionInterface, transformers.AttentionMaskInterface):
             del interface._global_mapping[_NAME]
     if not seen:
-        raise ValueError(_OWN_ATTENTION)
+        named = any(word in type(part).__name__ for part in model.modules() for word in ("Attention", "Attn"))
+        raise ValueError(_OWN_ATTENTION if named else "it has no attention layers")
     return seen
 
 
@@ -54,7 +53,9 @@ def _build(config: Any) -> Any:
         with torch.device("meta"):
             return auto.from_config(config, attn_implementation=_NAME, trust_remote_code=False).float().eval()
     except KeyError as error:  # from a table of attention classes
-        raise ValueError(_OWN_ATTENTION if error.args == (_NAME,) else f"it has no {error}") from None
+        if error.args == (_NAME,):
+            raise ValueError(_OWN_ATTENTION) from None
+        raise
 
 
 def _inputs(model: Any) -> dict[str, Tensor]:
@@ -119,17 +120,25 @@ def _layer(
 
 
 class _WithoutWeights(TorchDispatchMode):
-    """Weights stay on the meta device. Where one meets an input the result is real zeros, which a router can read."""
+    """Weights and large results stay on the meta device. Other results are real zeros, which a router can read."""
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         tensors = [each for each in tree_flatten((args, kwargs))[0] if isinstance(each, Tensor)]
-        if not any(tensor.is_meta for tensor in tensors):
-            return func(*args, **{**kwargs, **({"device": torch.device("cpu")} if "device" in kwargs else {})})
-        if all(tensor.is_meta for tensor in tensors) and "device" not in kwargs:
+
+        def on(device: str) -> dict[str, Any]:
+            return {**kwargs, "device": torch.device(device)} if "device" in kwargs else kwargs
+
+        if not any(tensor.is_meta or _is_large(tensor) for tensor in tensors):
+            return func(*args, **on("cpu"))
+        if func.is_view or (all(tensor.is_meta for tensor in tensors) and "device" not in kwargs):
             return func(*args, **kwargs)
         if func._schema.is_mutable:
             return args[0]
-        args, kwargs = tree_map_only(Tensor, lambda x: x.to("meta"), (args, kwargs))
-        found = func(*args, **{**kwargs, **({"device": torch.device("meta")} if "device" in kwargs else {})})
-        return tree_map_only(Tensor, lambda x: torch.zeros_like(x, device="cpu"), found)
+        args, kwargs = tree_map_only(Tensor, lambda x: x.to("meta"), (args, on("meta")))
+        found = func(*args, **kwargs)
+        return tree_map_only(Tensor, lambda x: x if _is_large(x) else torch.zeros_like(x, device="cpu"), found)
+
+
+def _is_large(tensor: Tensor) -> bool:
+    return tensor.is_floating_point() and tensor.numel() > _LARGE

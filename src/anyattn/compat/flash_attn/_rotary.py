@@ -9,6 +9,7 @@ from torch import Tensor
 
 from ..._features.cache import Rotary, rotate
 from ..._features.lengths import owners
+from ..._features.tracing import is_compiling
 from ._conventions import unbind
 
 
@@ -162,8 +163,11 @@ class RotaryEmbedding(torch.nn.Module):
 
 
 def _overwrite(x: Tensor, value: Tensor) -> Tensor:
-    try:
-        return x.copy_(value)
-    except RuntimeError:
-        # Autograd forbids it for a leaf, or a view from `unbind` or `split`. The original's kernel writes unseen.
-        return x.data.copy_(value)
+    """Autograd forbids this for a leaf, or a view from `unbind` or `split`. Those are written unseen, as by a kernel."""
+    if not (is_compiling() and x.requires_grad and (x.is_leaf or x._base is not None)):  # a compiler cannot try
+        try:
+            return x.copy_(value)
+        except RuntimeError:
+            pass
+    x.data.copy_(value.detach())
+    return value
