@@ -67,7 +67,9 @@ def test_broken_packages_are_named_with_their_remedy_and_attention_still_works(t
 
 
 def test_a_case_from_a_config(in_process, tmp_path, capsys):
+    pytest.importorskip("transformers")
     config = {"num_attention_heads": 4, "num_key_value_heads": 1, "hidden_size": 64, "sliding_window": 16}
+    config.update(model_type="mistral", num_hidden_layers=1)
     (tmp_path / "config.json").write_text(json.dumps(config))
     assert main(["doctor", str(tmp_path), *"--device cpu --tokens 50,20 --dtype fp16".split()]) == 0
     text = capsys.readouterr().out

@@ -1,3 +1,5 @@
+import sys
+
 import pytest
 
 from anyattn import _ops
@@ -14,3 +16,19 @@ def calls(monkeypatch):
 
     monkeypatch.setattr(_ops, "attend", spy)
     return seen
+
+
+@pytest.fixture
+def install(tmp_path, monkeypatch):
+    """Writes importable source files."""
+
+    def write(files):
+        for name, text in files.items():
+            (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+            (tmp_path / name).write_text(text)
+        monkeypatch.syspath_prepend(tmp_path)
+
+    yield write
+    written = {path.stem for path in tmp_path.iterdir()}
+    for name in [name for name in sys.modules if name.partition(".")[0] in written]:
+        del sys.modules[name]

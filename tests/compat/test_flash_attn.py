@@ -112,9 +112,10 @@ def test_joined_operands_and_positional_options(device):
         same(out, oracle(*qkv[0].unbind(1), True, (2, 0), 0.3)[0], [qkv])
 
 
-def test_dropout_drops_and_rescales(device):
+@pytest.mark.parametrize("call", [flash_attn.flash_attn_func, cute.flash_attn_func])
+def test_dropout_drops_and_rescales(call, device):
     q, identity = torch.zeros(1, 64, 1, 64), torch.eye(64)[None, :, None]
-    weights = flash_attn.flash_attn_func(q, q, identity, 0.25)
+    weights = call(q, q, identity, dropout_p=0.25)[0]
     assert 0.2 < (weights == 0).float().mean() < 0.3
     torch.testing.assert_close(weights.max(), torch.tensor(1 / 48))
 

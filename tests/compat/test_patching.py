@@ -3,7 +3,9 @@ import importlib.metadata
 import importlib.util
 import subprocess
 import sys
+import time
 import types
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -26,21 +28,6 @@ def adapter(monkeypatch):
         monkeypatch.setattr(_patching, "NAMES", (*_patching.NAMES, name))
 
     return register
-
-
-@pytest.fixture
-def install(tmp_path, monkeypatch):
-    """Writes importable source files."""
-
-    def write(files):
-        for name, text in files.items():
-            (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-            (tmp_path / name).write_text(text)
-        monkeypatch.syspath_prepend(tmp_path)
-
-    yield write
-    for name in [name for name in sys.modules if name.startswith("toy")]:
-        del sys.modules[name]
 
 
 def supply_toy(patcher):
@@ -75,6 +62,38 @@ def test_a_package_that_crashes_on_import_never_runs_but_keeps_its_other_modules
         assert importlib.import_module("toy.rotary").base == 10000
     with pytest.raises(OSError, match="undefined symbol"):
         importlib.import_module("toy")
+
+
+def test_an_installed_file_runs_only_for_a_name_that_is_not_supplied(adapter, install):
+    install({"toy/__init__.py": "", "toy/ops/__init__.py": "import toy_ran\nattend = extra = 3", "toy_ran.py": ""})
+    adapter("toy", supply_toy)
+    with anyattn.patch("toy"):
+        ops = importlib.import_module("toy.ops")
+        assert ops.attend is ours and not hasattr(ops, "absent") and "toy_ran" not in sys.modules
+        assert ops.extra == 3 and ops.attend is ours
+
+
+def test_threads_that_import_a_watched_module_at_once_all_get_it_edited(adapter, install):
+    def edit(module):
+        time.sleep(0.05)
+        module.run = ours
+
+    install({"toy.py": "import time\ntime.sleep(0.05)\nrun = None"})
+    adapter("toy", lambda patcher: patcher.when_imported("toy", edit))
+    with anyattn.patch("toy"), ThreadPoolExecutor(4) as threads:
+        found = threads.map(lambda n: time.sleep(n * 0.025) or __import__("toy").run, range(4))
+        assert list(found) == [ours] * 4
+
+
+def test_a_module_that_another_thread_is_loading_is_edited_once_it_is_whole(adapter, install):
+    install({"toy.py": "import time\ntime.sleep(0.1)\nrun = None"})
+    adapter("toy", lambda patcher: patcher.when_imported("toy", lambda toy: patcher.set(toy, "run", ours)))
+    with ThreadPoolExecutor(1) as threads:
+        loading = threads.submit(__import__, "toy")
+        while "toy" not in sys.modules and not loading.done():
+            time.sleep(0.001)
+        with anyattn.patch("toy"):
+            assert loading.result().run is ours
 
 
 def test_names_imported_earlier_are_reached_and_restored(adapter, install):

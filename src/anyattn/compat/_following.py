@@ -82,6 +82,7 @@ def _reshaped(ours: Callable[..., Any], name: str, definitions: Definitions) -> 
     if order:
         kind, empty = inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.empty
         parameters = [inspect.Parameter(key, kind, default=defaults.get(key, empty)) for key in order]
+        parameters += [each for key, each in own.items() if each.kind is each.KEYWORD_ONLY and key not in order]
         call.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]  # ring attention reads it
     return call
 

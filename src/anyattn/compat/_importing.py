@@ -25,7 +25,7 @@ class Finder:
 
     def __init__(self) -> None:
         self.supplied: dict[str, Mapping[str, object]] = {}
-        self.spare: dict[str, Mapping[str, object]] = {}  # these give way to what is installed
+        self.spare: dict[str, Mapping[str, object]] = {}  # these give way to an installed module that loads
         self.made: list[ModuleType] = []
         self.watched: dict[str, list[Callback]] = {}
         self.distributions: list[Distribution] = []
@@ -40,6 +40,8 @@ class Finder:
             spec = ModuleSpec(name, _Supplier(self, installed), origin="anyattn", is_package=True)
             # Submodules that nobody supplies still come from the installed package, if there is one.
             spec.submodule_search_locations = list(folders or ())
+        elif spec is not None and self.spare.get(name):
+            spec.loader = _WithSpare(spec.loader, self.spare[name])
         if spec is not None and spec.loader is not None and name in self.watched:
             spec.loader = _Watcher(spec.loader, self.watched[name])
         return spec
@@ -92,11 +94,9 @@ class _Supplier(importlib.abc.Loader):
         raise AttributeError(f"{message}, and {failure}" if failure else message) from failure
 
 
-class _Watcher(importlib.abc.Loader):
-    """The real loader, followed by the callbacks."""
-
-    def __init__(self, loader: Any, callbacks: list[Callback]) -> None:
-        self._loader, self._callbacks = loader, callbacks
+class _Wrapper(importlib.abc.Loader):
+    def __init__(self, loader: Any) -> None:
+        self._loader = loader
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._loader, name)
@@ -105,9 +105,36 @@ class _Watcher(importlib.abc.Loader):
         return self._loader.create_module(spec)
 
     def exec_module(self, module: Any) -> None:
-        name = module.__spec__.name
         module.__spec__.loader = module.__loader__ = self._loader
         self._loader.exec_module(module)
+
+
+class _WithSpare(_Wrapper):
+    """The real loader, or these names if the module fails, as one does whose extension was never built."""
+
+    def __init__(self, loader: Any, names: Mapping[str, object]) -> None:
+        super().__init__(loader)
+        self._names = names
+
+    def exec_module(self, module: Any) -> None:
+        empty = dict(vars(module))
+        try:
+            super().exec_module(module)
+        except Exception:
+            vars(module).clear()
+            vars(module).update({**empty, **self._names})
+
+
+class _Watcher(_Wrapper):
+    """The real loader, followed by the callbacks."""
+
+    def __init__(self, loader: Any, callbacks: list[Callback]) -> None:
+        super().__init__(loader)
+        self._callbacks = callbacks
+
+    def exec_module(self, module: Any) -> None:
+        name = module.__spec__.name
+        super().exec_module(module)
         for callback in tuple(self._callbacks):
             callback(sys.modules.get(name, module))  # a lazy package swaps itself for another object
 

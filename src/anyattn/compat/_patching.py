@@ -152,7 +152,7 @@ class Patcher:
 
         Importing one gives these attributes. An installed module's code runs only once a program asks for a name that
         it alone defines. One that is loaded already is edited as by `replace`. A parent that is not listed is imported
-        as usual, and listed children are attributes. What is `spare` is used only where it is not installed.
+        as usual, and listed children are attributes. A `spare` module is used unless an installed one loads.
         """
         self._finder.supplied.update(modules)
         self._finder.spare.update(spare or {})

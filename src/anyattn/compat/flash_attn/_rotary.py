@@ -163,7 +163,7 @@ class RotaryEmbedding(torch.nn.Module):
 
 
 def _overwrite(x: Tensor, value: Tensor) -> Tensor:
-    """Autograd forbids this for a leaf, or a view from `unbind` or `split`. Those are written unseen, as by a kernel."""
+    """Autograd forbids this for a leaf, or a view from `unbind` or `split`. Those are written unseen."""
     if not (is_compiling() and x.requires_grad and (x.is_leaf or x._base is not None)):  # a compiler cannot try
         try:
             return x.copy_(value)

@@ -1,4 +1,7 @@
-"""FlashAttention 4's `flash_attn.cute`. Its calls always give a pair, whose LSE is None unless it is needed."""
+"""FlashAttention 4's `flash_attn.cute`. Its calls always give a pair, whose LSE is None unless it is needed.
+
+The original has no `dropout_p`. Trainers move from FlashAttention 2 to 4 on finding it, and would lose their dropout.
+"""
 
 from __future__ import annotations
 
@@ -9,7 +12,7 @@ from torch import Tensor
 
 from ... import merge
 from .._numbers import truth
-from ._conventions import Scores, refuse
+from ._conventions import Scores, probability, refuse
 from ._layout import Layout, attend_in
 from ._stages import gradients
 
@@ -45,12 +48,13 @@ def flash_attn_func(
     deterministic: bool = False,
     *,
     return_lse: bool = False,
+    dropout_p: float = 0.0,
     **later: Any,
 ) -> tuple[Tensor, Tensor | None]:
     """q is `[batch, q_len, heads, dim]`; k and v are `[batch, kv_len, kv_heads, dim]`."""
     _check(gather_kv_indices=gather_kv_indices, **later)
     scores = softmax_scale, causal, window_size, softcap
-    return _run(Layout(), q, k, v, qv, scores, learnable_sink, deterministic, return_lse)
+    return _run(Layout(), q, k, v, qv, scores, learnable_sink, deterministic, return_lse, dropout_p)
 
 
 def flash_attn_varlen_func(
@@ -77,13 +81,14 @@ def flash_attn_varlen_func(
     deterministic: bool = False,
     *,
     return_lse: bool = False,
+    dropout_p: float = 0.0,
     **later: Any,
 ) -> tuple[Tensor, Tensor | None]:
     """A side that has offsets is `[tokens, heads, dim]`."""
     _check(gather_kv_indices=gather_kv_indices, **later)
     layout = Layout(cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, seqused_q, seqused_k, None, page_table)
     scores = softmax_scale, causal, window_size, softcap
-    return _run(layout, q, k, v, qv, scores, learnable_sink, deterministic, return_lse)
+    return _run(layout, q, k, v, qv, scores, learnable_sink, deterministic, return_lse, dropout_p)
 
 
 def flash_attn_combine(
@@ -184,7 +189,16 @@ def _check(**later: Any) -> None:
 
 
 def _run(
-    layout: Layout, q: Any, k: Any, v: Tensor, qv: Any, scores: Scores, sinks: Any, deterministic: Any, return_lse: Any
+    layout: Layout,
+    q: Any,
+    k: Any,
+    v: Tensor,
+    qv: Any,
+    scores: Scores,
+    sinks: Any,
+    deterministic: Any,
+    return_lse: Any,
+    dropout_p: Any = 0.0,
 ) -> tuple[Tensor, Any]:
     if k is v and v.shape[-1] == 512:  # the original's sign of latent attention with no rotary part
         q, qv = None, q if qv is None else qv
@@ -192,6 +206,7 @@ def _run(
     if q is None:
         q, k, qv = qv, v, None
     options: dict[str, Any] = {"sinks": sinks, "deterministic": truth("deterministic", deterministic) or None}
+    options["dropout"] = probability(dropout_p)
     if not (truth("return_lse", return_lse) or q.requires_grad or k.requires_grad or v.requires_grad):
         return attend_in(layout, q, k, v, scores, qv, **options), None
     out, lse = attend_in(layout, q, k, v, scores, qv, return_lse=True, **options)
