@@ -365,7 +365,7 @@ attend = ops.memory_efficient_attention
         (ValueError, "dropout is 2", lambda: attend(X, X, X, None, 2)),
         (ValueError, "op is 'flash'", lambda: attend(X, X, X, op="flash")),
         (ValueError, r"\[B, H, Mq, Mkv\]", lambda: attend(X, X, X, torch.zeros(2, 4, 4))),
-        (ValueError, "float tensor", lambda: attend(X, X, X, torch.ones(1, 2, 4, 4).bool())),
+        (ValueError, "dtype torch.bool", lambda: attend(X, X, X, torch.ones(1, 2, 4, 4).bool())),
         (ValueError, "attn_bias is a str", lambda: attend(X, X, X, "causal")),
         (ValueError, "describes 5 queries", lambda: attend(X, X, X, ours.BlockDiagonalMask.from_seqlens([2, 3]))),
         (ValueError, "needs 1", lambda: attend(*[X.expand(2, 4, 2, 8)] * 3, ours.BlockDiagonalMask.from_seqlens([4]))),
