@@ -276,17 +276,17 @@ def test_transforms_inside_a_compiled_function(name):
 @pytest.mark.plain_memory
 @pytest.mark.parametrize("derivative", ["gradient of a jvp", "penalty"])
 def test_memory_is_linear(target, derivative, monkeypatch):
-    length, cap = (768, 32) if target.device == "cpu" else (4096, 256)
-    monkeypatch.setenv("ANYATTN_SCRATCH_MB", str(cap))
-
-    def peak(length):
-        case = Case("", (length,), heads=2, kv_heads=1, dim=8, causal=True, dtype=torch.float32)
-        function, primals = as_function(case, anyattn.attention, target.device)
-        return peak_memory(lambda: DERIVATIVES[derivative](function, primals), torch.device(target.device))
-
     if target.backend != "blocked":
         pytest.skip("these derivatives are the same for all backends")
-    assert peak(4 * length) < 2 * (cap << 20) < 2 * (4 * length) ** 2 * 4
+    length, cap = (1024, 16) if target.device == "cpu" else (8192, 256)
+    monkeypatch.setenv("ANYATTN_SCRATCH_MB", str(cap))
+
+    def peak(attention):
+        case = Case("", (length,), heads=2, kv_heads=1, dim=8, causal=True, dtype=torch.float32)
+        function, primals = as_function(case, attention, target.device)
+        return peak_memory(lambda: DERIVATIVES[derivative](function, primals), torch.device(target.device))
+
+    assert peak(anyattn.attention) < 2 * (cap << 20) < peak(reference.attention) / 2
 
 
 def through_patched_sdpa(q, k, v):

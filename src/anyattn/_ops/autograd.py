@@ -26,6 +26,7 @@ from .._features.tracing import (
     is_transforming,
 )
 from . import batching, flops, onnx, operator
+from .operator import with_gaps, without_gaps
 from .passes import compute
 
 _BIAS = LEARNED.index("bias")
@@ -54,7 +55,7 @@ def _differentiable(spec: Spec, chain: str, tensors: Tensors) -> Sequence[Any]:
     if recording and not chain:
         tensors = _snapshots(tensors)
     if recording or transforming or forward_ad._current_level >= 0:
-        return Pass.apply(spec, chain, *tensors)
+        return with_gaps(Pass.apply(spec, chain, *tensors), spec, chain, tensors)
     return _below_autograd(spec, chain, tensors)
 
 
@@ -69,8 +70,11 @@ def _below_autograd(spec: Spec, chain: str, tensors: Tensors) -> Sequence[Any]:
     """Fake tensors, make_fx and selective checkpointing must see one operator, not the kernels behind it."""
     if (dispatch_modes() or type(tensors[0]) not in _PLAIN) and not operator.untraced(spec):
         flops.register()
-        with torch._C._AutoDispatchBelowAutograd():
+        guard = torch._C._AutoDispatchBelowAutograd()  # no context manager in torch 2.0
+        try:
             return operator.call(spec, chain, tensors)
+        finally:
+            del guard
     return compute(spec, chain, tensors)
 
 
@@ -79,8 +83,8 @@ class Pass(torch.autograd.Function):
 
     @staticmethod
     def forward(*arguments: Any) -> tuple[Any, ...]:
-        found = _below_autograd(arguments[0], arguments[1], arguments[2:])
-        return tuple([x.detach() if x is not None and x._is_view() else x for x in found])  # or none could be edited
+        found = without_gaps(_below_autograd(arguments[0], arguments[1], arguments[2:]))
+        return tuple([x.detach() if x._is_view() else x for x in found])  # autograd forbids editing a view in place
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Any, ...]) -> None:
@@ -104,7 +108,7 @@ class Pass(torch.autograd.Function):
                     result = apply(ctx.spec, "", tensors)[0].detach(), result[1]
         wanted = ctx.needs_input_grad[2:]
         with_bias = any([role == "bias" and wanted[at] for at, role in inputs.items()])
-        given = [x if x is None else plain("a gradient", x) for x in upstream]
+        given = [x if x is None else plain("a gradient", x) for x in with_gaps(upstream, ctx.spec, ctx.chain, tensors)]
         gradients: list[Tensor | None] = [None] * (2 + ctx.count)
         for at, found in zip(inputs, apply(ctx.spec, ctx.chain + "bB"[with_bias], (*tensors, *given, *result))):
             gradients[2 + at] = found if wanted[at] else None
@@ -112,18 +116,13 @@ class Pass(torch.autograd.Function):
 
     @staticmethod
     def jvp(ctx: Any, *tangents: Tensor | None) -> tuple[Tensor | None, ...]:
-        return tuple(
-            apply(
-                ctx.spec,
-                ctx.chain + "f",
-                (*ctx.saved_tensors, *(tangents[2 + at] for at in _inputs(ctx.chain, ctx.count))),
-            )
-        )
+        given = [tangents[2 + at] for at in _inputs(ctx.chain, ctx.count)]
+        return tuple(without_gaps(apply(ctx.spec, ctx.chain + "f", (*ctx.saved_tensors, *given))))
 
     @staticmethod
     def vmap(info: Any, dims: tuple[Any, ...], spec: Spec, chain: str, *tensors: Any) -> tuple[Any, ...]:
-        found = batching.vmap(apply, info.batch_size, dims[2:], spec, chain, tensors)
-        return tuple(found), tuple(None if x is None else 0 for x in found)
+        found = without_gaps(batching.vmap(apply, info.batch_size, dims[2:], spec, chain, tensors))
+        return tuple(found), (0,) * len(found)
 
 
 # `apply` asks for this at each call, and working it out would take as long as a whole small call.

@@ -25,12 +25,20 @@ _BAND = Call._fields.index("band") - NAMED
 _OVERLOADS = {"attend": "SymInt", "attend.traced": "int"}  # torch.jit.trace takes no list of symbolic integers
 
 
-def call(spec: Spec, chain: str, tensors: Tensors) -> list[Any]:
+def call(spec: Spec, chain: str, tensors: Tensors) -> Sequence[Any]:
     operator = torch.ops.anyattn.attend.traced if is_jit_tracing() else torch.ops.anyattn.attend.default
-    found = operator(*encoded(spec, chain, tensors))
+    return with_gaps(operator(*encoded(spec, chain, tensors)), spec, chain, tensors)
+
+
+def without_gaps(outputs: Sequence[Tensor | None]) -> list[Tensor]:
+    """Neither an operator nor, on an old torch, a Function with a JVP can return None."""
+    return [x for x in outputs if x is not None]
+
+
+def with_gaps(outputs: Sequence[Any], spec: Spec, chain: str, tensors: Tensors) -> Sequence[Any]:
     if not chain:
-        return found
-    present = iter(found)
+        return outputs
+    present = iter(outputs)
     return [role and next(present) for role in chains.output_roles(join(tensors, spec), chain)]
 
 
@@ -55,7 +63,7 @@ def decoded(tensors: list[Tensor], integers: list[int], reals: list[float], form
 
 def implement(key: str, kernel: Kernel) -> None:
     def run(*arguments: Any) -> list[Tensor]:
-        return [tensor for tensor in kernel(*decoded(*arguments)) if tensor is not None]
+        return without_gaps(kernel(*decoded(*arguments)))
 
     for name in _OVERLOADS:
         library.impl(name, run, key)

@@ -36,7 +36,7 @@ def refusals(problem: Problem, stage: Stage) -> list[Refusal]:
         found.append(Refusal(f"needs a GPU, not {device}"))
     elif refusal := _installation():
         found.append(refusal)
-    elif device.kind == "cuda" and device.capability > _NEWEST_CARD and (_version() or _TRIED) <= _TRIED:
+    elif device.kind == "cuda" and device.capability > _NEWEST_CARD and _numbers(_version() or "0") <= _TRIED:
         found.append(Refusal(f"this Triton does not know {device}", "use a newer torch, which brings a newer Triton"))
     return found
 
@@ -58,9 +58,9 @@ def _installation() -> Refusal | None:
 
 
 @cache
-def _version() -> tuple[int, ...] | None:
+def _version() -> str | None:
     try:
-        return _numbers(importlib.metadata.version("triton"))
+        return importlib.metadata.version("triton")
     except importlib.metadata.PackageNotFoundError:
         return None  # it goes by another name, as in torch's nightly and ROCm builds
 
@@ -69,10 +69,10 @@ def _numbers(version: str) -> tuple[int, ...]:
     return tuple(int(number) for number in version.split(".")[:2])
 
 
-def _too_old(version: tuple[int, ...]) -> Refusal | None:
-    if version >= _OLDEST:
+def _too_old(version: str) -> Refusal | None:
+    if _numbers(version) >= _OLDEST:
         return None
-    return Refusal(f"needs Triton {_OLDEST[0]}.{_OLDEST[1]} or later, not {version[0]}.{version[1]}", _UPGRADE)
+    return Refusal(f"needs Triton {_OLDEST[0]}.{_OLDEST[1]} or later, not {version}", _UPGRADE)
 
 
 @cache
@@ -80,7 +80,7 @@ def _passes() -> ModuleType:
     try:
         import triton
 
-        if refusal := _too_old(_numbers(triton.__version__)):
+        if refusal := _too_old(triton.__version__):
             raise Unavailable(*refusal)
         from . import passes
     except (ImportError, OSError) as error:

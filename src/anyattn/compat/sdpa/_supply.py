@@ -44,7 +44,9 @@ def _needs_torchs_operators(query: Any) -> bool:
     if query.is_nested or is_exporting_onnx() or getattr(getattr(torch, "compiler", None), "is_exporting", bool)():
         return True
     if is_transforming():  # `functionalize` takes no autograd.Function
-        return any(layer.key().name == "Functionalize" for layer in torch._C._functorch.get_interpreter_stack())
+        functorch = torch._C._functorch  # torch 2.0 shows only the innermost transform
+        layers = getattr(functorch, "get_interpreter_stack", lambda: [functorch.peek_interpreter_stack()])()
+        return any(layer.key().name == "Functionalize" for layer in layers)
     if is_distributed(query):  # torch's context parallelism splits the tokens, and runs its own ring
         return any(placement.is_shard(query.dim() - 2) for placement in query.placements)
     return hasattr(query, "__tensor_flatten__")
