@@ -74,12 +74,12 @@ def run(tensors: Tensors, spec: Spec, flags: tuple[bool, ...] = ()) -> Any:
         lengths.read_call(join(tensors, spec))
     if spec[0] and any([term[-1] is not None for term in spec[0]]):  # a key would keep a predicate's variables alive
         return _plan_and_run(Prepared(), tensors, spec, flags)
-    addresses = []
+    addresses, end = [], len(tensors) - 4 * bool(flags)
     for n, x in enumerate(tensors):
         if x is not None:
             addresses.append(address := x.data_ptr())
             key += n, (shape := x.shape), x.stride(), x.dtype, address & 15
-            if (n == _BIAS or n >= NAMED) and len(shape) == 4 and shape[3] % 8:
+            if (n == _BIAS or NAMED <= n < end) and len(shape) == 4 and shape[3] % 8:
                 key += x.storage_offset(), x.untyped_storage().nbytes()  # whether a row's last vector can be read
     prepared = _thread.prepared(*key)
     if prepared.tape is not None and (found := prepared.tape.play(addresses)) is not None:

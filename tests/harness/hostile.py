@@ -10,6 +10,8 @@ from unittest import mock
 import torch
 from torch import Tensor
 
+from anyattn._backends import tape
+
 _GUARD = 1024  # bytes on each side; it keeps the allocator's alignment
 _POISON = 0xFF  # NaN in every float type, and -1 in integers
 _MOST_HELD = 1 << 28  # bytes of buffers kept for one check of their guards
@@ -47,8 +49,8 @@ def hostile_memory(device_type: str) -> Iterator[None]:
     with torch.device("cpu"):  # its first use lists the functions that it serves, which must be torch's own
         empty(0)
     with contextlib.ExitStack() as stack:
-        for owner, name in _ALLOCATORS:
-            if hasattr(owner, name):
+        for owner, name in (*_ALLOCATORS, (tape, "_EMPTY_ON_GPU")):
+            if getattr(owner, name, None):
                 stack.enter_context(mock.patch.object(owner, name, guarded(getattr(owner, name))))
         yield
     check()

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import inspect
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from .._call import LEARNED, Spec, Tensors
+from .._call import LEARNED, NAMED, Spec, Tensors
 from .._features import chains
 from .._features.arguments import plain
 from .._features.closures import frozen
@@ -31,6 +30,8 @@ from .passes import compute
 
 _BIAS = LEARNED.index("bias")
 _PLAIN = Tensor, torch.nn.Parameter
+with torch.inference_mode(False):
+    _NOTHING = torch.empty(0, device="cpu")  # `data` may move a tensor between a GPU and the host
 
 
 def apply(spec: Spec, chain: str, tensors: Tensors) -> Sequence[Any]:
@@ -43,7 +44,7 @@ def apply(spec: Spec, chain: str, tensors: Tensors) -> Sequence[Any]:
             raise RuntimeError(
                 f"a graph cannot hold the predicate of mask, which needs real indices ({untraced.reason})"
             )
-    if chain and (level := batching.old_level(tensors)):
+    if chain and (level := batching.old_level(tensors[NAMED:])):
         return batching.old_vmap(apply, level, spec, chain, tensors)
     return _differentiable(spec, chain, tensors)
 
@@ -52,11 +53,13 @@ def _differentiable(spec: Spec, chain: str, tensors: Tensors) -> Sequence[Any]:
     transforming, recording = is_transforming(), torch.is_grad_enabled()
     if recording and not transforming:
         recording = _any_requires_grad(tensors)
-    if recording and not chain:
-        tensors = _snapshots(tensors)
-    if recording or transforming or forward_ad._current_level >= 0:
-        return with_gaps(Pass.apply(spec, chain, *tensors), spec, chain, tensors)
-    return _below_autograd(spec, chain, tensors)
+    if not (recording or transforming or forward_ad._current_level >= 0):
+        return _below_autograd(spec, chain, tensors)
+    given = {at: x for at, x in enumerate(_snapshots(tensors) if recording and not chain else tensors) if x is not None}
+    function = TransformedPass if transforming else Pass
+    return with_gaps(
+        function.apply(_Form(spec, chain, list(given), len(tensors)), *given.values()), spec, chain, tensors
+    )
 
 
 def _any_requires_grad(tensors: Tensors) -> bool:
@@ -78,55 +81,81 @@ def _below_autograd(spec: Spec, chain: str, tensors: Tensors) -> Sequence[Any]:
     return compute(spec, chain, tensors)
 
 
+class _Form:
+    """A pass without its tensors. A Function is given only those that are not None, since each argument takes time."""
+
+    def __init__(self, spec: Spec, chain: str, places: list[int], count: int) -> None:
+        self.spec, self.chain, self.places, self.count = spec, chain, places, count
+
+    def spread(self, values: Sequence[Any]) -> tuple[Any, ...]:
+        """From a value for each tensor that is there, one for each of the pass."""
+        return tuple(map(dict(zip(self.places, values)).get, range(self.count)))
+
+    def operands(self, saved: Sequence[Tensor]) -> Tensors:
+        """Of the next derivative. That works the result of the forward pass out anew."""
+        return self.spread(saved)[: -len(chains.RESULT) if self.chain in chains.FIRST_BACKWARD else None]
+
+
 class Pass(torch.autograd.Function):
-    """Its arguments are the spec, the chain and the tensors."""
-
     @staticmethod
-    def forward(*arguments: Any) -> tuple[Any, ...]:
-        found = without_gaps(_below_autograd(arguments[0], arguments[1], arguments[2:]))
-        return tuple([x.detach() if x._is_view() else x for x in found])  # autograd forbids editing a view in place
-
-    @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Any, ...]) -> None:
-        spec, ctx.chain, *tensors = inputs
-        ctx.spec, ctx.count = _frozen(spec) if spec[0] and not ctx.chain else spec, len(tensors)
-        if ctx.chain in chains.FIRST_BACKWARD:
-            del tensors[-len(chains.RESULT) :]  # the next derivative works the result out anew
-        ctx.set_materialize_grads(False)
-        ctx.save_for_forward(*tensors)
-        # All tensors are saved, so that checkpointing and offloading reach them and an edit in place is noticed.
-        ctx.save_for_backward(*tensors, *(() if ctx.chain else (_watched(ctx, output[0]), output[1].detach())))
+    def forward(ctx: Any, form: _Form, *tensors: Tensor) -> tuple[Tensor, ...]:
+        outputs = _outputs(form, tensors)
+        _save(ctx, form, tensors, outputs)
+        return outputs
 
     @staticmethod
     def backward(ctx: Any, *upstream: Tensor | None) -> tuple[Tensor | None, ...]:
-        tensors, inputs = ctx.saved_tensors, _inputs(ctx.chain, ctx.count)
-        result: Tensors = ()
-        if not ctx.chain:
-            tensors, result = tensors[:-2], tensors[-2:]
-            if ctx.watched is not None and ctx.watched._version != ctx.version:
-                with torch.no_grad():
-                    result = apply(ctx.spec, "", tensors)[0].detach(), result[1]
-        wanted = ctx.needs_input_grad[2:]
-        with_bias = any([role == "bias" and wanted[at] for at, role in inputs.items()])
-        given = [x if x is None else plain("a gradient", x) for x in with_gaps(upstream, ctx.spec, ctx.chain, tensors)]
-        gradients: list[Tensor | None] = [None] * (2 + ctx.count)
-        for at, found in zip(inputs, apply(ctx.spec, ctx.chain + "bB"[with_bias], (*tensors, *given, *result))):
-            gradients[2 + at] = found if wanted[at] else None
-        return tuple(gradients)
+        form, saved, spec = ctx.form, ctx.saved_tensors, ctx.spec
+        chain, tensors, inputs = form.chain, form.operands(saved), _inputs(form.chain, form.count)
+        result: Tensors = () if chain else saved[-2:]
+        if not chain and ctx.watched is not None and ctx.watched._version != ctx.version:
+            with torch.no_grad():
+                result = apply(spec, "", tensors)[0].detach(), result[1]
+        wanted = dict(zip(form.places, ctx.needs_input_grad[1:]))
+        with_bias = any([wanted.get(at) for at, role in inputs.items() if role == "bias"])
+        given = [x if x is None else plain("a gradient", x) for x in with_gaps(upstream, spec, chain, tensors)]
+        found = dict(zip(inputs, apply(spec, chain + "bB"[with_bias], (*tensors, *given, *result))))
+        return None, *[found.get(at) if is_wanted else None for at, is_wanted in wanted.items()]
 
     @staticmethod
-    def jvp(ctx: Any, *tangents: Tensor | None) -> tuple[Tensor | None, ...]:
-        given = [tangents[2 + at] for at in _inputs(ctx.chain, ctx.count)]
-        return tuple(without_gaps(apply(ctx.spec, ctx.chain + "f", (*ctx.saved_tensors, *given))))
+    def jvp(ctx: Any, _: None, *tangents: Tensor | None) -> tuple[Tensor, ...]:
+        form, by_place = ctx.form, ctx.form.spread(tangents)
+        tensors = *form.operands(ctx.saved_tensors), *[by_place[at] for at in _inputs(form.chain, form.count)]
+        return tuple(without_gaps(apply(ctx.spec, form.chain + "f", tensors)))
+
+
+class TransformedPass(Pass):
+    """The same, in the form that torch.func needs. torch takes much longer to call one of this form."""
 
     @staticmethod
-    def vmap(info: Any, dims: tuple[Any, ...], spec: Spec, chain: str, *tensors: Any) -> tuple[Any, ...]:
-        found = without_gaps(batching.vmap(apply, info.batch_size, dims[2:], spec, chain, tensors))
+    def forward(form: _Form, *tensors: Tensor) -> tuple[Tensor, ...]:  # type: ignore[override]
+        return _outputs(form, tensors)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
+        _save(ctx, inputs[0], inputs[1:], output)
+
+    @staticmethod
+    def vmap(info: Any, dims: tuple[Any, ...], form: _Form, *tensors: Tensor) -> tuple[Any, ...]:
+        given = form.spread(dims[1:]), form.spec, form.chain, form.spread(tensors)
+        found = without_gaps(batching.vmap(apply, info.batch_size, *given))
         return tuple(found), (0,) * len(found)
 
 
-# `apply` asks for this at each call, and working it out would take as long as a whole small call.
-Pass.forward.__signature__ = inspect.signature(Pass.forward)  # type: ignore[attr-defined]
+def _outputs(form: _Form, tensors: Sequence[Tensor]) -> tuple[Tensor, ...]:
+    """No view is among them, which autograd would forbid the caller to edit in place."""
+    found = _below_autograd(form.spec, form.chain, form.spread(tensors))
+    return tuple([x.detach() if x._is_view() else x for x in found if x is not None])
+
+
+def _save(ctx: Any, form: _Form, tensors: Sequence[Tensor], outputs: tuple[Tensor, ...]) -> None:
+    ctx.form, ctx.spec = form, _frozen(form.spec) if form.spec[0] and not form.chain else form.spec
+    if form.chain in chains.FIRST_BACKWARD:
+        tensors = tensors[: -len(chains.RESULT)]
+    ctx.set_materialize_grads(False)
+    ctx.save_for_forward(*tensors)
+    # All tensors are saved, so that checkpointing and offloading reach them and an edit in place is noticed.
+    ctx.save_for_backward(*tensors, *(() if form.chain else (_watched(ctx, outputs[0]), outputs[1].detach())))
 
 
 @functools.cache
@@ -159,8 +188,9 @@ def _watched(ctx: Any, out: Tensor) -> Tensor:
         ctx.watched = None
         return out.detach().clone()
     # This shares the output's version counter and not its memory, and `out.data` the converse.
-    ctx.watched, ctx.version = out.detach(), out._version if not out.is_inference() else 0
-    ctx.watched.data = out.new_empty(0)
+    watched = ctx.watched = out.detach()
+    ctx.version = 0 if out.is_inference() else out._version
+    watched.data = _NOTHING if out.is_cuda else out.new_empty(0)
     return out.data
 
 

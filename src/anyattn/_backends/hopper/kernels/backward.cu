@@ -181,7 +181,7 @@ DEVICE void compute(const Backward& call, Shared& shared, int group) {
 
       // P', while dP' runs
       await_products<1>(s);
-      if (frees_k) shared.k_gate.release(number);
+      if (frees_k) shared.k_gate.release_own(number);
       call.scores.cap(s);
       hide<true>(s, band, row, column);
       const QueryTerms<BLOCK_Q>& terms = shared.terms[use];
@@ -257,7 +257,7 @@ DEVICE void compute(const Backward& call, Shared& shared, int group) {
     const Tokens keys = work.sequence.keys(work.head);
     shared.queue.release(number);
     start_dq(last_use);
-    if (last_use == first_use) shared.k_gate.release(number);
+    if (last_use == first_use) shared.k_gate.release_own(number);
     store(call, call.dv, call.dv_parts, dv, 1 / P_SCALE, keys, row);
     shared.share_gates[group].await_empty(last_use);
     await_products<0>(dq);
@@ -271,7 +271,7 @@ extern "C" __global__ void __launch_bounds__(384, 1) backward(const __grid_const
   if (threadIdx.x == 0) {
     shared.q_gate.init(2);
     shared.d_out_gate.init(256, 1 + 32);
-    shared.k_gate.init(2);
+    shared.k_gate.init(256);
     shared.v_gate.init(2);
     shared.ds_gate.init(2, 8);
     shared.share_gates[0].init(1, 4);
