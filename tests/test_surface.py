@@ -15,7 +15,7 @@ PUBLIC = {
     anyattn: "Plan Sequences attention compat explain masks merge parallel patch",
     masks: "Mask band blocks chunks intervals predicate prefix spans",
     masks.Mask: "",
-    anyattn.Sequences: "from_lengths from_offsets from_padding",
+    anyattn.Sequences: "from_lengths from_mask from_offsets from_padding from_positions",
     anyattn.Plan: "backward forward",
     parallel: "Sharding attention explain",
     parallel.Sharding: "positions shard unshard",

@@ -77,13 +77,13 @@ def attention(
     check, attend = normalise, _ops.attend
     if is_compiling() and isinstance(mask, Mask) and any(term.kind == "predicate" for term in mask._terms):
         check, attend = outside_the_graph(check), outside_the_graph(attend)
+    # Sequences that are marked token by token are applied to the finished call.
+    marks = seqs._marks if isinstance(seqs, Sequences) else None
     call = check(
-        q,
-        k,
-        v,
+        *((q, k, v) if marks is None else marks.with_batch(q, k, v)),
         causal=causal,
         window=window,
-        seqs=seqs,
+        seqs=seqs if marks is None else None,
         mask=mask,
         bias=bias,
         scale=scale,
@@ -95,7 +95,8 @@ def attention(
         backend=backend,
         seeded=True,
     )
-    out, lse = attend(call, return_lse is not False and flag("return_lse", return_lse))
+    return_lse = return_lse is not False and flag("return_lse", return_lse)
+    out, lse = attend(call, return_lse) if marks is None else marks.attend(call, attend, return_lse)
     if q.dim() == 3:
         out, lse = out.squeeze(0), None if lse is None else lse.squeeze(0)
     return out if lse is None else (out, lse)
@@ -117,7 +118,11 @@ def explain(
     card = None if device is None else CARDS.get(str(device).lower())
     if device is not None and card is None:
         raise ValueError(f"device is {device!r}; it must be one of {', '.join(CARDS)}")
-    call = normalise(q, k, v, **options)
+    if isinstance(seqs := options.get("seqs"), Sequences) and (marks := seqs._marks) is not None:
+        del options["seqs"]
+        call = marks.calls(normalise(*marks.with_batch(q, k, v), **options))[0]
+    else:
+        call = normalise(q, k, v, **options)
     if not call.checked and _settings.checking() and not q.is_meta:
         lengths.read_call(call)
     bias_needs_grad = call.bias is not None and call.bias.requires_grad and torch.is_grad_enabled()

@@ -37,7 +37,7 @@ def places(call: Call) -> QueryPlaces:
 def seen_columns(call: Call, queries: QueryPlaces) -> tuple[Tensor, Tensor]:
     """The stored columns `start <= c < stop` that each query's sequence and the call's intervals leave to it."""
     start, stop = torch.zeros_like(queries.index), queries.kv_len
-    for term in call.intervals:
+    for term in [term for term in call.terms if term.kind in _RULES]:  # torch.compile follows no property before 2.11
         first, end = _RULES[term.kind](queries, term)
         start, stop = torch.maximum(start, first.long()), torch.minimum(stop, end.long())
     return torch.minimum(start, queries.kv_len) + queries.kv_start, stop.clamp(min=0) + queries.kv_start

@@ -13,9 +13,10 @@ from typing import Any, Callable, Union
 import torch
 from torch import Tensor
 
-from .._call import MAX_TOKENS, Side
+from .._call import MAX_TOKENS, UNLIMITED, Band, Side
 from . import lengths
 from .arguments import integer, integer_tensor
+from .marks import Frame, Marks, Settled
 from .snapshots import is_capturing, moved
 from .tracing import is_plainly_eager, untraced_on_old_torch
 
@@ -32,12 +33,14 @@ class Sequences:
     cost the least, since all others are converted at each call.
     """
 
-    def __init__(self, q: Side, kv: Side, pages: Tensor | None, in_row: bool = False) -> None:
-        """Private: use `from_lengths`, `from_offsets` or `from_padding`.
+    def __init__(
+        self, q: Side, kv: Side, pages: Tensor | None, in_row: bool = False, marks: Marks | None = None
+    ) -> None:
+        """Private: use one of the `from_` methods.
 
         The sides hold tensors, `Listed` or `Derived`. `in_row` is for packed operands `[1, tokens, heads, dim]`.
         """
-        self._q, self._kv, self._pages = q, kv, pages
+        self._q, self._kv, self._pages, self._marks = q, kv, pages, marks
         self._flat = (q.packed and not in_row, kv.packed and not in_row)  # whether q, and k and v, have rank 3
         self._count()
 
@@ -101,7 +104,30 @@ class Sequences:
         kv = Side(MAX_TOKENS, False, _optional("kv_starts", kv_starts), _optional("kv_used", kv_used))
         return cls(q, kv, None if pages is None else integer_tensor("pages", pages, 2))
 
+    @classmethod
+    @untraced_on_old_torch
+    def from_mask(cls, keep: Tensor, *, keys_only: bool = False) -> Sequences:
+        """One sequence in each row of `[batch, len, heads, dim]`: the tokens where `keep` is not zero.
+
+        `keep` is `[batch, kv_len]`, as a tokenizer gives it, and may have holes, which a window counts as tokens. The
+        queries are the last `q_len` of those tokens. With `keys_only` it hides keys and leaves every query in use,
+        as cross attention needs.
+        """
+        return marked(Marks(_keep(keep), None, bool(keys_only)))
+
+    @classmethod
+    @untraced_on_old_torch
+    def from_positions(cls, positions: Tensor, *, keep: Tensor | None = None) -> Sequences:
+        """Packed documents: one starts wherever the position does not go up by one.
+
+        `positions` is `[batch or 1, len]` for operands `[batch, len, heads, dim]`, or `[tokens]` for those or for
+        `[tokens, heads, dim]`. `keep`, `[batch, len]`, hides the keys where it is zero.
+        """
+        return marked(Marks(None if keep is None else _keep(keep), integer_tensor("positions", positions, 1, 2), True))
+
     def __repr__(self) -> str:
+        if self._marks is not None:
+            return f"Sequences(from {'a mask' if self._marks.positions is None else 'positions'})"
         if (count := self._count()) is None:
             return "Sequences(whole rows)"
         return f"Sequences({count} {'packed' if self._q.packed else 'padded'}{', paged' * (self._pages is not None)})"
@@ -128,6 +154,8 @@ class Sequences:
 
     def _sides(self, device: torch.device) -> tuple[Side, Side]:
         """As they are now, with contiguous int32 tensors on the device."""
+        if self._marks is not None:
+            raise ValueError(f"{self} has no fixed lengths, which this call needs; use from_offsets or from_padding")
         q, kv = self._q, self._kv
         starts, used = _int32(q.starts, device), _int32(q.used, device)
         kv_starts = starts if kv.starts is q.starts else _int32(kv.starts, device)
@@ -203,6 +231,23 @@ class Derived:
         return self._function(moved("seqs", self.tensor, device))
 
 
+def marked(marks: Marks) -> Sequences:
+    return Sequences(Side(), Side(), None, marks=marks)
+
+
+def settled(
+    seqs: Sequences, shape: tuple[int, int, int], window: Any, bare: bool, device: torch.device
+) -> Sequences | None:
+    """Those from a mask or positions as they are now, for calls with this batch, q_len, kv_len and window.
+
+    It waits for the GPU once, to spare each layer of a model that work. None if each row is one whole sequence.
+    """
+    left, right = (None, None) if window is None else window
+    band = Band(-UNLIMITED, UNLIMITED, -UNLIMITED if left is None else -left, UNLIMITED if right is None else right)
+    marks = Settled(seqs._marks, Frame(*shape, band, bare, device))  # type: ignore[arg-type]
+    return None if marks.is_trivial() else marked(marks)
+
+
 def differences(name: str, offsets: Integers) -> Listed | Derived:
     """The lengths between offsets."""
     if isinstance(offsets, Tensor):
@@ -231,6 +276,15 @@ def _integers(name: str, values: Integers) -> Tensor | Listed:
 
 def _optional(name: str, values: Integers | None) -> Any:
     return None if values is None else _integers(name, values)
+
+
+def _keep(keep: Tensor) -> Tensor:
+    """Tokenizers give integers. Floats are refused, since in an additive mask zero means the opposite."""
+    if not isinstance(keep, Tensor) or keep.is_floating_point() or keep.is_complex():
+        raise TypeError(f"keep is {getattr(keep, 'dtype', type(keep).__name__)}; it must be a bool or integer tensor")
+    if keep.dim() != 2:
+        raise ValueError(f"keep has shape {tuple(keep.shape)}; it must be [batch, length]")
+    return keep
 
 
 def _numbers(name: str, values: Sequence[int]) -> list[int]:
