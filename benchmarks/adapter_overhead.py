@@ -76,7 +76,7 @@ def pairs(device: torch.device) -> Iterator[tuple[str, Call, Call]]:
         mask = partial(transformers.attention_mask, mask_function=causal_mask_function, device=device, **sizes)
         positions = torch.cat([torch.arange(length, device=device) for length in LENGTHS])[None]
         yield "transformers, causal", partial(layer, mask()), causal
-        yield "transformers, packed", partial(layer, mask(), position_ids=positions), packed
+        yield "transformers, packed", partial(layer, mask().told(positions, is_cross=False)), packed
 
     module = transformer_engine.DotProductAttention(HEADS, DIM)
     thd = dict(qkv_format="thd", cu_seqlens_q=offsets, cu_seqlens_kv=offsets)

@@ -69,7 +69,9 @@ def flash_attn(q, k, v, keys=999):
 
 
 def transformers(q, k, v, keys=999):
-    return attention_forward(None, *(tensor.transpose(1, 2) for tensor in (q, k, v)), sliding_window=keys)[0]
+    return attention_forward(
+        None, *(tensor.transpose(1, 2) for tensor in (q, k, v)), is_causal=True, sliding_window=keys
+    )[0]
 
 
 def sdpa(q, k, v, keys=999):

@@ -7,9 +7,10 @@ import pytest
 import torch
 
 import anyattn
-from anyattn import _ops
+from anyattn import _dispatch, _ops
 from anyattn._device import CARDS
 from anyattn._problem import problem_of
+from anyattn.compat import _tally
 from anyattn.compat import transformers as adapter
 from anyattn.compat.transformers._mask import ModelMask
 
@@ -58,7 +59,7 @@ def device(request):
 
 
 @pytest.fixture
-def calls(monkeypatch, no_shortcuts):
+def calls(monkeypatch):
     """The features of each attention call. Building a dense mask fails the test."""
     seen, attend = [], _ops.attend
 
@@ -71,14 +72,23 @@ def calls(monkeypatch, no_shortcuts):
     return seen
 
 
-def pair(kind, settings, device="cpu", auto="AutoModelForCausalLM"):
+@pytest.fixture
+def left():
+    """Gives what has been left to others since the test began."""
+    before = _tally.left.copy()
+    return lambda: _tally.left - before
+
+
+def pair(kind, settings, device="cpu", auto="AutoModelForCausalLM", attention="anyattn"):
     if kind not in transformers.CONFIG_MAPPING:
         pytest.skip(f"this transformers has no {kind}")
     models = []
-    for name in ("anyattn", "eager"):
+    for name in (attention, "eager"):
         torch.manual_seed(0)
         config = transformers.AutoConfig.for_model(kind, **copy.deepcopy(settings))
-        models.append(getattr(transformers, auto).from_config(config, attn_implementation=name).to(device).eval())
+        cls = getattr(transformers, auto)
+        make = cls.from_config if auto.startswith("Auto") else cls._from_config
+        models.append(make(config, attn_implementation=name).to(device).eval())
     return models
 
 
@@ -120,14 +130,12 @@ def test_a_padded_batch_trains(kind, side, device, calls):
     found, right = (model(ids, attention_mask=mask).logits[mask.bool()] for model in (ours, eager))
     same_training(ours, found, eager, right)
     assert len(calls) == 2
-    assert all(("bool mask" in call) == (side in ("both", "holes")) and "predicate" not in call for call in calls)
+    assert all(("bool mask" in call) == (side == "holes") and "predicate" not in call for call in calls)
 
 
 @pytest.mark.parametrize("packing", ["positions", "positions and a cache", "two rows", "collator", "checkpointed"])
 @pytest.mark.parametrize("kind", DECODERS)
 def test_packed_documents_train_as_if_alone(kind, packing, device, calls):
-    if (kind, packing) == ("llama4_text", "positions and a cache"):
-        pytest.skip("with a cache, Llama 4 shows its positions to neither the mask function nor attention")
     ours, eager = pair(kind, DECODERS[kind], device)
     documents = tokens(sum(LENGTHS), device=device).split(LENGTHS)
     collate = transformers.DataCollatorWithFlattening(return_flash_attn_kwargs=packing == "collator")
@@ -148,7 +156,7 @@ def test_packed_documents_train_as_if_alone(kind, packing, device, calls):
 @pytest.mark.parametrize("side", ["none", "left", "holes"])
 @pytest.mark.parametrize("cache", ["dynamic", "static"])
 @pytest.mark.parametrize("kind", DECODERS)
-def test_generation(kind, cache, side, device, calls):
+def test_generation(kind, cache, side, device, calls, left):
     if (kind, cache) == ("llama4_text", "static") and transformers.__version__.startswith("5.17"):
         pytest.skip("this release fails with any attention")
     ids, mask = tokens(2, 12, device=device), padding(side, device)
@@ -160,14 +168,14 @@ def test_generation(kind, cache, side, device, calls):
         for model in pair(kind, DECODERS[kind], device)
     )
     same(torch.stack(found.logits), torch.stack(right.logits))
-    assert len(calls) == 12
+    assert len(calls) + left()["transformers decoding calls on a CPU left to torch"] == 12
 
 
 @pytest.mark.hopper
 @pytest.mark.parametrize("batch", ["packed", "left", "right"])
-def test_gemma4_trains_in_bfloat16_on_the_hopper_kernels(batch, monkeypatch, no_shortcuts):
+def test_gemma4_trains_in_bfloat16_on_the_hopper_kernels(batch, monkeypatch):
     attend = _ops.attend
-    monkeypatch.setattr(_ops, "attend", lambda call, _, return_lse: attend(call, "hopper", return_lse))
+    monkeypatch.setattr(_ops, "attend", lambda call, return_lse: attend(call._replace(backend="hopper"), return_lse))
     settings = dict(GEMMA4, head_dim=256, global_head_dim=512, sliding_window=100, initializer_range=0.1)
     ours, eager = pair("gemma4_text", settings, "cuda")
     for layer in (*ours.model.layers, *eager.model.layers):
@@ -185,29 +193,224 @@ def test_gemma4_trains_in_bfloat16_on_the_hopper_kernels(batch, monkeypatch, no_
         assert (found - right).norm() <= 2 * (plain - right).norm() < right.norm() / 5
 
 
-def test_a_compiled_model_follows_each_packing():
-    ours, eager = pair("mistral", dict(DECODERS["mistral"], num_hidden_layers=1))
-    compiled, ids = torch.compile(ours, backend="aot_eager"), tokens(1, 12)
-    for lengths in ([5, 7], [9, 3]):
-        positions = torch.cat([torch.arange(length) for length in lengths])[None]
-        found = compiled(ids, position_ids=positions, use_cache=False).logits
-        right = torch.cat([eager(document).logits for document in ids.split(lengths, 1)], 1)
-        same_training(ours, found, eager, right)
+class Logits(torch.nn.Module):
+    def __init__(self, model, **options):
+        super().__init__()
+        self.model, self.options = model, options
+
+    def forward(self, ids, mask, positions):
+        return self.model(ids, attention_mask=mask, position_ids=positions, **self.options)[0]
+
+
+def kept_in(graphs):
+    return lambda graph, *_, **__: graphs.append(graph) or graph
+
+
+def alone(model, ids, mask, positions):
+    """The results for the real tokens, with each document run by itself."""
+    rows = [(row[real], own[real]) for row, own, real in zip(ids, positions, mask.bool())]
+    documents = [each for row, own in rows for each in row.tensor_split((own == 0).nonzero()[1:, 0].tolist())]
+    return torch.cat([model(document[None])[0][0] for document in documents])
+
+
+def packed_and_padded(period, side, device="cpu", length=24):
+    mask = padding(side, device).repeat_interleave(length // 12, 1)
+    return tokens(2, length, device=device), mask, (mask.cumsum(1) - 1) % period * mask
+
+
+@pytest.mark.parametrize("side", ["left", "right", "holes"])
+@pytest.mark.parametrize("kind", ["llama", "llama4_text", "eurobert", "bert", "layoutlm"])
+def test_documents_stay_apart_in_a_padded_batch(kind, side, device, calls):
+    if (kind, side) == ("llama4_text", "holes"):
+        pytest.skip("its chunks count a hole as tokens")
+    if (kind, side) == ("llama4_text", "left") and transformers.__version__.startswith("4.53"):
+        pytest.skip("in this release its chunks count the padding too")
+    auto = "AutoModelForCausalLM" if kind in DECODERS else "AutoModelForMaskedLM"
+    skip_unless_served(kind)
+    ours, eager = pair(kind, DECODERS.get(kind, dict(SIZES, mask_token_id=2)), device, auto)
+    given = packed_and_padded(7, side, device)
+    same_training(ours, Logits(ours)(*given)[given[1].bool()], eager, alone(eager, *given))
+    assert ("packed sequences" in calls[-1]) == (side != "holes" and kind != "layoutlm")  # which makes its own mask
+
+
+def skip_unless_served(kind):
+    if transformers.__version__.startswith("4.") and kind not in DECODERS:
+        pytest.skip("the model has attention classes of its own")
+
+
+@pytest.mark.parametrize("kind", ["eurobert", "albert", "distilbert", "siglip_text_model"])
+def test_an_encoder_keeps_a_collators_documents_apart(kind, device, calls):
+    """All but EuroBERT show their positions to neither the mask function nor attention."""
+    skip_unless_served(kind)
+    ours, eager = pair(
+        kind, dict(SIZES, mask_token_id=2), device, "SiglipTextModel" if "siglip" in kind else "AutoModel"
+    )
+    documents = tokens(sum(LENGTHS), device=device).split(LENGTHS)
+    batch = transformers.DataCollatorWithFlattening()([{"input_ids": each.tolist()} for each in documents])
+    found = ours(batch["input_ids"].to(device), position_ids=batch["position_ids"].to(device))[0][0]
+    same(found, torch.cat([eager(document[None])[0][0] for document in documents]))
+    assert calls == ["packed sequences"] * 2
+
+
+def test_documents_stay_apart_when_the_weights_are_asked_for():
+    skip_unless_served("eurobert")
+    ours = pair("eurobert", dict(SIZES, mask_token_id=2), auto="AutoModel")[0]
+    weights = torch.stack(ours(tokens(1, 8), position_ids=torch.arange(8)[None] % 4, output_attentions=True).attentions)
+    assert torch.equal(weights > 0, torch.block_diag(*[torch.ones(4, 4)] * 2).bool().expand_as(weights))
+
+
+def test_positions_start_no_document_under_a_callers_own_mask():
+    skip_unless_served("albert")
+    given = tokens(2, 12), torch.zeros(2, 1, 12, 12), torch.arange(12)[None] % 5
+    same(*(Logits(model)(*given) for model in pair("albert", SIZES, auto="AutoModel")))
+
+
+def test_positions_that_skip_ahead_start_no_document():
+    ours, eager = pair("llama", SIZES)
+    given = tokens(2, 12), padding("left"), torch.arange(12)[None] ** 2
+    same(*(Logits(model)(*given)[given[1].bool()] for model in (ours, eager)))
+
+
+def test_cross_attention_is_not_cut_into_the_documents_of_its_queries():
+    skip_unless_served("bert")
+    ours, eager = pair("bert", dict(SIZES, is_decoder=True, add_cross_attention=True), auto="AutoModel")
+    ids, states = tokens(1, 12), torch.randn(1, 12, 32)
+    found = ours(ids, position_ids=torch.arange(12)[None] % 6, encoder_hidden_states=states)[0]
+    same(found, torch.cat([eager(half, encoder_hidden_states=states)[0] for half in ids.chunk(2, 1)], 1))
+
+
+def test_a_mask_that_is_used_again_follows_a_layers_positions():
+    sizes = dict(batch_size=1, q_length=4, kv_length=4, q_offset=0, kv_offset=0, device="cpu")
+    mask = adapter.attention_mask(mask_function=masking.causal_mask_function, **sizes)
+    layer, positions, identity = torch.nn.Identity(), torch.tensor([[0, 1, 0, 1]]), torch.eye(4)[None, None]
+    for refill, last_row in (([0, 1, 0, 1], [0, 0, 1, 1]), ([0, 0, 1, 2], [0, 1, 1, 1])):
+        positions.data[0] = torch.tensor(refill)
+        weights, _ = adapter.attention_forward(layer, identity * 0, identity, identity, mask, position_ids=positions)
+        assert (weights[0, -1, 0] > 0).tolist() == last_row
+
+
+@pytest.mark.parametrize("evicted", [0, 1])
+@pytest.mark.parametrize("queries", [1, 3])
+def test_one_layers_cache_is_shorter(evicted, queries, device):
+    ours, eager = pair("llama", SIZES, device)
+    ids, positions = tokens(2, 9 + queries, device=device), torch.arange(9, 9 + queries, device=device)[None]
+
+    def last_logits(model):
+        cache = model(ids[:, :9], use_cache=True).past_key_values
+        if not hasattr(cache, "layers"):
+            pytest.skip("this release's cache has no layers")
+        layer = cache.layers[evicted]
+        layer.keys, layer.values = layer.keys[:, :, 4:], layer.values[:, :, 4:]
+        return model(ids[:, 9:], past_key_values=cache, position_ids=positions).logits
+
+    def with_a_mask_that_fits(layer, args, kwargs):
+        keys = 9 + queries - 4 * (layer.layer_idx == evicted)
+        hidden = torch.full((1, 1, queries, keys), -1e30, device=device).triu(keys - queries + 1)
+        return args, {**kwargs, "attention_mask": hidden}
+
+    for layer in eager.model.layers:
+        layer.self_attn.register_forward_pre_hook(
+            lambda *given: with_a_mask_that_fits(*given) if given[2]["hidden_states"].shape[1] < 9 else None,
+            with_kwargs=True,
+        )
+    with torch.no_grad():
+        same(last_logits(ours), last_logits(eager))
+
+
+@pytest.mark.parametrize("attention", ["anyattn", "flash_anyattn", None])
+def test_cross_attention_with_no_mask_sees_every_key(attention, device):
+    settings = dict(SIZES, cross_attention_layers=[1], rope_scaling={"rope_type": "default", "rope_theta": 1e4})
+    models = []
+    for name in (attention, "eager"):
+        torch.manual_seed(0)
+        config = transformers.models.mllama.configuration_mllama.MllamaTextConfig(**copy.deepcopy(settings))
+        models.append(transformers.MllamaTextModel._from_config(config, attn_implementation=name).to(device).eval())
+        models[-1].layers[1].cross_attn_attn_gate.data.fill_(1)
+    if "anyattn" not in models[0].config._attn_implementation:
+        pytest.skip("this release's Mllama is left to transformers")
+    states = torch.randn(2, 12, 32, device=device)
+    same(*(model(tokens(2, 12, device=device), cross_attention_states=states)[0] for model in models))
+
+
+def test_the_last_logits_need_only_the_last_rows_of_the_mask(monkeypatch):
+    ours, eager = pair(
+        "gemma4_text", dict(GEMMA4, num_hidden_layers=4, num_kv_shared_layers=2, layer_types=MIXED["layer_types"] * 2)
+    )
+    rows, dense = [], ModelMask.dense
+    monkeypatch.setattr(ModelMask, "dense", lambda mask: rows.append(mask.shape[2]) or dense(mask))
+    given = packed_and_padded(8, "left")
+    with torch.no_grad():
+        same(Logits(ours, logits_to_keep=2)(*given)[-1], alone(eager, *given)[-2:])
+    assert set(rows) <= {2}
+
+
+@pytest.mark.plain_memory
+@pytest.mark.parametrize(("kind", "use_cache"), [("mistral", True), ("llama4_text", False), ("eurobert", False)])
+def test_a_whole_model_compiles_as_one_graph_for_any_padding_and_packing(kind, use_cache, device):
+    skip_unless_served(kind)
+    settings = dict(DECODERS.get(kind, dict(SIZES, mask_token_id=2)), num_hidden_layers=1)
+    ours = pair(kind, dict(settings, no_rope_layers=[1]), device, "AutoModel")[0]
+    if kind == "llama4_text":  # the others cannot be checkpointed inside one graph with any attention
+        ours.train().gradient_checkpointing_enable({"use_reentrant": False})
+    twin, graphs = copy.deepcopy(ours), []
+    torch._dynamo.reset()
+    compiled = torch.compile(Logits(ours, use_cache=use_cache), backend=kept_in(graphs), fullgraph=True)
+    for period, side in ((99, "left"), (7, "right"), (1, "none"), (5, "holes")):
+        given = packed_and_padded(period, side, device)
+        found, right = (run(*given)[given[1].bool()] for run in (compiled, Logits(twin, use_cache=use_cache)))
+        same_training(ours, found, twin, right)
+    assert len(graphs) == 1
+
+
+def test_a_layer_that_is_compiled_alone_makes_one_call():
+    (ours, eager), graphs = pair("llama", dict(SIZES, num_hidden_layers=1)), []
+    torch._dynamo.reset()
+    ours.model.layers[0].compile(backend=kept_in(graphs), fullgraph=True)
+    for period in (7, 5, 9):
+        given = packed_and_padded(period, "right")
+        same(Logits(ours, use_cache=False)(*given)[given[1].bool()], alone(eager, *given))
+    assert 1 <= len(graphs) <= 2  # the second has the number of documents as a symbol
+    assert [sum("attend" in str(node.target) for node in each.graph.nodes) for each in graphs] == [1] * len(graphs)
+
+
+def test_a_model_exports_for_any_length_and_padding():
+    ours, eager = pair("llama", dict(SIZES, num_hidden_layers=1))
+    lengths = [{1: torch.export.Dim("length", min=2, max=512)}] * 3
+    model = Logits(ours, use_cache=False)
+    exported = torch.export.export(model, packed_and_padded(99, "left"), dynamic_shapes=lengths, strict=False).module()
+    for given in (packed_and_padded(99, "holes", length=12), packed_and_padded(7, "right", length=36)):
+        same(exported(*given)[given[1].bool()], alone(eager, *given))
+
+
+@pytest.mark.hopper
+@pytest.mark.plain_memory
+def test_a_compiled_model_reaches_the_hopper_kernels():
+    ours = pair("llama", dict(SIZES, num_hidden_layers=1, head_dim=64, initializer_range=0.1), "cuda")[0].bfloat16()
+    given, before = packed_and_padded(50, "right", "cuda", 240), _dispatch.served["hopper"]
+    torch._dynamo.reset()
+    found = torch.compile(Logits(ours, use_cache=False), backend="aot_eager", fullgraph=True)(*given)
+    found.sum().backward()
+    assert _dispatch.served["hopper"] == before + 2
+    right = Logits(ours, use_cache=False)(*given)
+    assert _dispatch.served["hopper"] == before + 3
+    assert (found - right).norm() < 0.02 * right.norm()
 
 
 def test_decoding_from_a_static_cache_compiles_as_one_graph():
     graphs = []
-    config = transformers.CompileConfig(backend=lambda graph, *_, **__: graphs.append(graph) or graph, fullgraph=True)
+    config = transformers.CompileConfig(backend=kept_in(graphs), fullgraph=True)
     config._compile_all_devices = True
     ours, eager = pair("llama", dict(SIZES, num_hidden_layers=1))
     options = dict(attention_mask=padding("left"), max_new_tokens=8, do_sample=False, cache_implementation="static")
     found = ours.generate(tokens(2, 12), compile_config=config, **options)
     assert torch.equal(found, eager.generate(tokens(2, 12), **options))
-    assert 1 <= len(graphs) <= 2  # the second has the position as a symbol
+    assert len(graphs) == 1
 
 
 @pytest.mark.parametrize("static", [False, True])
 def test_a_prompt_in_several_pieces(static, calls):
+    if transformers.__version__.startswith("4.53"):
+        pytest.skip("this release's caches take other arguments")
     ours, eager = pair("gemma2", DECODERS["gemma2"])
     ids = tokens(2, 12)
     cache = (
@@ -239,10 +442,10 @@ def test_encoders_and_cross_attention(kind, side, device):
 
 
 @pytest.mark.parametrize("images", [True, False])
-@pytest.mark.parametrize("side", ["none", "left"])
-def test_gemma4_image_tokens_see_each_other(side, images, device, calls):
+@pytest.mark.parametrize(("side", "attention"), [("none", "anyattn"), ("left", "flash_anyattn")])
+def test_gemma4_image_tokens_see_each_other(side, attention, images, device, calls):
     settings = dict(text_config=dict(GEMMA4, use_bidirectional_attention="vision"))
-    ours, eager = pair("gemma4", settings, device, "AutoModelForImageTextToText")
+    ours, eager = pair("gemma4", settings, device, "AutoModelForImageTextToText", attention)
     kinds = torch.tensor([[0, 0, 0, 0, 0, 0, 1, 1, 1, 0, 1, 1], [0, 1, 1, 1, 1, 1, 1, 1, 0, 0, 0, 0]], device=device)
     inputs = dict(attention_mask=padding(side, device), mm_token_type_ids=kinds * images)
     found, right = (
@@ -264,8 +467,20 @@ def test_a_callers_own_4d_mask_is_all_that_counts(dtype):
 
 @pytest.mark.parametrize("kind", ["bloom", "mpt", "xglm"])
 def test_a_model_with_attention_of_its_own_gets_its_usual_mask(kind):
-    ours, eager = pair(kind, dict(vocab_size=64, hidden_size=32, num_hidden_layers=1, num_attention_heads=4))
+    with pytest.warns(UserWarning, match="compute attention by themselves"):
+        ours, eager = pair(kind, dict(vocab_size=64, hidden_size=32, num_hidden_layers=1, num_attention_heads=4))
     same(*(model(tokens(2, 12), attention_mask=padding("left"), use_cache=False).logits for model in (ours, eager)))
+
+
+def test_a_mask_that_is_no_structure_compiles_too():
+    settings = dict(text_config=dict(GEMMA4, use_bidirectional_attention="vision"))
+    ours, eager = pair("gemma4", settings, auto="AutoModelForImageTextToText")
+    kinds = torch.tensor([[0, 0, 0, 0, 0, 0, 1, 1, 1, 0, 1, 1], [0, 1, 1, 1, 1, 1, 1, 1, 0, 0, 0, 0]])
+    given = dict(attention_mask=padding("left"), mm_token_type_ids=kinds, use_cache=False)
+    torch._dynamo.reset()
+    with torch.no_grad():
+        models = torch.compile(ours, backend="eager", fullgraph=True), eager
+        same(*(model(tokens(2, 12), **given).logits[padding("left").bool()] for model in models))
 
 
 def drawn_mask(rng):
@@ -325,19 +540,21 @@ def test_any_composed_mask_shows_exactly_the_keys_of_the_dense_one():
         assert torch.equal(weights[:, :, 0] > 0, right), f"seed {seed}"
 
 
-def test_with_no_mask_the_layers_own_arguments_count():
+def test_with_no_mask_only_the_calls_arguments_count():
     q, identity = torch.zeros(1, 1, 6, 6), torch.eye(6)[None, None]
     offsets = torch.tensor([0, 2, 6], dtype=torch.int32)
 
     def visible(**options):
-        weights, _ = adapter.attention_forward(torch.nn.Identity(), q, identity, identity, None, **options)
+        layer = torch.nn.Identity()
+        layer.is_causal = True
+        weights, _ = adapter.attention_forward(layer, q, identity, identity, None, **options)
         return " ".join("".join(str(int(weight > 0)) for weight in row) for row in weights[0, :, 0])
 
-    assert visible(sliding_window=2) == "100000 110000 011000 001100 000110 000011"
-    assert visible(sliding_window=2, is_causal=False) == "110000 111000 011100 001110 000111 000011"
+    assert visible(sliding_window=2) == " ".join(["111111"] * 6)
+    assert visible(sliding_window=2, is_causal=True) == "100000 110000 011000 001100 000110 000011"
     packing = dict(cu_seq_lens_q=offsets, cu_seq_lens_k=offsets, max_length_q=torch.tensor(4), max_length_k=4)
     assert visible(is_causal=False, **packing) == "110000 110000 001111 001111 001111 001111"
-    assert visible(position_bias=q, **packing) == "100000 110000 001000 001100 001110 001111"
+    assert visible(position_bias=q, is_causal=True, **packing) == "100000 110000 001000 001100 001110 001111"
     with pytest.raises(NotImplementedError, match="block_table"):
         visible(block_table=offsets)
     with pytest.warns(UserWarning, match="output_attentions"):
@@ -348,4 +565,4 @@ def test_the_name_is_registered_only_while_patched(patched):
     registries = transformers.AttentionInterface(), transformers.AttentionMaskInterface()
     assert all("anyattn" in registry for registry in registries)
     patched.undo()
-    assert not any("anyattn" in registry for registry in registries)
+    assert not any("anyattn" in name for registry in registries for name in registry)

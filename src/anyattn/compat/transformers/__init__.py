@@ -1,8 +1,8 @@
-"""transformers' `attn_implementation="anyattn"`, which `anyattn.patch("transformers")` registers."""
+"""transformers' `attn_implementation="anyattn"`, which `anyattn.patch("transformers")` registers as the default."""
 
 from __future__ import annotations
 
-import importlib.util
+import inspect
 import warnings
 from typing import Any
 
@@ -10,16 +10,20 @@ import torch
 from torch import Tensor
 
 from ... import attention
+from .. import _tally
 from .._patching import Patcher
-from ._layout import Frame, Layout, lay_out, real_keys
-from ._mask import ModelMask, attention_mask, stated_documents
-from ._pattern import Pattern
+from . import _cpu_step
+from ._choice import FLASH_NAME, NAME, replaced_attention
+from ._documents import stated_offsets
+from ._layout import Layout, lay_out
+from ._mask import PADDING, POSITIONS, ModelMask, attention_mask, is_context_parallel
+from ._pattern import Frame, Pattern
+from ._supply import supply
 
 __all__ = ["attention_forward", "attention_mask"]
 
-_NAME = "anyattn"
-# Paged caches, sparse selections and weights that only one model's own kernel knows.
-_REFUSED = frozenset(("block_table", "k_cache", "read_index", "indices", "block_indices", "sinks", "head_mask"))
+# A flash kernel's own paged cache, and sparse selections.
+_REFUSED = frozenset(("block_table", "k_cache", "indices", "block_indices"))
 _NO_LIMIT = Layout()
 
 
@@ -31,35 +35,36 @@ def attention_forward(
     attention_mask: Any = None,
     dropout: float = 0.0,
     scaling: float | None = None,
-    softcap: float | None = None,
-    s_aux: Tensor | None = None,
-    position_bias: Tensor | None = None,
     **options: Any,
-) -> tuple[Tensor, None]:
+) -> tuple[Tensor, Tensor | None]:
     """transformers' `AttentionInterface` function: `[batch, heads, len, dim]` in, `[batch, len, heads, dim]` out."""
-    for name in options:
-        if name in _REFUSED and options[name] is not None:
-            raise NotImplementedError(f'attn_implementation="{_NAME}" does not take {name}, which this model passes')
-    if options.get("output_attentions"):
-        warnings.warn(f'"{_NAME}" stores no weights, so output_attentions gives None; use "eager"', stacklevel=2)
-    shape, kv_len, bias = query.shape, key.shape[2], position_bias
-    batch, q_len = shape[0], shape[2]
-    if type(attention_mask) is ModelMask and attention_mask.sizes == (batch, q_len, kv_len):
-        seqs, window, mask, keep, flat = attention_mask.layout(options, bias is None)
+    for name in _REFUSED:
+        if options.get(name) is not None:
+            raise NotImplementedError(f'attn_implementation="{NAME}" does not take {name}, which this model passes')
+    needs_more = options.get("output_attentions") or options.get("head_mask") is not None or is_context_parallel()
+    if needs_more and (other := _other_attention(module, attention_mask, options)) is not None:
+        mask = attention_mask.dense_for(options) if isinstance(attention_mask, ModelMask) else attention_mask
+        return other(module, query, key, value, mask, dropout=dropout, scaling=scaling, **options)
+    (batch, _, q_len, _), kv_len = query.shape, key.shape[2]
+    is_cpu_step = q_len == 1 and query.is_cpu and not dropout
+    if is_cpu_step and (step := _cpu_step.attend(query, key, value, attention_mask, scaling, options)) is not None:
+        return step, None
+    bias, sinks = options.get("position_bias"), options.get("sinks")
+    if type(attention_mask) is ModelMask and attention_mask.fits(batch, q_len):
+        seqs, window, mask, columns, joined = attention_mask.layout(module, kv_len, options, bias is None, query.device)
     else:
-        layout = _without_structure(module, query, key, attention_mask is not None, bias is None, options)
-        seqs, window, mask, keep, flat = layout
-        if attention_mask is not None:
-            dense = attention_mask[..., :kv_len]
-            if dense.is_floating_point():
-                bias = dense if bias is None else bias + dense
+        seqs, window, mask, columns, joined = _from_arguments(module, query, kv_len, attention_mask, options)
+        if attention_mask is not None and not _is_flash_padding(module, attention_mask):
+            given = attention_mask[..., :kv_len].to(query.device)
+            if given.is_floating_point():
+                bias = given if bias is None else bias + given
             else:
-                keep = dense
-    if keep is not None:
-        mask = keep.to(query.device) if mask is None else mask & keep.to(query.device)
+                mask = given if mask is None else mask & given
     q, k, v = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
-    if joined := flat and batch != 1:
-        q, k, v = (tensor.flatten(0, 1)[None] for tensor in (q, k, v))
+    if columns is not None and columns != kv_len:
+        k, v, bias = k[:, :columns], v[:, :columns], None if bias is None else bias[..., :columns]
+    if joined and batch != 1:
+        q, k, v = [tensor.flatten(0, 1)[None] for tensor in (q, k, v)]
     out = attention(
         q,
         k,
@@ -68,43 +73,77 @@ def attention_forward(
         window=window,
         mask=mask,
         bias=bias,
-        sinks=s_aux,
+        sinks=options.get("s_aux"),
         scale=scaling,
-        softcap=softcap,
+        softcap=options.get("softcap"),
         dropout=dropout,
         deterministic=options.get("deterministic") or None,
+        return_lse=sinks is not None,
     )
-    return out.view(batch, q_len, *out.shape[2:]) if joined else out, None
+    if sinks is not None:  # one for each query, [batch, heads, q_len, 1], which takes its share of the row
+        out, lse = out
+        lse = lse.transpose(1, 2).reshape(batch, q_len, -1, 1)
+        out = out * torch.sigmoid(lse - sinks.transpose(1, 2)).to(out.dtype).reshape(*out.shape[:3], 1)
+    return out.view(batch, q_len, *out.shape[2:]) if joined and batch != 1 else out, None
 
 
-def _without_structure(
-    module: torch.nn.Module, q: Tensor, k: Tensor, has_mask: bool, may_flatten: bool, options: dict[str, Any]
-) -> Layout:
-    """A tensor mask says all that is visible. With no mask, the layer's own arguments do."""
-    left = right = None
-    if not has_mask:
-        window, causal = options.get("sliding_window"), options.get("is_causal")
-        if window is not None:
+def _from_arguments(module: Any, query: Tensor, kv_len: int, mask: Any, options: dict[str, Any]) -> Layout:
+    """For a layer that got no mask of ours. A tensor says all that is visible, but for documents.
+
+    With no mask, eager attention hides nothing, whatever the layer's attributes say. They count only where the model
+    was promised otherwise: under the name with "flash" in it, and where anyattn stands in for "sdpa" unasked.
+    """
+    batch, _, q_len, _ = query.shape
+    keep = mask.bool() if mask is not None and _is_flash_padding(module, mask) else None
+    flash, causal, left, right = _is_flash(module), options.get("is_causal"), None, None
+    # This may be cross attention, which gets the arguments that describe its queries' documents all the same.
+    packing = options if q_len == kv_len or (mask is None and (flash or causal is not None)) else {}
+    if mask is None or keep is not None:
+        if causal is None and (flash or replaced_attention(getattr(module, "config", None)) == "sdpa"):
+            causal = getattr(module, "is_causal", False)
+        if (window := options.get("sliding_window")) is not None and (causal or flash):
             edges = window if isinstance(window, (tuple, list)) else (window - 1, window - 1)
-            left, right = (None if edge < 0 else edge for edge in edges)
-        if getattr(module, "is_causal", True) if causal is None else causal:
-            right = 0
-    if (documents := stated_documents(options)) is None:
+            left, right = [None if edge < 0 else edge for edge in edges]
+        right = 0 if causal else right
+    bare = (mask is None or keep is not None) and options.get("position_bias") is None
+    if right != 0 and keep is None:  # positions count only if the model made its mask without them
+        packing = {**packing, "position_ids": None if mask is None else packing.get(POSITIONS)}
+        if packing["position_ids"] is not None and (padding := packing[PADDING]) is not None:
+            keep = padding.bool() if padding.shape == (batch, kv_len) else None
+    if keep is None and packing.get("position_ids") is None and stated_offsets(packing) is None:
         return _NO_LIMIT if left is None and right is None else Layout(None, (left, right))
-    pattern = Pattern(left, right)
-    frame = Frame(q.shape[0], q.shape[2], k.shape[2], k.shape[2] - q.shape[2], 0, q.device)
-    return lay_out(pattern, real_keys(pattern, None, frame), documents, frame, may_flatten and not has_mask)
+    frame = Frame(batch, q_len, kv_len, kv_len - q_len, 0, query.device)
+    return lay_out(
+        Pattern(left, right), frame, None if keep is None else keep[:, -kv_len:], packing, bare, query.device
+    )
+
+
+def _is_flash(module: Any) -> bool:
+    return FLASH_NAME in (getattr(getattr(module, "config", None), "_attn_implementation", None) or "")
+
+
+def _is_flash_padding(module: Any, mask: Any) -> bool:
+    return mask.ndim == 2 and _is_flash(module)
+
+
+def _other_attention(module: Any, mask: Any, options: dict[str, Any]) -> Any:
+    """The function for a call that needs what no fused kernel gives."""
+    if is_context_parallel():
+        from transformers.integrations.sdpa_attention import sdpa_attention_forward
+
+        _tally.left["transformers calls left to torch's context parallelism"] += 1
+        return sdpa_attention_forward
+    forward = inspect.unwrap(type(module).forward)
+    names = [name for name in forward.__code__.co_names if name.endswith("eager_attention_forward")]
+    eager = forward.__globals__.get(names[0] if names else "eager_attention_forward")
+    if eager is not None and not _is_flash(module) and stated_offsets(options) is None:
+        _tally.left["transformers calls that need the weights, left to eager"] += 1
+        return eager
+    if options.get("head_mask") is not None:
+        raise NotImplementedError(f'attn_implementation="{NAME}" does not take head_mask here; use "eager"')
+    warnings.warn(f'"{NAME}" stores no weights here, so output_attentions gives None; use "eager"', stacklevel=3)
+    return None
 
 
 def _patch(patcher: Patcher) -> None:
-    def register(interface: Any, function: Any) -> None:
-        interface.register(_NAME, function)
-        patcher.on_undo(lambda: interface._global_mapping.pop(_NAME, None))
-
-    def register_attention(module: Any) -> None:
-        # Releases before 4.53 have no mask registry, and would leave padding unmasked.
-        if hasattr(module, "ALL_ATTENTION_FUNCTIONS") and importlib.util.find_spec("transformers.masking_utils"):
-            register(module.AttentionInterface, attention_forward)
-
-    patcher.when_imported("transformers.modeling_utils", register_attention)
-    patcher.when_imported("transformers.masking_utils", lambda m: register(m.AttentionMaskInterface, attention_mask))
+    supply(patcher, attention_forward)
