@@ -76,6 +76,14 @@ def test_the_gate_allows_three_percent(now, passes, monkeypatch):
     assert script["speed_passes"](mock.Mock(attention=slow(1)), [work], torch.device("cpu"), 1) is passes
 
 
+def test_generate_times_both_attentions(capsys):
+    pytest.importorskip("transformers.masking_utils")
+    run("generate.py", *"--device cpu --layers 1 --cases 2x8 --tokens 2 --rounds 1".split())
+    batch, prompt, *figures = capsys.readouterr().out.splitlines()[-1].split()
+    assert (batch, prompt, len(figures)) == ("2", "8", 6)
+    assert all(float(figure) > 0 for figure in figures)
+
+
 def report(folder, device, **rates):
     cells = [{"contender": name, "forward_tflops": rate, "step_tflops": rate / 2} for name, rate in rates.items()]
     rows = [{"name": "a<b", "results": [*cells, {"contender": "flex", "status": "failed"}]}]
