@@ -129,6 +129,31 @@ def test_a_tape_serves_no_call_that_differs_in_more_than_addresses(attention, pl
     assert len(set(played)) == len(calls) - 3  # the first three differ only in addresses
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+@pytest.mark.parametrize("window", [None, (300, 0)])
+def test_one_tape_serves_a_growing_cache(dtype, window, played):
+    q = torch.randn(2, 2, 4, 64, device="cuda", dtype=dtype)
+    caches = [
+        [torch.randn(2, 2, n + spare, 64, device="cuda", dtype=dtype)[:, :, :n].transpose(1, 2) for spare in (0, n % 3)]
+        for n in (600, 601, 1023, 512, 777)
+    ]
+    found = [anyattn.attention(q, k, v, causal=True, window=window, return_lse=True) for k, v in caches]
+    assert len(played) == len(caches) - 1 and len(set(played)) == 1
+    for (k, v), each in zip(caches, found):
+        forget()
+        planned = anyattn.attention(q, k, v, causal=True, window=window, return_lse=True)
+        torch.testing.assert_close(each, planned, rtol=0, atol=0)
+
+
+def test_a_tape_with_fixed_lengths_serves_no_others(attention):
+    q, cache = normal(0)[:, :2], normal(1)
+    seqs = anyattn.Sequences.from_padding(kv_starts=torch.tensor([3], dtype=torch.int32, device="cuda"))
+    found = {n: attention(q, cache[:, :n], cache[:, :n], seqs=seqs) for n in (17, 20)}
+    for n, each in found.items():
+        forget()
+        assert torch.equal(each, attention(q, cache[:, :n], cache[:, :n], seqs=seqs))
+
+
 @pytest.mark.plain_memory
 def test_a_tape_keeps_no_tensor_alive(attention, played):
     q = normal(0)
@@ -144,7 +169,7 @@ def test_a_tape_without_room_leaves_the_call_to_the_backend(attention, played):
 
     q = normal(0)
     planned, _ = attention(q, q, q), attention(q, q, q)
-    played[0]._buffers = [(full, *rest) for _, *rest in played[0]._buffers]
+    played[0]._buffers = [full]
     assert torch.equal(attention(q, q, q), planned) and len(played) == 2
 
 

@@ -65,7 +65,7 @@ def test_addresses_in_inputs_buffers_and_lasting_memory():
     made = tape_of(run, torch.randn(SIZE), torch.randn(2, SIZE))
     calls = [(torch.randn(SIZE), torch.randn(2, SIZE)) for _ in range(3)]
     calls += [(calls[2][0], calls[0][1]), calls[0], calls[0]]
-    found = [made.play([a.data_ptr(), b.data_ptr()]) for a, b in calls]
+    found = [made.play((), [a.data_ptr(), b.data_ptr()]) for a, b in calls]
     assert all(type(each) is Found and each.nothing is None for each in found)
     torch.testing.assert_close([each.out for each in found], [2 * (a + b[1] + 1) for a, b in calls])
 
@@ -117,4 +117,4 @@ def test_a_pass_that_no_tape_could_repeat(run):
 def test_a_tape_that_was_made_with_one_tensor_as_two_operands_takes_two():
     a, b = torch.randn(2, SIZE)
     made = tape_of(lambda recorder, a, b: add(recorder, a, b, recorder.buffer((SIZE,))), a, a)
-    assert torch.equal(made.play([a.data_ptr(), b.data_ptr()]).out, a + b)
+    assert torch.equal(made.play((), [a.data_ptr(), b.data_ptr()]).out, a + b)

@@ -18,7 +18,7 @@ from . import _settings
 from ._backends import faults, scratch
 from ._backends.errors import Unavailable
 from ._backends.tape import Recorder, Tape
-from ._call import NAMED, Call, Gradients, Result, Spec, Tensors, Upstream, join, split, stats_dtype
+from ._call import FEW_QUERIES, NAMED, Call, Gradients, Result, Spec, Tensors, Upstream, join, split, stats_dtype
 from ._device import describe
 from ._features import lengths
 from ._features.autocast import autocast_for
@@ -73,27 +73,38 @@ def run(tensors: Tensors, spec: Spec, flags: tuple[bool, ...] = ()) -> Any:
     if _settings.checking() and not spec[_CHECKED] and not q.is_meta:
         lengths.read_call(join(tensors, spec))
     if spec[0] and any([term[-1] is not None for term in spec[0]]):  # a key would keep a predicate's variables alive
-        return _plan_and_run(Prepared(), tensors, spec, flags)
-    addresses, end = [], len(tensors) - 4 * bool(flags)
+        return _plan_and_run(Prepared(), tensors, spec, flags, [])
+    addresses: list[int] = []
+    measures: list[int] = []
     for n, x in enumerate(tensors):
         if x is not None:
             addresses.append(address := x.data_ptr())
-            key += n, (shape := x.shape), x.stride(), x.dtype, address & 15
-            if (n == _BIAS or NAMED <= n < end) and len(shape) == 4 and shape[3] % 8:
+            shape, strides = x.shape, x.stride()
+            if n == 0:
+                decoding = shape[1] <= FEW_QUERIES and not flags
+            elif decoding and n < 3:  # the key has only a cache's rough length, and whether its strides are aligned
+                (batch, length, heads, dim), (a, b, c, d) = shape, strides
+                measures += length, a, b, c
+                shape, strides = (batch, length.bit_length(), heads, dim), ((a | b | c) & 7, b > 0, d)
+            key += n, shape, strides, x.dtype, address & 15
+            if (n == _BIAS or NAMED <= n < len(tensors) - 4 * bool(flags)) and len(shape) == 4 and shape[3] % 8:
                 key += x.storage_offset(), x.untyped_storage().nbytes()  # whether a row's last vector can be read
     prepared = _thread.prepared(*key)
-    if prepared.tape is not None and (found := prepared.tape.play(addresses)) is not None:
-        served[prepared.choice.backend] += 1
-        return found
-    return _plan_and_run(prepared, tensors, spec, flags)
+    if (tape := prepared.tape) is not None:
+        if tape.fixed_measures not in (None, measures):
+            prepared.choice = prepared.tape = None
+        elif (found := tape.play(measures, addresses)) is not None:
+            served[prepared.choice.backend] += 1
+            return found
+    return _plan_and_run(prepared, tensors, spec, flags, measures)
 
 
-def _plan_and_run(prepared: Prepared, tensors: Tensors, spec: Spec, flags: tuple[bool, ...]) -> Any:
+def _plan_and_run(prepared: Prepared, tensors: Tensors, spec: Spec, flags: tuple[bool, ...], measures: list[int]) -> Any:
     q: Any = tensors[0]
     if autocast_for(q) is not None:
         with torch.autocast(q.device.type, enabled=False):
-            return _plan_and_run(prepared, tensors, spec, flags)
-    recorder = Recorder(q.device, tensors)
+            return _plan_and_run(prepared, tensors, spec, flags, measures)
+    recorder = Recorder(q.device, tensors, measures)
     call, more = join(recorder.operands, spec), _given(recorder.operands[-4:], flags)
     if q.is_meta or not (q.numel() and call.k.numel() and call.sequences and call.columns):
         return _no_gradients(call, *more) if more else _no_result(call)

@@ -36,11 +36,17 @@ class Address(NamedTuple):
     offset: int = 0
 
 
+class Measure(int):
+    """A length or a stride that a tape takes from each call. `number` says which."""
+
+    number: int
+
+
 class Field(NamedTuple):
     """A part of a kernel's parameters. It names the tensors that it points into, for a tape to put others there."""
 
     data: bytes
-    pointers: Sequence[tuple[int, Address]] = ()  # each with its place in `data`
+    variables: Sequence[tuple[int, Address | Measure]] = ()  # 8 bytes each, with their place in `data`
     mapped: Tensor | None = None  # `data` starts with a tensor map of this
 
 
@@ -104,15 +110,15 @@ class Launch:
         _bind_context()
         self.start = partial(_function("cuLaunchKernelEx"), config, kernel.function, starts, None)
 
-    def addresses(self, fields: Sequence[Field]) -> Iterator[tuple[Address, Callable[[int], Any]]]:
-        """Each address in the fields that it was made from, with a function that puts another in its place."""
+    def variables(self, fields: Sequence[Field]) -> Iterator[tuple[Address | Measure, Callable[[int], Any]]]:
+        """Those of the fields that it was made from, each with a function that puts another value in its place."""
         words, at = self._data.cast("Q"), 0
-        for data, pointers, mapped in fields:
+        for data, variables, mapped in fields:
             if mapped is not None:
                 replace = _function("cuTensorMapReplaceAddress", c_void_p, c_void_p)
                 yield Address(mapped), partial(replace, self._base + at)
-            for place, address in pointers:
-                yield address, partial(words.__setitem__, (at + place) // 8)
+            for place, variable in variables:
+                yield variable, partial(words.__setitem__, (at + place) // 8)
             at += len(data)
 
 

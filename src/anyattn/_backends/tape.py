@@ -3,6 +3,9 @@
 A backend allocates and launches through a `Recorder`. If its kernels were given nothing but the call's operands and the
 recorder's buffers, the record becomes a `Tape`. A later pass with the same layouts allocates, puts its own addresses
 into the packed parameters, and launches.
+
+In decoding, k and v are longer at each step. Their *measures*, the length and three strides of each, can be put into
+the parameters in the same way, if the backend allows it.
 """
 
 from __future__ import annotations
@@ -17,7 +20,7 @@ from torch import Tensor
 
 from .._call import Tensors
 from . import scratch
-from .driver import Field, Kernel, Launch
+from .driver import Field, Kernel, Launch, Measure
 
 _ALIGNMENT = 512  # bytes, as torch's allocator gives
 _LARGEST_PART = 32 << 20  # of a workspace. A larger buffer keeps its size, and so the block that torch cached for it
@@ -28,15 +31,17 @@ _EMPTY_ON_GPU = getattr(torch._C._dynamo.guards, "_empty_strided_cuda", None)  #
 class Recorder:
     """What a pass allocates and launches."""
 
-    def __init__(self, device: torch.device, operands: Tensors = ()) -> None:
+    def __init__(self, device: torch.device, operands: Tensors = (), measures: Sequence[int] = ()) -> None:
         """The backend must be given `self.operands`: on a GPU no two of them are one object, so each names a slot."""
         self.device, self.operands = device, _distinct(operands) if device.type == "cuda" else operands
+        self.measures = measures
         self.restart()
 
     def restart(self) -> Recorder:
         self.buffers: dict[Tensor, bool] = {}  # and whether each starts as zeros
         self.launches: list[tuple[Launch, Sequence[Field]]] = []
         self.lasting: set[Tensor] = set()  # never freed
+        self.takes_any_measures = False
         self.last_steps: list[tuple[Callable[..., object], tuple[Tensor, ...]]] = []
         self._versions: dict[Tensor, int] = {}
         return self
@@ -48,6 +53,13 @@ class Recorder:
         """As `scratch.allocate`. What a nearly full card forces on a pass is not recorded, so no tape repeats it."""
         memory = scratch.allocate(self.device, wanted, least)
         return self._note(memory, False) if memory.numel() >= min(wanted, scratch.cap(self.device)) else memory
+
+    def variable_measures(self) -> list[Measure]:
+        """To launch with in place of the plain numbers. Nothing else of the pass may need their exact values."""
+        self.takes_any_measures, found = True, list(map(Measure, self.measures))
+        for number, measure in enumerate(found):
+            measure.number = number
+        return found
 
     def launch(self, kernel: Kernel, blocks: int, *fields: Field) -> None:
         if blocks:
@@ -85,25 +97,30 @@ class Tape:
         seen = {x for x in (*found, *(x for _, buffers in recorder.last_steps for x in buffers)) if x is not None}
         apart = [x for x, zeroed in recorder.buffers.items() if zeroed or x in seen or _bytes(x) > _LARGEST_PART]
         operands = [x for x in recorder.operands if x is not None]
-        numbers, given = {x: n for n, x in enumerate(apart)}, len(operands)
+        numbers, given = {x: n for n, x in enumerate(apart)}, len(recorder.measures) + len(operands)
+        self.fixed_measures = None if recorder.takes_any_measures else recorder.measures
         self._kind = type(found)
         self._results = [None if x is None else numbers[x] for x in found]
         self._last_steps = [(step, [numbers[x] for x in buffers]) for step, buffers in recorder.last_steps]
         self._buffers = [_allocator(x.shape, x.dtype, x.device, recorder.buffers[x]) for x in apart]
 
-        # A slot is an operand, a buffer that stands apart, or the workspace.
-        slots, homes, size = {x: n for n, x in enumerate(operands)}, {}, 0
+        # A slot is a measure, an operand, a buffer that stands apart, or the workspace.
+        slots, homes, size = {x: n for n, x in enumerate(operands, len(recorder.measures))}, {}, 0
         for x in recorder.buffers:
             slot, start = (given + numbers[x], 0) if x in numbers else (given + len(apart), size)
             homes[_storage(x)] = slot, start - x.data_ptr()
             size += 0 if x in numbers else _bytes(x) + -_bytes(x) % _ALIGNMENT
         if size:
             self._buffers.append(_allocator((size,), torch.uint8, recorder.device, False))
-        self._addresses = [0] * (given + len(self._buffers))
-        self._places: list[list[tuple[Callable[[int], Any], int]]] = [[] for _ in self._addresses]
+        self._values = [-1] * (given + len(self._buffers))
+        self._places: list[list[tuple[Callable[[int], Any], int]]] = [[] for _ in self._values]
         self._launches = [launch for launch, _ in recorder.launches]
         for launch, fields in recorder.launches:
-            for (tensor, offset), put in launch.addresses(fields):
+            for variable, put in launch.variables(fields):
+                if isinstance(variable, Measure):
+                    self._places[variable.number].append((put, 0))
+                    continue
+                tensor, offset = variable
                 if tensor is None or tensor in recorder.lasting:
                     continue
                 if tensor in slots:
@@ -112,19 +129,19 @@ class Tape:
                     slot, shift = homes[_storage(tensor)]
                     self._places[slot].append((put, tensor.data_ptr() + shift + offset))
 
-    def play(self, addresses: list[int]) -> Any:
+    def play(self, measures: Sequence[int], addresses: list[int]) -> Any:
         """With the addresses of the operands. None if the card has no room: the backend may get by with less."""
         try:
             buffers = [make() for make in self._buffers]
         except torch.cuda.OutOfMemoryError:
             return None
-        known = self._addresses
-        for slot, address in enumerate((*addresses, *map(Tensor.data_ptr, buffers))):
-            if address != known[slot]:
-                known[slot] = 0  # in case of an interrupt
+        known = self._values
+        for slot, value in enumerate((*measures, *addresses, *map(Tensor.data_ptr, buffers))):
+            if value != known[slot]:
+                known[slot] = -1  # in case of an interrupt
                 for put, offset in self._places[slot]:
-                    put(address + offset)
-                known[slot] = address
+                    put(value + offset)
+                known[slot] = value
         for launch in self._launches:
             launch.start()
         for step, numbers in self._last_steps:

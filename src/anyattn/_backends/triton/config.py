@@ -50,7 +50,6 @@ class _Card(NamedTuple):
     held_scores: dict[int, Shape]  # a backward score pass that keeps Q and dO in registers, by the bytes of a key
     biased_forward: dict[int, Shape] | None = None  # with a bias, whose tile also takes room in each stage
     tma: bool = False
-    decode_tma: bool = False
 
 
 _HOPPER = _Card(
@@ -109,7 +108,7 @@ def configure(problem: Problem, stage: Stage) -> Config:
     key_piece, value_piece = (_sliced(dim, piece, 0) for dim in (problem.dim, problem.value_dim))
     products = Tiles(block, block, key_piece, value_piece, warps, stages, card.tma, step)
     if stage is Stage.FORWARD:
-        if problem.few_queries and (tiles := fused(card.decode, width * (4 if parts else 2), card.decode_tma)):
+        if problem.few_queries and (tiles := fused(card.decode, width * (4 if parts else 2), tma=False)):
             return Config(Method.DECODE, parts, (tiles,))
         biased = card.biased_forward if Feature.BIAS in problem.features else None
         table = card.split_forward if parts else biased or card.forward

@@ -11,7 +11,7 @@ from typing import Any
 
 from torch import Tensor
 
-from ..driver import MAP_BYTES, Field, Format, tensor_map
+from ..driver import MAP_BYTES, Field, Format, Measure, tensor_map
 
 _CODES = {"i32": "i4x", "i64": "q", "fp32": "f4x", "*": "Q"}  # 8 bytes each
 _SIZES = {"i32": 4, "i64": 8, "fp32": 4, "*": 8, "map": MAP_BYTES}
@@ -45,7 +45,8 @@ class Packing:
         maps: list[Field] = []
         numbers: list[Any] = []
         self._gather(arguments, maps, numbers)
-        return [*maps, self._rest(*numbers)]
+        data, pointers, _ = self._rest(*numbers)
+        return [*maps, Field(data, [*pointers, *[(8 * n, x) for n, x in enumerate(numbers) if type(x) is Measure]])]
 
     def _gather(self, values: tuple[Any, ...], maps: list[Field], numbers: list[Any]) -> None:
         for value in values:

@@ -13,7 +13,6 @@ import triton.language as tl
 
 from ...._device import describe
 from ... import scratch
-from .. import descriptors
 from ..arguments import Job
 from ..launch import launch
 from ..records import Operand, Output, Parameters, Planes, Tiles
@@ -43,8 +42,6 @@ def attention_decode(
     q: Operand,
     k: Operand,
     v: Operand,
-    k_tma: tl.tensor,
-    v_tma: tl.tensor,
     out: Output,
     stats: Planes,
     totals: Output,
@@ -73,9 +70,9 @@ def attention_decode(
             left = n * spec.block_kv
             j = left + tl.arange(0, spec.block_kv)
             at = Place(head[:, None], i[:, None], j[None, :], tl.min(i, 0), left, n >= 0)
-            keys = load(k, k_tma, seq.kv, kv_head, left, spec.block_kv, 0, spec.k_dims, spec)
+            keys = load(k, None, seq.kv, kv_head, left, spec.block_kv, 0, spec.k_dims, spec)
             x = scores(inner(queries, keys, spec.k_dims, spec), None, params, seq, at, spec)[0]
-            values = load(v, v_tma, seq.kv, kv_head, left, spec.block_kv, 0, spec.v_dims, spec)
+            values = load(v, None, seq.kv, kv_head, left, spec.block_kv, 0, spec.v_dims, spec)
             state = absorb(state, x, values, params, seq, at, spec)
         if shares == 1:
             factor, shift, log_sum = conclude(state.row_max, state.row_sum, params, head)
@@ -123,7 +120,7 @@ def merge_shares(
 
 def run(job: Job, tiles: Tiles, q: Operand, k: Operand, v: Operand, out: Output, stats: Planes) -> None:
     """The results in padding are arbitrary: `padding.run` must follow."""
-    params, dim = job.params, tiles.v_dims.dim
+    (params, k, v), dim = _for_any_length(job, k, v), tiles.v_dims.dim
     row_tiles = max(1, -(-job.call.q_side.max_len * params.group // tiles.block_q))
     programs = params.q.sequences * k.heads * row_tiles
     rows = out.data.shape[0] * out.size * out.heads
@@ -135,20 +132,33 @@ def run(job: Job, tiles: Tiles, q: Operand, k: Operand, v: Operand, out: Output,
         totals = Output(memory, out.size, out.heads * shares)
         sums = Planes(memory[rows * shares * dim :], rows * shares)
     results = (out, stats, totals, sums, params)
-    k_tma = descriptors.of_rows(k, tiles, tiles.block_kv, tiles.k_dims)
-    v_tma = descriptors.of_rows(v, tiles, tiles.block_kv, tiles.v_dims)
     facts = (tiles.indirect(k.pages is not None), job.traits)
-    launch(attention_decode, job.recorder, programs * shares, facts, q, k, v, k_tma, v_tma, *results, row_tiles, shares)
+    launch(attention_decode, job.recorder, programs * shares, facts, q, k, v, *results, row_tiles, shares)
     if shares > 1:
         shape = _Merging(dim)
         launch(merge_shares, job.recorder, rows * -(-dim // shape.width), (shape, job.traits), *results, shares)
+
+
+def _for_any_length(job: Job, k: Operand, v: Operand) -> tuple[Parameters, Operand, Operand]:
+    """Lets one tape serve a cache as it grows."""
+    call, params = job.call, job.params
+    plain = call.kv_side.plain and call.checked and call.pages is None and not call.terms
+    if not (plain and job.recorder.measures and k.data is call.k and v.data is call.v):
+        return params, k, v
+    measures = job.recorder.variable_measures()
+    k, v = (
+        x._replace(size=size, batch=batch, row=row, head=head)
+        for x, (size, batch, row, head) in ((k, measures[:4]), (v, measures[4:]))
+    )
+    return params._replace(kv=params.kv._replace(size=k.size, whole=k.size)), k, v
 
 
 def _shares(job: Job, tiles: Tiles, programs: int, bytes_each: int) -> int:
     if job.call.batch_invariant:
         return _INVARIANT_SHARES
     side = job.call.kv_side
-    most = min(side.max_len, job.call.band.width()) // (_LEAST_TILES * tiles.block_kv)
+    length = 1 << side.max_len.bit_length() >> 1  # the same for all the lengths that share a tape
+    most = min(length, job.call.band.width()) // (_LEAST_TILES * tiles.block_kv)
     # Two programs fit a multiprocessor if their tiles are small. If lengths may differ, shorter shares balance better.
     small = tiles.block_kv * (tiles.k_dims.dim + tiles.v_dims.dim) * job.call.q.element_size() <= _SMALL_TILES
     places = (describe(job.recorder.device).processors) * (2 if small else 1)
