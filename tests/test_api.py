@@ -85,7 +85,7 @@ def test_invalid_input_is_named(message):
         (lambda: masks.chunks(0), "size is 0"),
         (lambda: masks.chunks(5, offset=sys.maxsize), "offset is 9223372036854775807"),
         (lambda: masks.band() & 3, "mask is a int"),
-        (lambda: masks.band(1, 0) and masks.prefix(2), "intersect masks with &"),
+        (lambda: masks.band(1, 0) and masks.prefix(2), "combine masks with &"),
         (lambda: anyattn.explain(X, X, X, device="h1000"), "device is 'h1000'"),
         (lambda: anyattn.explain(X, X, X, casual=True), "casual"),
         (lambda: anyattn.merge([], []), "at least one"),

@@ -10,11 +10,12 @@ from torch.utils.checkpoint import checkpoint
 import anyattn
 from anyattn import Sequences, masks
 from anyattn._call import split
+from anyattn._features.tracing import COMPILES_FUNCTIONS
 from anyattn._normalise import normalise
 from anyattn._ops import operator
 from harness.cases import CASES
 from harness.compare import run
-from harness.drawing import Inputs
+from harness.drawing import Inputs, Score
 from harness.graphs import captured
 
 needs_operators = pytest.mark.skipif(torch.__version__ < "2.4", reason="custom operators came with torch 2.4")
@@ -101,8 +102,36 @@ def test_a_compiled_model_works_on_every_torch(compiled):
 
 @needs_operators
 @pytest.mark.plain_memory
-def test_predicate_runs_outside_the_graph(compiled):
-    inputs = CASES["predicate"].draw()
+@pytest.mark.parametrize("name", ["predicate", "either", "neither", "score_temperature", "score_curved"])
+def test_functions_are_traced_into_the_graph(compiled, name):
+    inputs, attention = CASES[name].draw(), compiled(anyattn.attention, fullgraph=COMPILES_FUNCTIONS)
+    assert_same(run(attention, inputs), run(anyattn.attention, inputs))
+
+
+@needs_operators
+@pytest.mark.plain_memory
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_any_traced_function_survives_compiling(dynamic):
+    """Also where the compiler cannot follow it, as with ~."""
+    table = torch.randn(2, 9)
+
+    def layer(x, width):
+        mask = anyattn.masks.predicate(lambda b, h, i, j: ~(abs(2 - i + j) // width % 3 == 1))
+        return anyattn.attention(x, x, x, mask=mask, score=lambda s, b, h, i, j: -s / width + table[h][j % 9])
+
+    torch._dynamo.reset()
+    fast = torch.compile(layer, backend="aot_eager", dynamic=dynamic)
+    for length, width in ((20, 3), (31, 2), (12, 5)):
+        x = torch.randn(1, length, 2, 8)
+        torch.testing.assert_close(fast(x, width), layer(x, width))
+
+
+@needs_operators
+@pytest.mark.plain_memory
+def test_a_function_that_is_not_traced_runs_outside_the_graph(compiled):
+    inputs, table = CASES["plain"].draw(), torch.randn(37, 3)
+    inputs.options["score"] = Score(lambda t, s, b, h, i, j: s + t[j].sum(-1), [table.requires_grad_()])
+    inputs.options["mask"] = anyattn.masks.predicate(lambda b, h, i, j: i >= j if (i >= 0).all() else i < j)
     assert_same(run(compiled(anyattn.attention, fullgraph=False), inputs), run(anyattn.attention, inputs))
 
 

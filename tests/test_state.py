@@ -196,13 +196,9 @@ def test_what_a_predicate_reads_is_fixed_at_the_call(target, kind, branches):
     [
         lambda b, h, i, j: torch.where(h % 2 == 0, i >= j, abs(i - j) < 3),
         lambda b, h, i, j: ~(torch.div(i, 4, rounding_mode="floor") != j // 4) | (2 - j > 0),
-        lambda b, h, i, j: torch.isin(j, torch.tensor([1, 5], device=j.device)) | (i.float() ** 0.5 > j.to(torch.half)),
-        lambda b, h, i, j: (
-            (torch.arange(12).view(2, 6)[b, i] % 3 == j[..., :1, :] % 3) & torch.ones_like(j, dtype=torch.bool)
-        ),
-        lambda b, h, i, j: torch.stack((i + 0 * j, j + 0 * i)).diff(dim=0)[0] <= 0,
-        lambda b, h, i, j: i >= j if isinstance(i, torch.Tensor) and torch.is_tensor(j) else i < j,
-        lambda b, h, i, j: (i >= j).logical_or_(i + 2 == j) & (7 // (1 + i) != 2**h) & (-i % 3 < 2),
+        lambda b, h, i, j: (j == torch.tensor(5)) | (i.float() ** 0.5 > j),
+        lambda b, h, i, j: (torch.arange(12).view(2, 6)[b, i] % 3 == j % 3) & torch.ones_like(j, dtype=torch.bool),
+        lambda b, h, i, j: (i >= j).logical_or(i + 2 == j) & (7 // (1 + i) != 2.0**h) & (-i % 3 < 2),
     ],
 )
 def test_a_traced_predicate_gives_the_answers_of_its_function(function):
@@ -221,6 +217,9 @@ def writes_to_its_own_tensor(b, h, i, j):
     "function",
     [
         writes_to_its_own_tensor,
+        lambda b, h, i, j: (i > j).logical_or_(i == j),
+        lambda b, h, i, j: i.half() + 0.25 > j,
+        lambda b, h, i, j: torch.isin(i - j, torch.arange(6)),
         lambda b, h, i, j: torch.zeros(1, 1, 6, 6, dtype=torch.bool).logical_xor_(i >= j),
         lambda b, h, i, j: i >= j if i.dim() == 4 and i.dtype == torch.int64 else i < j,
         lambda b, h, i, j: i >= j if (i >= 0).all() else i < j,
@@ -324,8 +323,8 @@ def test_the_cache_has_a_bound():
 
 @pytest.mark.parametrize("field", Call._fields[NAMED:])
 def test_every_field_of_a_call_is_in_its_key(field):
-    x = torch.zeros(1, 1, 1, 1)
-    changed = Call(x, x, x)._replace(**{field: (("tensor", (), (), None),) if field == "terms" else object()})
+    x, term = torch.zeros(1, 1, 1, 1), ("tensor", (), (), None)
+    changed = Call(x, x, x)._replace(**{field: {"terms": (term,), "score": term}.get(field, object())})
     assert split(changed)[1] != split(Call(x, x, x))[1]
 
 

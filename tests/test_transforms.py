@@ -252,7 +252,7 @@ def test_forward_mode_needs_no_recording(mode):
 
 def with_tangents(x):
     tensors, spec = anyattn._call.split(anyattn._normalise.normalise(x.clone(), x, x))
-    return spec, "f", (*tensors, x.clone(), x, x, None, None)
+    return spec, "f", (*tensors, x.clone(), x, x, None, None, None)
 
 
 @pytest.mark.skipif(torch.__version__ < "2.10", reason="older compilers do not follow these transforms")

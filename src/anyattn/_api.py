@@ -3,21 +3,24 @@
 from __future__ import annotations
 
 import inspect
-from typing import Any, Literal, overload
+from typing import Any, Callable, Literal, overload
 
 import torch
 from torch import Tensor
 
 from . import _ops, _settings
+from ._call import Call, split
 from ._device import CARDS, describe
 from ._features import lengths
 from ._features.sequences import Sequences
-from ._features.tracing import is_compiling, outside_the_graph, untraced_on_old_torch
-from ._features.visibility import Mask
+from ._features.tracing import COMPILES_FUNCTIONS, is_compiling, outside_the_graph, untraced_on_old_torch
+from ._features.visibility import COMPOUND, Mask
 from ._normalise import flag, normalise
 from ._plan import select
 from ._plan.plan import Plan
 from ._problem import problem_of
+from ._score.functions import Score
+from ._score.programs import untraced
 
 
 @overload
@@ -42,6 +45,7 @@ def attention(
     scale: float | None = None,
     softcap: float | None = None,
     alibi: Tensor | None = None,
+    score: Score | None = None,
     sinks: Tensor | None = None,
     dropout: float = 0.0,
     deterministic: bool | None = None,
@@ -50,8 +54,8 @@ def attention(
 ) -> Tensor | tuple[Tensor, Tensor]:
     """Softmax attention in linear memory, forward and backward.
 
-    A score is `scale * q.k`, then the soft cap, then `bias` and ALiBi, then the mask. A row that sees no key gives
-    zeros and an LSE of -inf.
+    A score is `scale * q.k`, then the soft cap, then `bias` and ALiBi, then `score`, then the mask. A row that sees no
+    key gives zeros and an LSE of -inf.
 
     Args:
         q: `[batch, q_len, heads, dim]`, or `[tokens, heads, dim]` with packed `seqs`. Any strides.
@@ -65,6 +69,7 @@ def attention(
         scale: `dim ** -0.5` by default.
         softcap: c in `c * tanh(score / c)`.
         alibi: slopes `[heads]` or `[sequences, heads]`; adds `-slope * distance from the diagonal`.
+        score: `score(score, batch, head, row, column)` gives a new score. Tensors that it reads get gradients.
         sinks: `[heads]`, one more logit in each row's denominator. It may require a gradient.
         dropout: the probability of dropping a weight, drawn from torch's generator.
         deterministic: identical bits on every run. The default is torch's own switch.
@@ -74,32 +79,43 @@ def attention(
     Returns:
         A contiguous tensor in q's layout with v's last dim, or that and the LSE.
     """
-    check, attend = normalise, _ops.attend
-    if is_compiling() and isinstance(mask, Mask) and any(term.kind == "predicate" for term in mask._terms):
-        check, attend = outside_the_graph(check), outside_the_graph(attend)
     # Sequences that are marked token by token are applied to the finished call.
     marks = seqs._marks if isinstance(seqs, Sequences) else None
-    call = check(
-        *((q, k, v) if marks is None else marks.with_batch(q, k, v)),
-        causal=causal,
-        window=window,
-        seqs=seqs if marks is None else None,
-        mask=mask,
-        bias=bias,
-        scale=scale,
-        softcap=softcap,
-        alibi=alibi,
-        sinks=sinks,
-        dropout=dropout,
-        deterministic=deterministic,
-        backend=backend,
-        seeded=True,
-    )
+
+    def checked(check: Callable[..., Call]) -> Call:
+        return check(
+            *((q, k, v) if marks is None else marks.with_batch(q, k, v)),
+            causal=causal,
+            window=window,
+            seqs=seqs if marks is None else None,
+            mask=mask,
+            bias=bias,
+            scale=scale,
+            softcap=softcap,
+            alibi=alibi,
+            score=score,
+            sinks=sinks,
+            dropout=dropout,
+            deterministic=deterministic,
+            backend=backend,
+            seeded=True,
+        )
+
+    attend = _ops.attend
+    if not (is_compiling() and _has_functions(mask, score)):
+        call = checked(normalise)
+    elif not COMPILES_FUNCTIONS or untraced(split(call := checked(normalise))[1]) is not None:
+        call, attend = checked(outside_the_graph(normalise)), outside_the_graph(attend)
     return_lse = return_lse is not False and flag("return_lse", return_lse)
     out, lse = attend(call, return_lse) if marks is None else marks.attend(call, attend, return_lse)
     if q.dim() == 3:
         out, lse = out.squeeze(0), None if lse is None else lse.squeeze(0)
     return out if lse is None else (out, lse)
+
+
+def _has_functions(mask: object, score: object) -> bool:
+    kinds = [term.kind for term in mask._terms] if isinstance(mask, Mask) else []
+    return score is not None or any([kind == "predicate" or kind in COMPOUND for kind in kinds])
 
 
 _OPTIONS = frozenset(inspect.signature(attention).parameters)

@@ -57,6 +57,9 @@ class Band(NamedTuple):
         """A bound on the keys that one query sees, whatever the lengths."""
         return max(0, min(self.top_high - self.top_low, self.bottom_high - self.bottom_low) + 1)
 
+    def hull(self, other: Band) -> Band:
+        return Band(min(self[0], other[0]), max(self[1], other[1]), min(self[2], other[2]), max(self[3], other[3]))
+
     def intersect(self, other: Band) -> Band:
         return Band(max(self[0], other[0]), min(self[1], other[1]), max(self[2], other[2]), min(self[3], other[3]))
 
@@ -65,27 +68,28 @@ NO_BAND = Band()
 
 
 class Term(NamedTuple):
-    """A part of the mask beyond its band. A score is visible if every term keeps it.
+    """A part of the mask beyond its band, or a score function. A score is visible if every part keeps it.
 
     kind         tensors                                numbers
     "tensor"     bool, rank 4                           the rows and columns of scores that one element stands for
     "prefix"     none, or the lengths [sequences]       the length
     "chunks"     none, or the offsets [sequences]       the size and the offset
-    "spans"      the ids [rows of ids, columns]         how far a query looks back
+    "spans"      numbers of runs [lines, columns]       how far a query looks back
     "intervals"  starts and stops [batch or 1, rows]
-    "predicate"  those that `function` reads            what to add to the batch and head indices that it gets
+    "predicate"  those that `function` reads            those that it reads
+    "score"      likewise                               likewise
     """
 
     kind: str
     tensors: tuple[Tensor, ...] = ()
     numbers: tuple[int, ...] = ()
-    function: Any = None  # see `_features/predicates.py`
+    function: Any = None  # see `_score/programs.py`
 
 
 class Call(NamedTuple):
-    """Checked operands and options. The tensors come first, and the first five of them can have gradients.
+    """Checked operands and options. The tensors come first, and the first six of them can have gradients.
 
-    The bias, mask tensors, predicates and dropout address a score as [batch, head, row, column], by where its query and
+    The bias, mask tensors, functions and dropout address a score as [batch, head, row, column], by where its query and
     key are stored. A dimension of size 1 broadcasts. With `pages`, k and v are [pages, page_size, kv_heads, dim], and
     column c of sequence n is slot `c % page_size` of page `pages[n, c // page_size]`.
     """
@@ -95,6 +99,7 @@ class Call(NamedTuple):
     v: Tensor  # [batch, columns, kv_heads, value_dim]
     bias: Tensor | None = None  # rank 4, any floating dtype
     sinks: Tensor | None = None  # [heads]; like alibi, contiguous and in the dtype of the statistics
+    captured: Tensor | None = None  # the tensors that `score` reads and that get gradients, flat and end to end
     alibi: Tensor | None = None  # [sequences or 1, heads]: adds -slope * |i - j + kv_len - q_len|
     seed: Tensor | None = None  # int64 [2], when dropout > 0
     pages: Tensor | None = None  # [sequences, pages a sequence]. This and the next four are contiguous int32
@@ -104,6 +109,7 @@ class Call(NamedTuple):
     kv_used: Tensor | None = None
 
     terms: tuple[Term, ...] = ()
+    score: Term | None = None
 
     band: Band = NO_BAND
     scale: float = 1.0
@@ -149,13 +155,19 @@ class Call(NamedTuple):
         return [term for term in self.terms if term.kind not in ("tensor", "predicate")]
 
     @property
+    def has_own_biases(self) -> bool:
+        """No two scores share an element of the bias."""
+        batch, rows, heads, _ = self.q.shape
+        return self.bias is not None and self.bias.shape == (batch, heads, rows, self.columns)
+
+    @property
     def batch_invariant(self) -> bool:
         """Deterministic decoding: the bits of a sequence's result must not depend on the rest of its batch."""
         return self.deterministic and self.q_side.max_len <= FEW_QUERIES
 
 
 NAMED = Call._fields.index("terms")  # how many tensors have a field of their own
-LEARNED = Call._fields[:5]
+LEARNED = Call._fields[:6]
 SEQUENCE_FIELDS = (
     *("pages", "q_starts", "q_used", "kv_starts", "kv_used"),
     *("q_packed", "kv_packed", "max_q_len", "max_kv_len", "checked"),
@@ -166,16 +178,16 @@ Spec = tuple[Any, ...]  # all of a call but its tensors. It is hashable
 
 
 def split(call: Call) -> tuple[Tensors, Spec]:
-    """The named tensors and then those of the terms; and the rest, in which each term counts its tensors."""
+    """The named tensors and then those of the terms and the score; and the rest, which starts with those."""
     fields: tuple[Any, ...] = tuple(call)
-    tensors, terms = fields[:NAMED], fields[NAMED]
-    if not terms:
+    tensors, terms, score = fields[:NAMED], fields[NAMED], fields[NAMED + 1]
+    if not terms and score is None:
         return tensors, fields[NAMED:]
     counted = []
-    for kind, own, numbers, function in terms:
+    for kind, own, numbers, function in terms if score is None else (*terms, score):
         tensors += own
         counted.append((kind, len(own), numbers, function))
-    return tensors, (tuple(counted), *fields[NAMED + 1 :])
+    return tensors, (tuple(counted), None, *fields[NAMED + 2 :])
 
 
 def join(tensors: Sequence[Any], spec: Spec) -> Call:
@@ -184,7 +196,8 @@ def join(tensors: Sequence[Any], spec: Spec) -> Call:
     for kind, count, numbers, function in spec[0]:
         terms.append(Term(kind, tuple(tensors[at : at + count]), numbers, function))
         at += count
-    return Call._make((*tensors[:NAMED], tuple(terms), *spec[1:]))
+    score = terms.pop() if terms and spec[0][-1][0] == "score" else None
+    return Call._make((*tensors[:NAMED], tuple(terms), score, *spec[2:]))
 
 
 class Result(NamedTuple):
@@ -217,6 +230,7 @@ class Gradients(NamedTuple):
     dk: Tensor
     dv: Tensor
     d_bias: Tensor | None
+    d_captured: Tensor | None
     # [batch, heads, rows]: sum(out * d_out) - d_lse, in the dtype of the statistics. Only sinks need it, and
     # without them or in padding it may hold anything.
     delta: Tensor

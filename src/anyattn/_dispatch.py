@@ -24,6 +24,7 @@ from ._features import lengths
 from ._features.autocast import autocast_for
 from ._plan import select
 from ._problem import Stage, problem_of, uses_tf32
+from ._score.programs import untraced
 
 _CHECKED, _BIAS = Call._fields.index("checked") - NAMED, Call._fields.index("bias")
 
@@ -72,7 +73,7 @@ def run(tensors: Tensors, spec: Spec, flags: tuple[bool, ...] = ()) -> Any:
         key = [spec, flags, q.device]
     if _settings.checking() and not spec[_CHECKED] and not q.is_meta:
         lengths.read_call(join(tensors, spec))
-    if spec[0] and any([term[-1] is not None for term in spec[0]]):  # a key would keep a predicate's variables alive
+    if spec[0] and untraced(spec):  # a key would keep the function's variables alive
         return _plan_and_run(Prepared(), tensors, spec, flags, [])
     addresses: list[int] = []
     measures: list[int] = []
@@ -99,7 +100,9 @@ def run(tensors: Tensors, spec: Spec, flags: tuple[bool, ...] = ()) -> Any:
     return _plan_and_run(prepared, tensors, spec, flags, measures)
 
 
-def _plan_and_run(prepared: Prepared, tensors: Tensors, spec: Spec, flags: tuple[bool, ...], measures: list[int]) -> Any:
+def _plan_and_run(
+    prepared: Prepared, tensors: Tensors, spec: Spec, flags: tuple[bool, ...], measures: list[int]
+) -> Any:
     q: Any = tensors[0]
     if autocast_for(q) is not None:
         with torch.autocast(q.device.type, enabled=False):
@@ -158,4 +161,4 @@ def _no_gradients(call: Call, result: Result, upstream: Upstream) -> Gradients:
     dq, dk, dv = (tensor.new_zeros(tensor.shape) for tensor in (call.q, call.k, call.v))
     d_bias = call.bias.new_zeros(call.bias.shape) if call.bias is not None and upstream.bias_needs_grad else None
     delta: Tensor = torch.zeros_like(result.stats[0]) if upstream.d_lse is None else -upstream.d_lse
-    return Gradients(dq, dk, dv, d_bias, delta)
+    return Gradients(dq, dk, dv, d_bias, None if call.captured is None else torch.zeros_like(call.captured), delta)

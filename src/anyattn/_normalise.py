@@ -15,14 +15,17 @@ import torch
 from torch import Tensor
 
 from ._call import MAX_ROWS, MAX_TOKENS, NO_BAND, UNLIMITED, Band, Call, Term, stats_dtype
-from ._features import predicates
 from ._features.arguments import broadcastable, finite, float_tensor, integer, on_device, plain
 from ._features.autocast import autocast_for
 from ._features.dropout import draw_seed
 from ._features.sequences import Sequences
 from ._features.snapshots import moved
-from ._features.visibility import Mask, dense_term
+from ._features.tracing import is_compiling, needs_gradient
+from ._features.visibility import COMPOUND, Mask, dense_term
 from ._plan.select import BACKENDS
+from ._score import builtins, functions
+from ._score.programs import Writer
+from ._score.values import Value, number
 
 _LEAST_SOFTCAP = 1e-6  # the scale over the cap must fit float32
 _CAUSAL = Band(bottom_high=0)
@@ -44,6 +47,7 @@ def normalise(
     scale: float | None = None,
     softcap: float | None = None,
     alibi: Tensor | None = None,
+    score: functions.Score | None = None,
     sinks: Tensor | None = None,
     dropout: float = 0.0,
     deterministic: bool | None = None,
@@ -71,6 +75,7 @@ def normalise(
         terms = (_term(dense_term(mask), q, count, columns),)
     if bias is not None:
         bias = broadcastable("bias", float_tensor("bias", bias, q.device), _score_shape(q, columns))
+    step, captured = (None, None) if score is None else functions.score(score, q, needs_gradient, is_compiling())
     make: Callable[..., Call] = Call if seqs is None else partial(Call, **seqs._fields(q, k, count, columns))
     return make(
         q,
@@ -78,8 +83,10 @@ def normalise(
         v,
         bias=bias,
         sinks=None if sinks is None else _sinks(sinks, q),
+        captured=captured,
         alibi=None if alibi is None else _slopes(alibi, q, count),
         terms=terms,
+        score=step,
         band=band,
         scale=scale,
         softcap=softcap,
@@ -179,8 +186,9 @@ def _score_shape(q: Tensor, columns: int, block_q: int = 1, block_kv: int = 1) -
 def _term(term: Term, q: Tensor, sequences: int, columns: int) -> Term:
     """With its tensors checked, on q's device and at their full rank."""
     kind, tensors, numbers, _ = term
-    if kind == "predicate":
-        return predicates.traced(term, q.device)
+    if kind == "predicate" or kind in COMPOUND:
+        visible = _visible(term, builtins.Place(q), q, sequences, columns)
+        return functions.on_device(Writer().term("predicate", visible), q.device)
     if kind == "tensor":
         name = "mask" if numbers[0] == 1 and numbers[1] == 1 else "the block layout of mask"
         shape = _score_shape(q, columns, numbers[0], numbers[1])
@@ -199,7 +207,26 @@ def _term(term: Term, q: Tensor, sequences: int, columns: int) -> Term:
             name = "stop" if n else "start"
             raise ValueError(f"intervals: {name} has shape {tuple(given.shape)}; it must fit {(batch, rows)}")
         placed.append(moved("a tensor of mask", plain("a tensor of mask", tensor), q.device))
-    return Term(kind, tuple(placed), numbers)
+    return Term(kind, tuple([_runs(placed[0])] if kind == "spans" else placed), numbers)
+
+
+def _runs(ids: Tensor) -> Tensor:
+    """Numbers the spans, and the tokens outside them, in order."""
+    return ((ids != torch.cat((ids[:, :1], ids[:, :-1]), 1)) | (ids < 0)).cumsum(1, dtype=torch.int32)
+
+
+def _visible(term: Term, at: builtins.Place, q: Tensor, sequences: int, columns: int) -> Value:
+    kind, _, _, function = term
+    if kind == "predicate":
+        return functions.predicate(function, at, is_compiling())
+    if kind not in COMPOUND:
+        checked = _term(term, q, sequences, columns)
+        return number(False) if any([x.numel() == 0 for x in checked.tensors]) else builtins.MASKS[kind](checked, at)
+    shown = []
+    for mask in function:
+        parts = [builtins.in_band(mask._band, at), *[_visible(x, at, q, sequences, columns) for x in mask._terms]]
+        shown.append(number(True) if (whole := builtins.all_of(parts)) is None else whole)
+    return shown[0].logical_not() if kind == "none" else shown[0] | shown[1]
 
 
 def _sinks(sinks: Tensor, q: Tensor) -> Tensor:

@@ -8,8 +8,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ._call import FEW_QUERIES, NO_BAND, Call
+from ._call import FEW_QUERIES, NO_BAND, Call, split
 from ._device import Device
+from ._score.programs import untraced
+
+MOST_SUMMED = 1 << 18  # elements of a gradient that kernels sum exactly, in 256 bytes each
 
 # From torch 2.9 on, reading the old switch for TF32 raises once the new one has been set.
 _HAS_NEW_SWITCH = hasattr(torch.backends, "fp32_precision")
@@ -30,11 +33,14 @@ class Feature(str, enum.Enum):
     INTERVALS = "prefix, chunk or span mask"
     DENSE_MASK = "bool mask"
     BLOCK_MASK = "block-sparse mask"
-    PREDICATE = "predicate mask"
+    PREDICATE = "predicate, or masks combined with | or ~"
     SOFTCAP = "softcap"
     BIAS = "bias"
     BIAS_GRAD = "bias gradient"
     ALIBI = "alibi"
+    SCORE = "score function"
+    SCORE_GRAD = "gradient of the tensors that a score function reads"
+    LARGE_SUM = "deterministic gradient of a large tensor that several scores read"
     SINKS = "sinks"
     DROPOUT = "dropout"
 
@@ -49,6 +55,7 @@ class Problem(NamedTuple):
     few_queries: bool = False  # decoding
     deterministic: bool = False
     tf32: bool = False  # float32 operands, and the user has allowed TF32
+    untraced: str | None = None  # why a score function or predicate needs real tensors
 
 
 def problem_of(call: Call, device: Device, bias_needs_grad: bool) -> Problem:
@@ -66,6 +73,9 @@ def problem_of(call: Call, device: Device, bias_needs_grad: bool) -> Problem:
         Feature.BIAS: call.bias is not None,
         Feature.BIAS_GRAD: bias_needs_grad,
         Feature.ALIBI: call.alibi is not None,
+        Feature.SCORE: call.score is not None,
+        Feature.SCORE_GRAD: call.captured is not None,
+        Feature.LARGE_SUM: call.deterministic and any(x.numel() > MOST_SUMMED for x in _summed(call, bias_needs_grad)),
         Feature.SINKS: call.sinks is not None,
         Feature.DROPOUT: call.dropout > 0,
     }
@@ -79,7 +89,13 @@ def problem_of(call: Call, device: Device, bias_needs_grad: bool) -> Problem:
         few_queries=sides[0].max_len <= FEW_QUERIES,
         deterministic=call.deterministic,
         tf32=uses_tf32(q),
+        untraced=(program := untraced(split(call)[1])) and program.reason,
     )
+
+
+def _summed(call: Call, bias_needs_grad: bool) -> list[Tensor]:
+    shared = bias_needs_grad and not call.has_own_biases
+    return [x for x in (call.bias if shared else None, call.captured) if x is not None]
 
 
 def uses_tf32(q: Tensor) -> bool:

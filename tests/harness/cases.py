@@ -13,7 +13,7 @@ import torch
 
 from anyattn import Sequences
 
-from .drawing import MASKS, STORAGES, STRIDES, Case
+from .drawing import MASKS, SCORES, STORAGES, STRIDES, Case
 
 _LONG = (150,)  # more than one tile of most kernels
 _DOCUMENTS = (70, 1, 0, 131, 17)
@@ -70,6 +70,8 @@ _LIST = [
     Case("blocks", (200,), masks=("blocks",), block_size=(64, 64)),
     Case("blocks_small", (70,), (50,), causal=True, masks=("blocks",)),
     Case("predicate", masks=("predicate",), **_GROUPED),
+    Case("either", _LONG, (170,), masks=("either",)),
+    Case("neither", (70, 30), (50, 90), storage="packed", masks=("neither",), **_GROUPED),
     Case("bool_mask", (43, 43), (70, 70), bool_mask="bhqk", **_GROUPED),
     Case("bool_mask_of_keys", causal=True, bool_mask="b11k"),
     Case("bool_mask_packed", (30, 41), storage="packed", bool_mask="qk"),
@@ -89,6 +91,11 @@ _LIST = [
     Case("bias_of_keys", (17,) * 3, bias="b11k"),
     Case("bias_rank_2", (70,) * 2, causal=True, bias="qk"),
     Case("bias_infinite", bias="bhqk", data="infinite_bias"),
+    Case("score_table", (70, 70), causal=True, score="table", **_GROUPED),
+    Case("score_fixed", (70, 30), storage="packed", score="temperature", score_grad=False),
+    Case("score_temperature", (43, 20), storage="padded", score="temperature", bias="1hqk", deterministic=True),
+    Case("score_curved", _LONG, causal=True, score="curved", softcap=4.0),
+    Case("score_hiding", (70,), score="hiding", lse_grad=True),
     Case("dropout", (65, 65), dropout=0.1, **_GROUPED),
     Case("dropout_causal", (130,), causal=True, dropout=0.1),
     Case("dropout_all", (9,), dropout=1.0),
@@ -208,5 +215,6 @@ def random_case(
         lse_grad=kind.random() < 0.2,
         strides=maybe(*STRIDES, chance=0.5) or "contiguous",
         upstream=maybe(*STRIDES, "sum", chance=0.3) or "contiguous",
+        score=maybe(*SCORES),
         seed=seed,
     )

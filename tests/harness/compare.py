@@ -15,7 +15,7 @@ from torch import Tensor
 from anyattn import _api
 
 from . import reference
-from .drawing import Case, Inputs
+from .drawing import Case, Inputs, Score
 
 _RELATIVE = {torch.float32: 5e-6, torch.float64: 1e-10}
 
@@ -47,7 +47,7 @@ def errors(attention: Callable[..., Any], inputs: Inputs) -> dict[str, Error]:
 
 
 def run(attention: Callable[..., Any], inputs: Inputs, dtype: torch.dtype | None = None) -> dict[str, Tensor]:
-    """ "out", "lse", "dq", "dk", "dv", and "d_bias" and "d_sinks" where those require gradients."""
+    """ "out", "lse", "dq", "dk", "dv", and the gradient of each other tensor that requires one."""
     options = dict(inputs.options)
     leaves = {name: t.detach().to(dtype or t.dtype).requires_grad_() for name, t in zip(("dq", "dk", "dv"), inputs[:3])}
     for name in ("bias", "sinks", "alibi"):
@@ -55,6 +55,10 @@ def run(attention: Callable[..., Any], inputs: Inputs, dtype: torch.dtype | None
             options[name] = tensor.detach().to(dtype or tensor.dtype).requires_grad_(tensor.requires_grad)
             if tensor.requires_grad:
                 leaves[f"d_{name}"] = options[name]
+    if isinstance(score := options.get("score"), Score):
+        tensors = [x.detach().to(dtype or x.dtype).requires_grad_(x.requires_grad) for x in score.tensors]
+        options["score"] = score._replace(tensors=tensors)
+        leaves.update({f"d_captured_{n}": x for n, x in enumerate(tensors) if x.requires_grad})
     with torch.random.fork_rng([inputs.q.device] if inputs.q.is_cuda else []), torch.enable_grad():
         torch.manual_seed(0)
         out, lse = attention(leaves["dq"], leaves["dk"], leaves["dv"], return_lse=True, **options)

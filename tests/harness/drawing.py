@@ -15,8 +15,38 @@ from anyattn import masks
 from anyattn._features.sequences import Sequences
 
 STORAGES = ("dense", "packed", "tail", "gaps", "padded", "paged", "packed_paged")
-MASKS = ("top_left", "off_diagonal", "prefix", "chunks", "spans", "intervals", "blocks", "predicate")
+MASKS = (
+    "top_left",
+    "off_diagonal",
+    "prefix",
+    "chunks",
+    "spans",
+    "intervals",
+    "blocks",
+    "predicate",
+    "either",
+    "neither",
+)
 STRIDES = ("contiguous", "heads_first", "sequence_first", "misaligned", "wider", "spaced")
+
+
+# Each takes its tensors first. Their shapes are named as in `Case`.
+SCORES = {
+    "table": (lambda table, s, b, h, i, j: s + table[h, (i - j).clamp(-4, 4)], ["h9"]),
+    "temperature": (lambda heat, shift, s, b, h, i, j: s * heat[h].sigmoid() + shift[b, j] * heat[0], ["h", "bk"]),
+    "curved": (lambda s, b, h, i, j: torch.where((i + j) % 5 == 0, -s, s / (1 + (s * 0.25) ** 2).sqrt()), []),
+    "hiding": (lambda s, b, h, i, j: s.masked_fill((i % 7 == 3) | (j % 3 == 0), -torch.inf), []),
+}
+
+
+class Score(NamedTuple):
+    """A score function whose tensors can be replaced."""
+
+    function: Any
+    tensors: list[Tensor]
+
+    def __call__(self, *arguments: Any) -> Any:
+        return self.function(*self.tensors, *arguments)
 
 
 class Inputs(NamedTuple):
@@ -52,6 +82,8 @@ class Case:
     scale: float | None = None
     softcap: float | None = None
     alibi: str | None = None  # "h" or "bh"
+    score: str | None = None  # one of `SCORES`
+    score_grad: bool = True
     sinks: bool = False
     dropout: float = 0.0
     deterministic: bool = False
@@ -130,6 +162,15 @@ class _Drawing:
         if case.alibi is not None:
             shape = (len(case.q_lens), case.heads) if case.alibi == "bh" else (case.heads,)
             options["alibi"] = (self.normal(*shape).abs() / 8).to(device)
+        if case.score is not None:
+            function, shapes = SCORES[case.score]
+            tensors = [
+                self.normal(*self.shape(letters))
+                .to(device, torch.promote_types(case.dtype, torch.float32))
+                .requires_grad_(case.score_grad)
+                for letters in shapes
+            ]
+            options["score"] = Score(function, tensors)
         if case.sinks:
             options["sinks"] = (self.normal(case.heads) + 2).to(device, case.dtype).requires_grad_()
         return options
@@ -174,6 +215,10 @@ class _Drawing:
             size = self.case.block_size
             layout = self.normal(1, heads, -(-rows // size[0]), -(-columns // size[1])) > 0
             return masks.blocks(layout.to(self.device), size)
+        if name == "either":
+            return masks.band(2, 1) | (self.mask("chunks") & self.mask("top_left")) | self.mask("spans")
+        if name == "neither":
+            return ~(self.mask("intervals") & self.mask("blocks")) & ~(self.mask("prefix") & self.mask("predicate"))
         assert name == "predicate", name
         return masks.predicate(lambda b, h, row, column: (b + h + row + 2 * column) % 3 != 0)
 
@@ -205,7 +250,7 @@ class _Drawing:
         return tensor
 
     def shape(self, letters: str) -> list[int]:
-        return [self.sizes.get(letter, 1) for letter in letters]
+        return [self.sizes.get(letter) or int(letter.isdigit() and letter) for letter in letters]
 
     def normal(self, *shape: int) -> Tensor:
         return torch.randn(shape, generator=self.generator)

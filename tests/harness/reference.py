@@ -29,6 +29,7 @@ def attention(
     scale: float | None = None,
     softcap: float | None = None,
     alibi: Tensor | None = None,
+    score: Any = None,
     sinks: Tensor | None = None,
     dropout: float = 0.0,
     deterministic: bool | None = None,
@@ -74,36 +75,48 @@ def attention(
         if alibi is not None:
             scores = scores - alibi.expand(count, heads)[n, :, None, None] * (position - j).abs()
 
-        visible = torch.ones_like(scores, dtype=torch.bool)
+        if score is not None and scores.numel():
+            changed = score(scores[None].clone(), *address)
+            scores = (changed + 0 * scores.nan_to_num(0, 0, 0)[None])[0]  # it may ignore the score
+
+        def shown_by(mask: Mask, n=n, b=b, i=i, j=j, position=position, address=address, own=(own_rows, own_columns)):
+            visible = torch.ones((heads, len(i), len(j)), dtype=torch.bool, device=device)
+            visible &= (mask._band.top_low <= j - i) & (j - i <= mask._band.top_high)
+            visible &= (mask._band.bottom_low <= j - position) & (j - position <= mask._band.bottom_high)
+            for kind, tensors, numbers, function in mask._terms if len(i) and len(j) else ():
+                given = [tensor.to(device) for tensor in tensors]
+                last = given[0][n] if given and kind in ("prefix", "chunks") else numbers and numbers[-1]
+                if kind == "prefix":
+                    visible &= (j <= position) | (j < last)
+                elif kind == "chunks":
+                    visible &= (j + last) // numbers[0] == (position + last) // numbers[0]
+                elif kind == "spans":
+                    ids = given[0].view(-1, columns)
+                    ids = ids[n % len(ids), own[1]]
+                    span = ((ids != ids.roll(1)) | (ids < 0)).cumsum(0)
+                    together = (span[position.clamp(min=0)] == span) & (position >= 0)
+                    visible &= together | ((j <= position) & (j >= position - last))
+                elif kind == "intervals":
+                    start, stop = (edge.expand(batch, rows)[b, own[0], None] for edge in given)
+                    visible &= (start <= j) & (j < stop)
+                elif kind == "tensor":
+                    layout = given[0].expand(batch, heads, -(-rows // numbers[0]), -(-columns // numbers[1]))
+                    visible &= layout[b, head, address[2][0] // numbers[0], address[3][0] // numbers[1]]
+                elif kind == "any":
+                    visible &= shown_by(function[0]) | shown_by(function[1])
+                elif kind == "none":
+                    visible &= ~shown_by(function[0])
+                else:
+                    visible &= function(*address).expand(1, *visible.shape)[0]
+            return visible
+
+        visible = shown_by(mask)
         if causal:
             visible &= j <= position
         if left is not None:
             visible &= j >= position - left
         if right is not None:
             visible &= j <= position + right
-        visible &= (mask._band.top_low <= j - i) & (j - i <= mask._band.top_high)
-        visible &= (mask._band.bottom_low <= j - position) & (j - position <= mask._band.bottom_high)
-        for kind, tensors, numbers, function in mask._terms if len(i) and len(j) else ():
-            given = [tensor.to(device) for tensor in tensors]
-            last = given[0][n] if given and kind in ("prefix", "chunks") else numbers and numbers[-1]
-            if kind == "prefix":
-                visible &= (j <= position) | (j < last)
-            elif kind == "chunks":
-                visible &= (j + last) // numbers[0] == (position + last) // numbers[0]
-            elif kind == "spans":
-                ids = given[0].view(-1, columns)
-                ids = ids[n % len(ids), own_columns]
-                span = ((ids != ids.roll(1)) | (ids < 0)).cumsum(0)
-                together = (span[position.clamp(min=0)] == span) & (position >= 0)
-                visible &= together | ((j <= position) & (j >= position - last))
-            elif kind == "intervals":
-                start, stop = (edge.expand(batch, rows)[b, own_rows, None] for edge in given)
-                visible &= (start <= j) & (j < stop)
-            elif kind == "tensor":
-                layout = given[0].expand(batch, heads, -(-rows // numbers[0]), -(-columns // numbers[1]))
-                visible &= layout[b, head, row // numbers[0], column // numbers[1]]
-            else:
-                visible &= function(*address).expand(1, *visible.shape)[0]
         scores = scores.masked_fill(~visible, -torch.inf)
 
         if sinks is not None:

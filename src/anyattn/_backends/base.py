@@ -51,6 +51,8 @@ class Support(NamedTuple):
             found.append(f"takes head dims {self.dims[0]} to {self.dims[-1]}{wider}, not {dim}")
         if missing := problem.features - self.features:
             found.append("does not fuse: " + ", ".join(sorted(feature.value for feature in missing)))
+        if problem.untraced is not None:
+            found.append(f"cannot trace the score function or predicate: {problem.untraced}")
         return [Refusal(reason) for reason in found]
 
 

@@ -32,7 +32,7 @@ def extra_roles(chain: str) -> tuple[str, ...]:
 def output_roles(call: Call, chain: str) -> list[str | None]:
     """With None for each output that is None."""
     with_bias = call.bias is not None and chain.rstrip("f").endswith("B")
-    absent = {"bias": not with_bias, "sinks": call.sinks is None}
+    absent = {"bias": not with_bias, "sinks": call.sinks is None, "captured": call.captured is None}
     return [None if absent.get(role) else role for role in roles(chain)[1]]
 
 

@@ -1,4 +1,4 @@
-"""A copy of a function that goes on seeing what its variables hold now, for predicates that cannot be traced."""
+"""A copy of a function that goes on seeing what its variables hold now, for those that cannot be traced."""
 
 from __future__ import annotations
 
@@ -15,9 +15,9 @@ from .snapshots import snapshot
 _LIBRARIES = ("torch", "numpy", "functools", "contextlib")  # their functions hold nothing of the user's
 
 
-def frozen(function: Any) -> Any:
+def frozen(function: Any, kept: tuple[Tensor, ...]) -> Any:
     """It follows closures, defaults, containers, and those globals and attributes that the code names."""
-    copies: dict[int, tuple[Any, Any]] = {}
+    copies: dict[int, tuple[Any, Any]] = {id(x): (x, x) for x in kept}
     names = {"_buffers"}  # of a torch.nn.Module
 
     def freeze(value: Any) -> Any:

@@ -1,29 +1,21 @@
-"""Attention as a formula in differentiable PyTorch operations, over all the scores that it is given at once."""
+"""The softmax and its product with v in differentiable PyTorch operations, over all the scores that it is given."""
 
 from __future__ import annotations
-
-from collections.abc import Iterable
 
 import torch
 from torch import Tensor
 
-from .._call import Call
-
 
 def formula(
-    call: Call, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, terms: Iterable[Tensor], gains: Tensor | None
+    scores: Tensor, v: Tensor, sinks: Tensor | None, hidden: Tensor | None, gains: Tensor | None
 ) -> tuple[Tensor, Tensor]:
-    """The output and the statistics, for operands `[batch, heads, tokens, dim]` with one KV head for each head.
+    """The output and the statistics, from final scores and values `[batch, heads, tokens, ...]`.
 
-    `terms` are added to the scores after the soft cap, and hide where they are -inf or True. `gains` multiply the
-    weights, as dropout does.
+    `gains` multiply the weights, as dropout does.
     """
-    scores = q @ k.transpose(2, 3) * call.scale
-    if call.softcap is not None:
-        scores = call.softcap * torch.tanh(scores / call.softcap)
-    for term in terms:
-        scores = scores.masked_fill(term, -torch.inf) if term.dtype is torch.bool else scores + term
-    sink = torch.zeros_like(q[..., :1]) + (-torch.inf if sinks is None else sinks[:, None, None])
+    if hidden is not None:
+        scores = scores.masked_fill(hidden, -torch.inf)
+    sink = torch.zeros_like(scores.sum(3, keepdim=True)) + (-torch.inf if sinks is None else sinks[:, None, None])
     scores = torch.cat((scores, sink), 3)
     shift = scores.detach().amax(3, keepdim=True)
     empty = shift == -torch.inf

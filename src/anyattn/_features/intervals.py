@@ -34,6 +34,13 @@ def places(call: Call) -> QueryPlaces:
     return QueryPlaces(sequence, index, index + (kv_len - q_len)[sequence], kv_start[sequence], kv_len[sequence])
 
 
+def variable(name: str, queries: QueryPlaces, batch: Tensor, row: Tensor) -> Tensor:
+    """One of the variables of an expression that describe a sequence, for the queries that are stored there."""
+    if name == "q_start":
+        return row - queries.index[batch, row]
+    return (queries.position - queries.index if name == "diagonal" else getattr(queries, name))[batch, row]
+
+
 def seen_columns(call: Call, queries: QueryPlaces) -> tuple[Tensor, Tensor]:
     """The stored columns `start <= c < stop` that each query's sequence and the call's intervals leave to it."""
     start, stop = torch.zeros_like(queries.index), queries.kv_len
@@ -54,9 +61,8 @@ def _chunks(queries: QueryPlaces, term: Term) -> tuple[Tensor, Tensor]:
 
 
 def _spans(queries: QueryPlaces, term: Term) -> tuple[Tensor, Tensor]:
-    (ids,), (reach,) = term.tensors, term.numbers
-    runs = ((ids != torch.cat((ids[:, :1], ids[:, :-1]), 1)) | (ids < 0)).long().cumsum(1)
-    at = (queries.sequence % ids.shape[0], (queries.kv_start + queries.position).clamp(0, ids.shape[1] - 1))
+    (runs,), (reach,) = term.tensors, term.numbers
+    at = (queries.sequence % runs.shape[0], (queries.kv_start + queries.position).clamp(0, runs.shape[1] - 1))
     first, end = (count_up_to(runs, limit)[at] - queries.kv_start for limit in (runs - 1, runs))
     return torch.minimum(queries.position - reach, first), end.masked_fill(queries.position < 0, 0)
 

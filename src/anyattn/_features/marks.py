@@ -15,6 +15,8 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from .._call import MAX_TOKENS, NO_BAND, UNLIMITED, Band, Call, Side, Term
+from .._score.programs import substituted, variable
+from .._score.values import read
 from .intervals import QueryPlaces, seen_columns
 from .lengths import count_up_to
 from .snapshots import is_capturing, moved
@@ -31,7 +33,7 @@ class Frame(NamedTuple):
     rows: int
     columns: int
     band: Band
-    bare: bool  # the call has no bias, ALiBi or mask term, all of which rely on where tokens are stored
+    bare: bool  # the call has no bias, ALiBi, score or mask term, all of which rely on where tokens are stored
     device: torch.device
 
 
@@ -58,7 +60,7 @@ class Marks:
 
     def calls(self, call: Call) -> list[Call]:
         """In place of one that was made without `seqs`. Each gives padding where another gives a result."""
-        bare = len(call.terms) == 0 and call.bias is None and call.alibi is None
+        bare = len(call.terms) == 0 and call.bias is None and call.alibi is None and call.score is None
         frame = Frame(call.q.shape[0], call.q.shape[1], call.k.shape[1], call.band, bare, call.q.device)
         # Forced on a backend that has no mask terms, a call cannot have a second part.
         return [_applied(part, call) for part in self.parts(frame, may_wait=call.backend == "hopper")]
@@ -265,11 +267,18 @@ def _placed(part: Part, device: torch.device) -> Part:
     return Part(part.band, q, q if shared else placed(part.kv), part.terms, part.documents)
 
 
+def _in_documents(term: Term, documents: QueryPlaces) -> Term:
+    if term.kind != "predicate":
+        return term
+    first = read(documents.kv_start, variable("batch"), variable("row"))
+    return substituted(term, {"q_start": first, "kv_start": first})
+
+
 def _applied(part: Part, call: Call) -> Call:
     """Derived lengths are in bounds whatever the marks hold, so the call stays `checked`."""
     terms, q, kv = call.terms, part.q, part.kv
     if part.documents is not None:  # the call's own intervals count from the start of each document
-        others = [term for term in terms if term.kind in ("tensor", "predicate")]
+        others = [_in_documents(term, part.documents) for term in terms if term.kind in ("tensor", "predicate")]
         terms = (*others, Term("intervals", seen_columns(call, part.documents)))
     changes: dict[str, Any] = {
         "terms": terms + part.terms,

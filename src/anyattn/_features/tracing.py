@@ -11,6 +11,7 @@ import torch
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 COMPILES = hasattr(torch.library, "custom_op")  # from torch 2.4 on, torch.compile can follow a call
+COMPILES_FUNCTIONS = torch.__version__ >= "2.11"  # and from then on, the tracing of a score function or a predicate
 
 library = torch.library.Library("anyattn", "FRAGMENT" if COMPILES else "DEF")  # of the operators that tracers see
 
@@ -28,6 +29,13 @@ dispatch_modes = torch._C._len_torch_dispatch_stack  # such as fake tensors, mak
 def is_plainly_eager() -> bool:
     """Tensors have values that the host may read, and nothing records what is done with them."""
     return not (is_compiling() or dispatch_modes() or is_transforming() or is_jit_tracing())
+
+
+def needs_gradient(tensor: torch.Tensor) -> bool:
+    """Whether a derivative by it may be asked for. In forward mode and inside torch.func, a tensor does not tell."""
+    if tensor.requires_grad and torch.is_grad_enabled():
+        return True
+    return tensor.is_floating_point() and (is_transforming() or torch.autograd.forward_ad._current_level >= 0)
 
 
 def is_exporting_onnx() -> bool:

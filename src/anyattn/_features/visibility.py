@@ -8,12 +8,14 @@ from torch import Tensor
 from .._call import Band, Term
 from .tracing import untraced_on_old_torch
 
+COMPOUND = ("any", "none")  # a score is visible if any, or none, of some masks keeps it
+
 
 class Mask:
-    """Which keys each query sees. Make one with `anyattn.masks`, and intersect masks and bool tensors with `&`."""
+    """Which keys each query sees. Make one with `anyattn.masks`, and combine masks and bool tensors with &, |, ~."""
 
     def __init__(self, band: Band | None = None, terms: tuple[Term, ...] = ()) -> None:
-        """Private: use the functions of `anyattn.masks`."""
+        """Private: use the functions of `anyattn.masks`. A term of a kind in `COMPOUND` has masks as its function."""
         self._band, self._terms = Band() if band is None else band, terms
 
     @untraced_on_old_torch
@@ -21,11 +23,20 @@ class Mask:
         other = as_mask(other)
         return Mask(self._band.intersect(other._band), self._terms + other._terms)
 
-    __rand__ = __and__
+    @untraced_on_old_torch
+    def __or__(self, other: Mask | Tensor) -> Mask:
+        other = as_mask(other)
+        return Mask(self._band.hull(other._band), (Term("any", (), (), (self, other)),))
+
+    @untraced_on_old_torch
+    def __invert__(self) -> Mask:
+        return Mask(None, (Term("none", (), (), (self,)),))
+
+    __rand__, __ror__ = __and__, __or__
 
     def __bool__(self) -> bool:
         """`first and second` would silently drop the first."""
-        raise TypeError("a mask has no truth value; intersect masks with &, and test for one with `is None`")
+        raise TypeError("a mask has no truth value; combine masks with &, | and ~, and test for one with `is None`")
 
 
 def as_mask(mask: Mask | Tensor) -> Mask:

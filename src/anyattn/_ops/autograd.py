@@ -14,7 +14,6 @@ from .._call import LEARNED, NAMED, Spec, Tensors
 from .._features import chains
 from .._features.arguments import plain
 from .._features.closures import frozen
-from .._features.predicates import Untraced
 from .._features.snapshots import snapshot
 from .._features.tracing import (
     dispatch_modes,
@@ -24,6 +23,7 @@ from .._features.tracing import (
     is_plainly_eager,
     is_transforming,
 )
+from .._score.programs import Untraced, untraced
 from . import batching, flops, onnx, operator
 from .operator import with_gaps, without_gaps
 from .passes import compute
@@ -38,11 +38,11 @@ def apply(spec: Spec, chain: str, tensors: Tensors) -> Sequence[Any]:
     if is_compiling() or is_jit_tracing():
         if is_exporting_onnx():
             return onnx.attend(spec, tensors)
-        if (untraced := operator.untraced(spec)) is None:
+        if (program := untraced(spec)) is None:
             return operator.call(spec, chain, tensors)
         if is_jit_tracing() or type(tensors[0]) is not Tensor:
             raise RuntimeError(
-                f"a graph cannot hold the predicate of mask, which needs real indices ({untraced.reason})"
+                f"a graph cannot hold a score function or predicate that is not traced: {program.reason}"
             )
     if chain and (level := batching.old_level(tensors[NAMED:])):
         return batching.old_vmap(apply, level, spec, chain, tensors)
@@ -71,7 +71,7 @@ def _any_requires_grad(tensors: Tensors) -> bool:
 
 def _below_autograd(spec: Spec, chain: str, tensors: Tensors) -> Sequence[Any]:
     """Fake tensors, make_fx and selective checkpointing must see one operator, not the kernels behind it."""
-    if (dispatch_modes() or type(tensors[0]) not in _PLAIN) and not operator.untraced(spec):
+    if (dispatch_modes() or type(tensors[0]) not in _PLAIN) and not untraced(spec):
         flops.register()
         guard = torch._C._AutoDispatchBelowAutograd()  # no context manager in torch 2.0
         try:
@@ -175,11 +175,13 @@ def _snapshots(tensors: Tensors) -> Tensors:
 
 
 def _frozen(spec: Spec) -> Spec:
-    terms = [
-        (*term, Untraced(frozen(function.function), function.reason) if isinstance(function, Untraced) else function)
-        for *term, function in spec[0]
-    ]
-    return tuple(terms), *spec[1:]
+    def fixed(program: Any) -> Any:
+        if not isinstance(program, Untraced):
+            return program
+        functions = [each._replace(function=frozen(each.function, each.learned)) for each in program.functions]
+        return program._replace(functions=tuple(functions))
+
+    return tuple([(*term, fixed(program)) for *term, program in spec[0]]), *spec[1:]
 
 
 def _watched(ctx: Any, out: Tensor) -> Tensor:

@@ -21,7 +21,7 @@ BY_ROLE = {
     **dict.fromkeys(("bias", "alibi", "tensor"), Axes(0, 1)),
     **dict.fromkeys(("pages", "q_starts", "q_used", "kv_starts", "kv_used"), Axes(0)),
     **dict.fromkeys(("prefix", "chunks", "spans", "intervals"), Axes(0)),
-    **dict.fromkeys(("seed", "predicate"), Axes()),
+    **dict.fromkeys(("seed", "predicate", "score", "captured"), Axes()),
     "stats": Axes(1, 2),
     "sinks": Axes(None, 0),
 }
@@ -29,4 +29,4 @@ BY_ROLE = {
 
 def roles(call: Call) -> list[str]:
     """Of the tensors that `split` gives: a field's name, or a term's kind."""
-    return _FIELDS + [term.kind for term in call.terms for _ in term.tensors]
+    return _FIELDS + [term.kind for term in (*call.terms, call.score) if term for _ in term.tensors]

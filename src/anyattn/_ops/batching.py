@@ -30,8 +30,9 @@ def vmap(apply: Kernel, size: int, dims: Sequence[int | None], spec: Spec, chain
     call = join(item(0), spec)
     batch, outputs = call.q.shape[0], chains.output_roles(call, chain)
     roles = [*axes.roles(call), *chains.extra_roles(chain)]
-    # Dropout and predicates know their batch row, pages belong to no row, and packed sequences all have the same.
-    joins = not (call.dropout or call.predicates or call.q_packed or call.pages is not None or "sinks" in outputs)
+    # Dropout and functions know their batch row, pages belong to no row, and packed sequences all have the same.
+    knows_its_row = call.dropout or call.predicates or call.score
+    joins = not (knows_its_row or call.q_packed or call.pages is not None or "sinks" in outputs)
     varying = {*outputs, *(role for role, dim in zip(roles, dims) if dim is not None)}
     joined: list[Any] = []
     for role, x, dim in zip(roles, mapped, dims):

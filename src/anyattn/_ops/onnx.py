@@ -5,10 +5,12 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from .._call import UNLIMITED, Spec, Tensors, join, stats_dtype
+from .._call import Spec, Tensors, join, stats_dtype
 from .._features import intervals, lengths
 from .._features.formula import formula
-from .._features.predicates import answers
+from .._score import builtins
+from .._score.evaluate import evaluate, in_dtype
+from .._score.programs import variable
 
 
 def attend(spec: Spec, tensors: Tensors) -> tuple[Tensor, Tensor]:
@@ -24,26 +26,7 @@ def attend(spec: Spec, tensors: Tensors) -> tuple[Tensor, Tensor]:
     def by_query(tensor: Tensor) -> Tensor:
         return tensor[:, None, :, None]
 
-    start, stop = map(by_query, intervals.seen_columns(call, queries))
-    key = column - by_query(queries.kv_start)
     used = by_query(lengths.in_use(call.q_side, count, q.shape[1], device))
-    keep = used & (start <= column) & (column < stop)
-    for (low, high), origin in ((call.band[:2], queries.index), (call.band[2:], queries.position)):
-        if low > -UNLIMITED or high < UNLIMITED:
-            keep = keep & (low <= key - by_query(origin)) & (key - by_query(origin) <= high)
-    for (tensor,), (block_q, block_kv) in ((mask.tensors, mask.numbers) for mask in call.masks):
-        if (block_q, block_kv) != (1, 1):
-            tensor = tensor.index_select(2, (row // block_q % tensor.shape[2]).flatten())
-            tensor = tensor.index_select(3, (column // block_kv % tensor.shape[3]).flatten())
-        keep = keep & tensor
-    for term in call.predicates:
-        keep = keep & answers(term, batch, head, row, column)
-    terms = [] if call.bias is None else [call.bias.to(wide)]
-    if call.alibi is not None:
-        slopes = call.alibi[queries.sequence % call.alibi.shape[0]].transpose(1, 2)[..., None]
-        terms.append(-slopes * (by_query(queries.position) - key).abs().to(wide))
-    terms.append(~keep)
-
     if call.pages is not None:
         pages = call.pages.long().clamp(0, k.shape[0] - 1)
         k, v = k[pages].flatten(1, 2), v[pages].flatten(1, 2)
@@ -53,12 +36,27 @@ def attend(spec: Spec, tensors: Tensors) -> tuple[Tensor, Tensor]:
     q, k, v = (x.transpose(1, 2).to(wide) for x in (q, k.index_select(2, kv_head), v.index_select(2, kv_head)))
     apart = call.q_packed and not call.kv_packed  # each query has its own row of keys, so it becomes a batch row
     if apart:
-        q, terms = q.transpose(0, 2), [term.transpose(0, 2) for term in terms]
-        k, v = k[queries.sequence[0]], v[queries.sequence[0]]
-    gains = (
-        torch.dropout(torch.ones_like(q[..., :1] * k[:, :, None, :, 0]), call.dropout, True) if call.dropout else None
-    )
-    out, stats = formula(call, q, k, v, call.sinks, terms, gains)
+        q, k, v = q.transpose(0, 2), k[queries.sequence[0]], v[queries.sequence[0]]
+
+    def swapped(x: Tensor) -> Tensor:
+        return x.transpose(0, 2) if apart else x
+
+    known = {"batch": batch, "head": head, "row": row, "column": column}
+    known["score"] = swapped(q @ k.transpose(2, 3) * call.scale)
+
+    def given(name: str) -> Tensor:
+        if name in ("bias", "captured"):
+            return in_dtype(getattr(call, name), wide)
+        return known[name] if name in known else intervals.variable(name, queries, batch, row)
+
+    at = builtins.Place()
+    shown = builtins.all_of([at.key >= 0, builtins.in_band(call.band, at), builtins.visible(call.terms, at)])
+    assert shown is not None
+    scores, keep = evaluate([builtins.score(call, variable("score"), at), shown], given, wide, device)
+    keep = keep & used & (column < by_query(queries.kv_start + queries.kv_len))
+    scores = swapped(scores + torch.zeros_like(known["score"]))
+    gains = torch.dropout(torch.ones_like(scores), call.dropout, True) if call.dropout else None
+    out, stats = formula(scores, v, call.sinks, swapped(~keep), gains)
     if apart:
         out, stats = out.transpose(0, 2), stats.transpose(1, 3)
     if not call.q_side.plain:

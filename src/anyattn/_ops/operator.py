@@ -15,7 +15,6 @@ from torch import Tensor
 
 from .._call import NAMED, Band, Call, Spec, Tensors, join
 from .._features import chains
-from .._features.predicates import Untraced
 from .._features.tracing import is_jit_tracing, library
 from .passes import compute, empty_outputs
 
@@ -40,14 +39,6 @@ def with_gaps(outputs: Sequence[Any], spec: Spec, chain: str, tensors: Tensors) 
         return outputs
     present = iter(outputs)
     return [role and next(present) for role in chains.output_roles(join(tensors, spec), chain)]
-
-
-def untraced(spec: Spec) -> Untraced | None:
-    """A predicate that is still a Python function, which no operator can be given."""
-    for term in spec[0]:
-        if isinstance(term[-1], Untraced):
-            return term[-1]
-    return None
 
 
 def encoded(spec: Spec, chain: str, tensors: Tensors) -> tuple[list[Tensor], list[int], list[float], str]:

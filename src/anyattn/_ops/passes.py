@@ -26,8 +26,9 @@ def compute(spec: Spec, chain: str, tensors: tuple[Any, ...]) -> Sequence[Any]:
         # The statistics are only ever used through their sum, so either half has the gradient of the LSE.
         d_lse = None if d_stats is None else d_stats[1].contiguous()
         upstream = torch.zeros_like(out) if d_out is None else d_out, d_lse
-        dq, dk, dv, d_bias, delta = _dispatch.run((*own, out, stats, *upstream), spec, (chain == "B", False))
-        return dq, dk, dv, d_bias, None if own[_SINKS] is None else sink_gradient(own[_SINKS], stats, delta)
+        found = _dispatch.run((*own, out, stats, *upstream), spec, (chain == "B", False))
+        d_sinks = None if own[_SINKS] is None else sink_gradient(own[_SINKS], stats, found.delta)
+        return *found[:4], d_sinks, found.d_captured
     call = join(tensors, spec)
     if call.q.is_meta:
         return empty_outputs(spec, chain, tensors)

@@ -11,9 +11,10 @@ from typing import Any, Callable
 
 from torch import Tensor
 
-from .._call import Call, Term, join, split
+from .._call import NAMED, Call, Term, join, split
 from .._features.arguments import is_distributed, plain
 from .._features.dropout import salted
+from .._score.programs import substituted, variable
 from . import axes
 
 
@@ -66,11 +67,9 @@ def attend(call: Call, run: Callable[[Call], tuple[Tensor, Tensor | None]]) -> t
         seed = DTensor.from_local(call.seed, mesh, everywhere, run_check=True).to_local()
         parts[Call._fields.index("seed")] = salted(seed, shard)
     own = join(parts, spec)
-    if any(term.kind == "predicate" for term in own.terms):
-        first = own_rows[0], own_heads[0]
-        own = own._replace(
-            terms=tuple([_from(term, first) if term.kind == "predicate" else term for term in own.terms])
-        )
+    first = own_rows[0], own_heads[0]
+    terms = tuple([_from(term, *first) if term.kind == "predicate" else term for term in own.terms])
+    own = Call(*parts[:NAMED], terms, own.score and _from(own.score, *first), *spec[2:])
     out, lse = run(own)
     out = whole(out, axes.BY_ROLE["out"], (batch, rows, heads, call.v.shape[3]))
     return out, None if lse is None else whole(lse, axes.Axes(0, 1), (batch, heads, rows))
@@ -83,5 +82,7 @@ def _chunk(span: tuple[int, int], parts: int, n: int) -> tuple[int, int]:
     return min(start + n * step, stop), min(start + (n + 1) * step, stop)
 
 
-def _from(predicate: Term, first: tuple[int, int]) -> Term:
-    return predicate._replace(numbers=(predicate.numbers[0] + first[0], predicate.numbers[1] + first[1]))
+def _from(term: Term, row: int, head: int) -> Term:
+    """For a call that starts at this batch row and head."""
+    shifts = {"batch": row, "sequence": row, "head": head}
+    return substituted(term, {name: variable(name) + shift for name, shift in shifts.items()})

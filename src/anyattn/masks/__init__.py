@@ -1,4 +1,4 @@
-"""Masks that store no flag for each score. `&` intersects them with each other and with bool tensors.
+"""Masks that store no flag for each score. `&`, `|` and `~` combine them with each other and with bool tensors.
 
 Query `i` and key `j` are counted inside their sequence, and a query's position `p` is `i + kv_len - q_len`.
 """

@@ -7,9 +7,9 @@ from torch import Tensor
 
 from .._call import UNLIMITED, Band, Term
 from .._features.arguments import integer, integer_tensor
-from .._features.predicates import Predicate
 from .._features.tracing import untraced_on_old_torch
 from .._features.visibility import Mask
+from .._score.functions import Predicate
 
 _FARTHEST = 1 << 60  # of a chunk's offset: sums of such numbers fit int64
 
@@ -88,7 +88,7 @@ def predicate(function: Predicate) -> Mask:
     """
     if not callable(function):
         raise TypeError(f"function is a {type(function).__name__}; it must be callable")
-    return _of(Term("predicate", (), (0, 0), function))
+    return _of(Term("predicate", (), (), function))
 
 
 def _of(term: Term) -> Mask:

@@ -12,17 +12,17 @@ from .. import _ops
 from .._call import SEQUENCE_FIELDS, Call, Term
 from .._features.arguments import broadcastable, float_tensor
 from .._features.sequences import Sequences
-from .._features.visibility import Mask, as_mask
+from .._features.visibility import COMPOUND, Mask, as_mask
 from .._normalise import normalise
 from ._link import Link
 from ._order import joined, parted
 from ._tokens import Tokens
 
-_PLACED = ("q", "k", "v", "bias", "sinks", "alibi", "terms", *SEQUENCE_FIELDS)
+_PLACED = ("q", "k", "v", "bias", "sinks", "captured", "alibi", "terms", "score", *SEQUENCE_FIELDS)
 
 
-def own_options(call: Call, link: Link, mask: Any, bias: Any, alibi: Any) -> dict[str, Any]:
-    """Cuts the mask, bias, slopes and sinks, which are given for all heads, down to this rank's heads."""
+def own_options(call: Call, link: Link, mask: Any, bias: Any, alibi: Any, score: Any) -> dict[str, Any]:
+    """Cuts the mask, bias, slopes, score and sinks, which are given for all heads, down to this rank's heads."""
     batch, rows, heads, _ = call.q.shape
     own = slice(link.rank * heads // link.ranks, (link.rank + 1) * heads // link.ranks)
 
@@ -34,12 +34,18 @@ def own_options(call: Call, link: Link, mask: Any, bias: Any, alibi: Any) -> dic
     def own_term(term: Term) -> Term:
         if term.kind == "tensor":
             return term._replace(tensors=(by_score("mask", term.tensors[0], *term.numbers),))
-        return term._replace(numbers=(0, own.start)) if term.kind == "predicate" else term
+        if term.kind == "predicate":
+            return term._replace(function=lambda b, h, i, j: term.function(b, h + own.start, i, j))
+        return term._replace(function=tuple(map(own_mask, term.function))) if term.kind in COMPOUND else term
+
+    def own_mask(mask: Mask) -> Mask:
+        return Mask(mask._band, tuple(map(own_term, mask._terms)))
 
     options: dict[str, Any] = {"sinks": None if call.sinks is None else call.sinks[own]}
     if mask is not None:
-        mask = as_mask(mask)
-        options["mask"] = Mask(mask._band, tuple(map(own_term, mask._terms)))
+        options["mask"] = own_mask(as_mask(mask))
+    if score is not None:
+        options["score"] = (lambda s, b, h, i, j: score(s, b, h + own.start, i, j)) if callable(score) else score
     if bias is not None:
         options["bias"] = by_score("bias", float_tensor("bias", bias, call.q.device))
     if alibi is not None:

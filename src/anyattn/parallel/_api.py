@@ -15,6 +15,7 @@ from .._features.sequences import Sequences
 from .._features.tracing import is_transforming, outside_the_graph, untraced_on_old_torch
 from .._features.visibility import Mask
 from .._normalise import flag
+from .._score.functions import Score
 from . import _all_to_all, _blockwise
 from ._link import Link
 from ._request import Request, agreed, request
@@ -39,6 +40,7 @@ def attention(
     scale: float | None = None,
     softcap: float | None = None,
     alibi: Tensor | None = None,
+    score: Score | None = None,
     sinks: Tensor | None = None,
     dropout: float = 0.0,
     deterministic: bool | None = None,
@@ -48,20 +50,20 @@ def attention(
     """`anyattn.attention` over the tokens of all ranks. Each passes its own tokens and gets their rows of the result.
 
     Every rank of the group must make the same call, and run its backward. The options describe the whole input.
-    The gradients of `sinks` and `bias` are this rank's share, to be summed over the group.
+    The gradients of `sinks`, `bias` and what `score` reads are this rank's share, to be summed over the group.
 
     Args:
         group: the ranks that share the tokens, or None for all.
         layout: "contiguous": rank r holds the r-th part of the row. "zigzag": each sequence is cut into `2 * ranks`
             chunks, and rank r holds chunk r and then chunk `2 * ranks - 1 - r`, which evens out causal work.
         strategy: "ring", "all_to_all" or "all_gather". By default it is chosen from the shapes; `explain` says why.
-            `bias`, `alibi` and masks other than bands need "all_to_all".
+            `bias`, `alibi`, `score` and masks other than bands need "all_to_all".
         seqs: packed or padded sequences. Padding that describes one row holds for every row of the batch.
     """
     return_lse = flag("return_lse", return_lse)
     options: dict[str, Any] = {"causal": causal, "window": window, "mask": mask, "bias": bias, "scale": scale}
     options.update(softcap=softcap, alibi=alibi, sinks=sinks, dropout=dropout, deterministic=deterministic)
-    options.update(layout=layout, strategy=strategy, backend=backend)
+    options.update(score=score, layout=layout, strategy=strategy, backend=backend)
     return outside_the_graph(_attention)(q, k, v, group, seqs, return_lse, **options)
 
 

@@ -46,7 +46,7 @@ def request(link: Link, q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Requ
         options.pop("strategy", None),
         options.pop("seqs", None),
     )
-    mask, bias, alibi = (options.pop(name, None) for name in ("mask", "bias", "alibi"))
+    mask, bias, alibi, score = (options.pop(name, None) for name in ("mask", "bias", "alibi", "score"))
     check_layout(layout)
     if strategy is not None and strategy not in STRATEGIES:
         raise ValueError(f"strategy is {strategy!r}; it must be None or one of {', '.join(STRATEGIES)}")
@@ -64,8 +64,8 @@ def request(link: Link, q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Requ
     q_tokens, kv_tokens = tokens_of(call, seqs, layout, link.ranks)
 
     beyond_bands = mask is not None and bool(mask._terms)
-    given = (("mask", beyond_bands), ("bias", bias is not None), ("alibi", alibi is not None))
-    needs_row = " and ".join(name for name, present in given if present)
+    given = {"mask": mask if beyond_bands else None, "bias": bias, "alibi": alibi, "score": score}
+    needs_row = " and ".join(name for name, option in given.items() if option is not None)
     reason = "it was asked for"
     if strategy is None:
         strategy, reason = ("all_to_all", f"only it takes {needs_row}") if needs_row else _choose(call, q_tokens)
@@ -78,7 +78,7 @@ def request(link: Link, q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Requ
             f"strategy 'all_to_all' ({reason}) needs q's heads, {call.q.shape[2]}, to be a multiple of the "
             f"{link.ranks} ranks"
         )
-    return Request(call, q_tokens, kv_tokens, strategy, reason, own_options(call, link, mask, bias, alibi))
+    return Request(call, q_tokens, kv_tokens, strategy, reason, own_options(call, link, mask, bias, alibi, score))
 
 
 def agreed(link: Link, make: Callable[[], Request], return_lse: bool, q: object) -> Request:
@@ -162,7 +162,7 @@ def _facts(made: Request) -> dict[str, Any]:
         "causal or window": str(call.band),
         **{name: getattr(call, name) for name in ("scale", "softcap", "dropout")},
         "sinks": call.sinks is not None,
-        **{name: name in made.whole_row for name in ("bias", "alibi")},
+        **{name: name in made.whole_row for name in ("bias", "alibi", "score")},
         "strategy": made.strategy,
         "requires_grad": [t is not None and t.requires_grad and torch.is_grad_enabled() for t in learned],
     }

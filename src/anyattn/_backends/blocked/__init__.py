@@ -69,6 +69,7 @@ def forward(call: Call, config: Config, recorder: Recorder) -> Result:
 def backward(call: Call, result: Result, upstream: Upstream, config: Config, recorder: Recorder) -> Gradients:
     q, k, v, bias, wide = call.q, call.k, call.v, call.bias, stats_dtype(call.q.dtype)
     d_bias = bias.new_zeros(bias.shape, dtype=wide) if bias is not None and upstream.bias_needs_grad else None
+    d_captured = None if call.captured is None else torch.zeros_like(call.captured, dtype=wide)
     delta = torch.zeros_like(result.stats[0])
     whole = is_one_group(call)
     shared = call.pages is not None or call.band.width() < call.columns  # pieces may have keys in common
@@ -86,7 +87,7 @@ def backward(call: Call, result: Result, upstream: Upstream, config: Config, rec
         )
         part_delta = None if call.sinks is None and not upstream.partial else given.delta()
         parts = None if config.fused is None else fused.backward(group, given, config.fused)
-        parts = parts or unfused.backward(group, given, config.operands, part_delta, d_bias)
+        parts = parts or unfused.backward(group, given, config.operands, part_delta, d_bias, d_captured)
         if part_delta is not None:
             queries.put(delta.transpose(1, 2), part_delta)
         if whole:
@@ -99,7 +100,8 @@ def backward(call: Call, result: Result, upstream: Upstream, config: Config, rec
             else:
                 keys.put(total, part)
     d_bias = None if bias is None or d_bias is None else d_bias.to(bias.dtype)
-    return Gradients(dq, dk.to(q.dtype), dv.to(q.dtype), d_bias, delta)
+    d_captured = None if d_captured is None else d_captured.to(call.captured)
+    return Gradients(dq, dk.to(q.dtype), dv.to(q.dtype), d_bias, d_captured, delta)
 
 
 def _stored(part: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:

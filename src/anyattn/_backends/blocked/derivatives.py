@@ -6,7 +6,6 @@ formula of one strip at a time, and the results are added up. `_features/chains.
 
 from __future__ import annotations
 
-import contextlib
 from collections.abc import Iterator, Sequence
 from typing import Any, Callable
 
@@ -17,9 +16,11 @@ from ..._call import Call, Tensors, stats_dtype
 from ..._features import chains
 from ..._features.dropout import keep_scale
 from ..._features.formula import formula
+from ..._score.evaluate import in_dtype
 from .. import scratch
+from .chain_rule import own_autograd
 from .groups import Group, groups
-from .strips import Strip, chunks, in_dtype, reach
+from .strips import Strip, chunks, reach
 
 _Function = Callable[..., Sequence[Any]]
 
@@ -37,7 +38,7 @@ def derivative(call: Call, chain: str, inputs: Tensors) -> list[Tensor | None]:
         given = [_take(group, role, tensor) for role, tensor in zip(in_roles, inputs)]
         sums = [_zeros(group, role, total) for role, total in zip(out_roles, totals)]
         for strip in _strips(group, chain):
-            with _own_autograd():
+            with own_autograd():
                 leaves = [_leaf(strip, role, tensor, wide) for role, tensor in zip(in_roles, given)]
                 found = _differentiated(strip, chain, wide)(*leaves)
             for role, total, part in zip(out_roles, sums, found):
@@ -52,17 +53,16 @@ def derivative(call: Call, chain: str, inputs: Tensors) -> list[Tensor | None]:
 
 
 def _differentiated(strip: Strip, chain: str, wide: torch.dtype) -> _Function:
-    call = strip.group.call
-    terms = [] if call.alibi is None else [strip.alibi(call.alibi, wide)]
-    width = len(strip.indices()[1])
-    for columns, hidden in strip.hidden() if width else ():
-        first, end, _ = columns.indices(width)
-        terms.append(hidden if end - first == width else torch.nn.functional.pad(hidden, (first, width - end)))
+    call, hidden = strip.group.call, strip.hidden_at_once()
     gains = (~strip.dropped()).to(wide) * keep_scale(call.dropout) if call.dropout else None
 
-    def attention(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, sinks: Tensor | None) -> Sequence[Tensor]:
+    def attention(q: Tensor, k: Tensor, v: Tensor, bias: Any, sinks: Any, captured: Any) -> Sequence[Tensor]:
         k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
-        out, stats = formula(call, q, k, v, sinks, terms if bias is None else [bias, *terms], gains)
+        scores = q @ k.transpose(2, 3) * call.scale
+        if strip.group.rules.changes_scores and scores.numel():
+            known = {"score": scores if hidden is None else scores.masked_fill(hidden, 0), "captured": captured}
+            scores = strip.evaluate([strip.group.rules.score], wide, bias=bias, **known)[0].expand_as(scores)
+        out, stats = formula(scores, v, sinks, hidden, gains)
         return out, stats.movedim(0, -1)
 
     function: _Function = attention
@@ -96,15 +96,6 @@ def _gradients(outputs: Sequence[Any], inputs: Sequence[Any], upstream: Sequence
     (outputs, upstream), present = zip(*pairs), [x for x in inputs if x is not None]
     found = iter(torch.autograd.grad(outputs, present, upstream, create_graph=True, allow_unused=True))
     return [None if x is None else next(found) for x in inputs]
-
-
-@contextlib.contextmanager
-def _own_autograd() -> Iterator[None]:
-    """Also inside an operator or inference mode, and without the caller's hooks for checkpointing or offloading."""
-    with torch.inference_mode(False), torch.enable_grad(), contextlib.ExitStack() as stack:
-        with contextlib.suppress(RuntimeError):  # torch.func forbids hooks, and then the caller has none either
-            stack.enter_context(torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda x: x))
-        yield
 
 
 def _strips(group: Group, chain: str) -> Iterator[Strip]:
@@ -142,6 +133,8 @@ def _zeros(group: Group, role: str | None, total: Any) -> Any:
 
 
 def _index(strip: Strip, role: str) -> Any:
+    if role == "captured":
+        return slice(None)
     return strip.chunk.heads if role == "sinks" else strip.keys if role in _BY_KEY else strip.queries
 
 

@@ -20,6 +20,7 @@ from .strips import Strip, chunks, reach, strips
 
 _LARGEST_LSE = 256.0  # up to here, rounding the LSE moves a weight by less than 8e-6
 _SILENCING_LSE = 1e30  # makes every weight of a row zero
+_LEARNING = {Feature.BIAS_GRAD, Feature.SCORE_GRAD}
 _BYTES_A_SCORE = 24  # the additive mask, its copy for grouped heads, and what it is made from
 
 
@@ -28,7 +29,7 @@ def takes(problem: Problem, stage: Stage) -> bool:
     # On real activations, the CPU kernel's 16-bit gradients have up to 4 times plain attention's error.
     if backward and problem.device.kind == "cpu" and problem.dtype in (torch.float16, torch.bfloat16):
         return False
-    return torch_kernels.takes(problem, backward) and not (backward and Feature.BIAS_GRAD in problem.features)
+    return torch_kernels.takes(problem, backward) and not (backward and problem.features & _LEARNING)
 
 
 def forward(group: Group, dtype: torch.dtype) -> tuple[Tensor, Tensor] | None:
@@ -82,7 +83,7 @@ def backward(group: Group, given: Given, dtype: torch.dtype) -> tuple[Tensor, Te
     # The rounded output leaves each row of dS with a sum that is not quite zero, and in dq that multiplies the mean
     # key. Moving all keys by one vector changes only the LSE, unless there is a sink. Keys that a mask hides may hold
     # anything, so they would spoil the mean.
-    movable = call.sinks is None and call.bias is None and not call.masks and not call.predicates
+    movable = call.sinks is None and call.bias is None and call.score is None and not call.masks and not call.predicates
     if (movable or given.out.element_size() == 2) and not given.partial and (offset := _key_offset(k)) is not None:
         if not movable:
             return None
@@ -112,7 +113,10 @@ def backward(group: Group, given: Given, dtype: torch.dtype) -> tuple[Tensor, Te
 
 def _fits(group: Group, dtype: torch.dtype) -> bool:
     call = group.call
-    exact_terms = group.q.is_cpu or (call.alibi is None and (call.bias is None or call.bias.dtype == dtype))
+    exact_terms = group.q.is_cpu or (
+        call.alibi is call.score is None and (call.bias is None or call.bias.dtype == dtype)
+    )
+    exact_terms = exact_terms and group.rules.only_adds
     return call.scale > 0 and group.k.shape[2] > 0 and exact_terms and torch_kernels.fits(group.q, group.k)
 
 
@@ -140,7 +144,7 @@ def _key_offset(k: Tensor) -> Tensor | None:
 def _as_one_launch(group: Group) -> bool | None:
     """The kernel's causal flag, if the group needs no other mask."""
     call, low, high = group.call, group.low, group.high
-    if call.terms or any(tensor is not None for tensor in (group.intervals, call.bias, call.alibi)):
+    if call.terms or group.intervals is not None or group.rules.changes_scores:
         return None
     if low > 1 - group.q.shape[2]:
         return None
@@ -150,9 +154,12 @@ def _as_one_launch(group: Group) -> bool | None:
 def _strips(group: Group) -> Iterator[Strip]:
     """Only the mask takes memory, so a strip spans all the members and heads that share one."""
     call, (members, kv_heads) = group.call, group.k.shape[:2]
-    share, most = group.q.shape[1] // kv_heads, scratch.cap(group.q.device) // _BYTES_A_SCORE
+    share, most = (
+        group.q.shape[1] // kv_heads,
+        scratch.cap(group.q.device) // (_BYTES_A_SCORE + group.rules.bytes_a_score),
+    )
     tensors = [tensor for tensor in (call.bias, *(mask.tensors[0] for mask in call.masks)) if tensor is not None]
-    anywhere = bool(call.predicates) or call.alibi is not None
+    anywhere = bool(call.predicates) or call.alibi is not None or call.score is not None
     by_head = anywhere or any(tensor.shape[1] > 1 for tensor in tensors)
     gathered = isinstance(group.numbers, Tensor)
     by_member = by_head or group.intervals is not None or any(gathered or tensor.shape[0] > 1 for tensor in tensors)
@@ -171,7 +178,10 @@ def _additive(strip: Strip, dtype: torch.dtype) -> tuple[Tensor | None, Tensor |
     None if a row's largest term is NaN or huge: the kernel may turn that row into zeros with a harmless LSE.
     """
     dtype = stats_dtype(dtype) if strip.group.q.is_cpu else dtype
-    terms, hidden = list(strip.terms(dtype)), list(strip.hidden())
+    rules, hidden = strip.group.rules, list(strip.hidden())
+    terms = []
+    if rules.changes_scores:
+        terms = strip.evaluate([rules.score], dtype, score=strip.group.q.new_zeros((), dtype=dtype))
     if not terms and not hidden:
         return None, None
     i, j = strip.indices()

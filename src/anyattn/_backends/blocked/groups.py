@@ -18,12 +18,14 @@ from ..._call import Call
 from ..._features import intervals
 from .pieces import Batch, Piece, batches
 from .places import Place, Windows
+from .rules import Rules
 
 
 class Group(NamedTuple):
-    """Query i of a member sees no keys but `i + low` to `i + high`, and has key `i + diagonal` on its diagonal."""
+    """Query i of a member sees no keys but `i + low` to `i + high`."""
 
     call: Call
+    rules: Rules
     numbers: slice | Tensor  # of its members' sequences
     queries: Place
     keys: Place
@@ -32,7 +34,6 @@ class Group(NamedTuple):
     v: Tensor
     low: int
     high: int
-    diagonal: int | Tensor
     intervals: Tensor | None  # [members, 1, rows, 2]: the keys start <= j < stop, where a query sees fewer than those
 
 
@@ -58,27 +59,27 @@ def is_one_group(call: Call) -> bool:
 
 
 def groups(call: Call) -> Iterator[Group]:
-    table = None
+    table, rules = None, Rules(call)
     if call.intervals and call.columns and call.sequences:
-        table = torch.stack(intervals.seen_columns(call, intervals.places(call)), -1)[:, :, None]
+        table = torch.stack(intervals.seen_columns(call, rules.places), -1)[:, :, None]
     if is_one_group(call):
         (members, rows, _, _), columns = call.q.shape, call.k.shape[1]
         numbers, by_row, by_column = slice(0, members), slice(0, rows), slice(0, columns)
         places = Place((numbers, by_row), by_row), Place((numbers, by_column), by_column)
         operands = call.q.transpose(1, 2), call.k.transpose(1, 2), call.v.transpose(1, 2)
         edges = None if table is None else table.transpose(1, 2)
-        yield Group(call, numbers, *places, *operands, *call.band.limits(rows, columns), columns - rows, edges)
+        yield Group(call, rules, numbers, *places, *operands, *call.band.limits(rows, columns), edges)
         return
     for batch in batches(call):
         if batch.members == 1:
-            yield _viewed(call, batch.pieces[0], table)
+            yield _viewed(call, rules, batch.pieces[0], table)
         elif len(batch.pieces) == 1 and call.pages is None:
-            yield _repeated(call, batch.pieces[0], table)
+            yield _repeated(call, rules, batch.pieces[0], table)
         else:
-            yield _gathered(call, batch, table)
+            yield _gathered(call, rules, batch, table)
 
 
-def _viewed(call: Call, piece: Piece, table: Tensor | None) -> Group:
+def _viewed(call: Call, rules: Rules, piece: Piece, table: Tensor | None) -> Group:
     numbers = slice(piece.sequence, piece.sequence + 1)
     rows, columns = slice(piece.row, piece.row + piece.rows), slice(piece.column, piece.column + piece.columns)
     queries = Place((slice(0, 1) if call.q_packed else numbers, rows), rows)
@@ -88,20 +89,20 @@ def _viewed(call: Call, piece: Piece, table: Tensor | None) -> Group:
         keys = Place(_in_pages(call.pages[numbers], stored, call.k.shape[1]), columns)
     edges = None if table is None else queries.take(table) - piece.column
     operands = queries.take(call.q), keys.take(call.k), keys.take(call.v)
-    return Group(call, numbers, queries, keys, *operands, piece.low, piece.high, piece.diagonal, edges)
+    return Group(call, rules, numbers, queries, keys, *operands, piece.low, piece.high, edges)
 
 
-def _repeated(call: Call, piece: Piece, table: Tensor | None) -> Group:
+def _repeated(call: Call, rules: Rules, piece: Piece, table: Tensor | None) -> Group:
     n, along = piece.sequence, (piece.rows, piece.repeats, call.q.device)
     queries = Windows(0 if call.q_packed else n, piece.row, piece.rows, *along)
     keys = Windows(0 if call.kv_packed else n, piece.column, piece.columns, *along)
     edges = None if table is None else queries.take(table) - keys.stored[:, :1, None, None]  # type: ignore[index]
     operands = queries.take(call.q), keys.take(call.k), keys.take(call.v)
     numbers = torch.full((piece.repeats,), n, device=call.q.device)
-    return Group(call, numbers, queries, keys, *operands, piece.low, piece.high, piece.diagonal, edges)
+    return Group(call, rules, numbers, queries, keys, *operands, piece.low, piece.high, edges)
 
 
-def _gathered(call: Call, batch: Batch, table: Tensor | None) -> Group:
+def _gathered(call: Call, rules: Rules, batch: Batch, table: Tensor | None) -> Group:
     own = _members(batch, call.q.device)
     _, row, column, rows, columns, *_ = zip(*batch.pieces)
     queries = _placed(own.sequence, own.row, own.rows, rows)
@@ -120,7 +121,7 @@ def _gathered(call: Call, batch: Batch, table: Tensor | None) -> Group:
             start, stop = torch.maximum(start, first), torch.minimum(stop, end)
         edges = torch.stack((start, stop), -1)[:, None]
     operands = queries.take(call.q), keys.take(call.k), keys.take(call.v)
-    return Group(call, own.sequence[:, 0], queries, keys, *operands, batch.low, batch.high, own.diagonal, edges)
+    return Group(call, rules, own.sequence[:, 0], queries, keys, *operands, batch.low, batch.high, edges)
 
 
 def _placed(sequence: Tensor, first: Tensor, length: Tensor, lengths: tuple[int, ...]) -> Place:

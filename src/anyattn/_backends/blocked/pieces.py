@@ -18,7 +18,7 @@ from .. import scratch
 
 
 class Piece(NamedTuple):
-    """Its query i sees its keys `i + low` to `i + high`, and has key `i + diagonal` on its diagonal."""
+    """Its query i sees its keys `i + low` to `i + high`."""
 
     sequence: int
     row: int  # where its first query is stored
@@ -27,7 +27,6 @@ class Piece(NamedTuple):
     columns: int
     low: int
     high: int
-    diagonal: int
     repeats: int = 1  # it stands for so many, each `rows` tokens after the one before
 
 
@@ -89,7 +88,7 @@ def batches(call: Call) -> Iterator[Batch]:
         """Each piece of such a sequence, and the list that collects those like it: within a factor of 1.41 in size."""
         found = []
         for piece in _pieces(call.band, q_len, kv_len, step):
-            _, _, _, rows, columns, low, high, _, _ = piece
+            _, _, _, rows, columns, low, high, _ = piece
             kind = min(columns, 2), low, high, (columns * columns).bit_length(), (rows * rows).bit_length()
             found.append((piece, alike[kind] if piece.repeats * elements(rows, columns) <= largest else None))
         return found
@@ -118,7 +117,7 @@ def batches(call: Call) -> Iterator[Batch]:
 def _pieces(band: Band, q_len: int, kv_len: int, step: int) -> Iterator[Piece]:
     """Of a sequence stored at 0. The queries whose window lies inside it make pieces of `step`, unless that is 0."""
     low, high = band.limits(q_len, kv_len)
-    whole, first = Piece(0, 0, 0, q_len, kv_len, low, high, kv_len - q_len), max(0, -low)
+    whole, first = Piece(0, 0, 0, q_len, kv_len, low, high), max(0, -low)
     repeats = (min(q_len, kv_len - high) - first) // step if step and low <= high else 0
     if repeats < 2:
         first = repeats = 0
@@ -132,17 +131,17 @@ def _pieces(band: Band, q_len: int, kv_len: int, step: int) -> Iterator[Piece]:
 
 def _trimmed(whole: Piece, first: int, end: int) -> Piece:
     """Some of its queries, with only the keys that they see. An edge of the band that hides none is unlimited."""
-    n, row, column, _, kv_len, low, high, diagonal, _ = whole
+    n, row, column, _, kv_len, low, high, _ = whole
     start = min(max(0, first + low), kv_len)
     rows, columns = end - first, max(0, min(kv_len, end + high) - start) if low <= high else 0
     low, high = low + first - start, high + first - start
     low, high = -UNLIMITED if low <= 1 - rows else low, UNLIMITED if high >= columns else high
-    return Piece(n, row + first, column + start, rows, columns, low, high, diagonal + first - start)
+    return Piece(n, row + first, column + start, rows, columns, low, high)
 
 
 def _batch(pieces: list[Piece]) -> Batch:
     """Of pieces with one band."""
-    _, _, _, rows, columns, (low, *_), (high, *_), _, repeats = zip(*pieces)
+    _, _, _, rows, columns, (low, *_), (high, *_), repeats = zip(*pieces)
     widest = max(columns)
     ragged = any(own < widest and own < length + high for length, own in zip(rows, columns))
     return Batch(pieces, sum(repeats), max(rows), widest, low, high, ragged)

@@ -7,15 +7,16 @@ from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from ..._call import Term
-from ..._features import dropout
-from ..._features.predicates import answers
+from ..._call import Term, stats_dtype
+from ..._features import dropout, intervals
+from ..._score.evaluate import evaluate, in_dtype
+from ..._score.values import VARIABLES, Value
 from .groups import Group
 from .places import Place, accumulate
 
@@ -81,20 +82,28 @@ class Strip(NamedTuple):
             shape = [1 if size == 1 else have for size, have in zip(total.shape, part.shape)]
             total[self._sliced(total.shape)] += part.sum_to_size(shape)
 
-    def terms(self, dtype: torch.dtype) -> Iterator[Tensor]:
-        """What is added to the scores."""
-        call = self.group.call
-        if call.bias is not None:
-            yield in_dtype(self.read(call.bias), dtype)
-        if call.alibi is not None:
-            yield self.alibi(call.alibi, dtype)
+    def evaluate(self, roots: Sequence[Value], dtype: torch.dtype, **known: Any) -> list[Tensor]:
+        """`known` has the scaled scores, and may have others in place of the call's bias and captured tensors."""
+        call, address = self.group.call, functools.cache(self.address)
 
-    def alibi(self, slopes: Tensor, dtype: torch.dtype) -> Tensor:
-        group, members = self.group, self.chunk.members
-        i, j = (self._inside(*axis) for axis in ((group.queries, self.rows), (group.keys, self.columns)))
-        i = i + (group.diagonal[members] if isinstance(group.diagonal, Tensor) else group.diagonal)
-        slopes = slopes if slopes.shape[0] == 1 else slopes[self._numbers()]
-        return -slopes[:, self.chunk.heads, None, None] * (i[:, None, :, None] - j[:, None, None]).abs().to(dtype)
+        def given(name: str) -> Any:
+            if name in known:
+                return known[name]
+            if name in VARIABLES[:4]:
+                return address()[VARIABLES.index(name)]
+            if name in VARIABLES:
+                return intervals.variable(name, self.group.rules.places, address()[0], address()[2])
+            return in_dtype(self.read(call.bias), dtype) if name == "bias" and call.bias is not None else call.captured
+
+        return evaluate(roots, given, dtype, call.q.device)
+
+    def hidden_at_once(self) -> Tensor | None:
+        """The same as `hidden`, as one tensor."""
+        width, parts = len(self._range(self.columns)), []
+        for columns, hidden in self.hidden() if width else ():
+            first, end, _ = columns.indices(width)
+            parts.append(hidden if end - first == width else torch.nn.functional.pad(hidden, (first, width - end)))
+        return functools.reduce(operator.or_, parts) if parts else None
 
     def hidden(self) -> Iterator[tuple[slice, Tensor]]:
         """Ranges of the strip's columns, each with the scores to hide in it. Only a band's edges pay for it."""
@@ -114,7 +123,8 @@ class Strip(NamedTuple):
             edges, j = group.intervals[self.chunk.members, :, rows], self._range(columns)
             parts.append((j < edges[..., :1]) | (j >= edges[..., 1:]))
         parts += [~self.read(mask.tensors[0], *mask.numbers) for mask in group.call.masks]
-        parts += [~answers(term, *self.address()) for term in group.call.predicates]
+        if (visible := group.rules.visible) is not None:
+            parts.append(~self.evaluate([visible], stats_dtype(group.q.dtype))[0])
         if parts:
             yield slice(None), functools.reduce(operator.or_, parts)
 
@@ -173,23 +183,12 @@ class Strip(NamedTuple):
             return place.stored[self.chunk.members][:, span]
         return self._range(_moved(span, place.stored.start))[None]
 
-    def _inside(self, place: Place, span: slice | Tensor) -> Tensor:
-        """Likewise, but counted inside the group. Filling has the index of the token that it repeats."""
-        first = place.stored[self.chunk.members, :1] if isinstance(place.stored, Tensor) else place.stored.start
-        return self._stored(place, span) - first
-
     def _numbers(self) -> Tensor:
         numbers, members = self.group.numbers, self.chunk.members
         return numbers[members] if isinstance(numbers, Tensor) else self._range(_moved(members, numbers.start))
 
     def _range(self, span: slice | Tensor) -> Tensor:
         return span if isinstance(span, Tensor) else torch.arange(span.start, span.stop, device=self.group.q.device)
-
-
-def in_dtype(bias: Tensor, dtype: torch.dtype) -> Tensor:
-    if bias.dtype == torch.float64 != dtype:  # a finite bias must stay finite
-        bias = bias.where(bias.isinf(), bias.clamp(torch.finfo(dtype).min, torch.finfo(dtype).max))
-    return bias.to(dtype)
 
 
 def reach(group: Group, rows: int) -> int:

@@ -11,6 +11,7 @@ from ..._call import stats_dtype
 from ..._features import dropout
 from ..._features.statistics import add_sinks
 from .. import scratch
+from .chain_rule import through_score
 from .groups import Given, Group
 from .strips import Chunk, Strip, chunks, reach, strips
 
@@ -38,9 +39,10 @@ def forward(group: Group, operands: torch.dtype) -> tuple[Tensor, Tensor]:
 
 
 def backward(
-    group: Group, given: Given, operands: torch.dtype, delta: Tensor | None, d_bias: Tensor | None
+    group: Group, given: Given, operands: torch.dtype, delta: Tensor | None, *learned: Tensor | None
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """dq, dk and dv. It adds to `d_bias`, and refines `delta`, which a partial result needs.
+    """dq, dk and dv. It adds to the gradients `learned`, of the bias and the captured tensors, and refines
+    `delta`, which a partial result needs.
 
     A strip holds whole rows, so it takes delta from its own weights and not from the rounded output. Each row of dS
     then sums to what it should, and an offset common to the keys cannot leak into dq.
@@ -48,9 +50,10 @@ def backward(
     call, wide, boost = group.call, stats_dtype(group.q.dtype), dropout.keep_scale(group.call.dropout)
     dq = torch.zeros_like(group.q)
     dk, dv = (tensor.new_zeros(tensor.shape, dtype=wide) for tensor in (group.k, group.v))
+    operands = wide if call.score is not None and operands == torch.float16 else operands  # its slope has no bound
     operands = _without_overflow(operands, (group.q, group.k, call.scale), (given.d_out, group.v, 2 * boost))
     for strip, q, k, v in _work(group, operands):
-        weights, stats, capped = _softmax(strip, q, k)
+        weights, stats, scaled = _softmax(strip, q, k)
         empty = stats[1, ..., None] == -torch.inf
         d_out = given.d_out[strip.queries].to(wide).masked_fill(empty, 0)
         share = _share(strip, stats, given)
@@ -72,10 +75,8 @@ def backward(
         if dropped is not None:
             weights.masked_fill_(dropped, 0)
         dv[strip.keys] += _product(_folded(weights, k).mT, d_out, boost).unflatten(0, (weights.shape[0], -1))
-        if d_bias is not None:
-            strip.add_to(d_bias, d_scores)
-        if capped is not None:
-            d_scores *= capped.square_().neg_().add_(1)
+        if group.rules.changes_scores:
+            d_scores = through_score(strip, scaled, d_scores, *learned)
         d_scores = _folded(d_scores, k)
         dq[strip.queries] = _product(d_scores, k, call.scale).view(*weights.shape[:3], -1)
         dk[strip.keys] += _product(d_scores.mT, q, call.scale).unflatten(0, (weights.shape[0], -1))
@@ -85,7 +86,7 @@ def backward(
 def _work(group: Group, operands: torch.dtype) -> Iterator[tuple[Strip, Tensor, Tensor, Tensor]]:
     """Each strip with its q, k and v as batches of matrices, one for each member and KV head."""
     (_, kv_heads, kv_len, dim), device = group.k.shape, group.q.device
-    share, most = group.q.shape[1] // kv_heads, scratch.cap(device) // _BYTES_A_SCORE
+    share, most = group.q.shape[1] // kv_heads, scratch.cap(device) // (_BYTES_A_SCORE + 2 * group.rules.bytes_a_score)
     on_cpu = device.type == "cpu"
     rows = min(group.q.shape[2], max(32, 256 // share) if on_cpu else max(128, 1024 // share))
     rows = max(1, min(rows, most // (share * reach(group, rows))))
@@ -113,8 +114,8 @@ def _product(left: Tensor, right: Tensor, factor: float) -> Tensor:
     return torch.bmm(left, right) if factor == 1 else left.new_zeros(()).baddbmm(left, right, beta=_BETA, alpha=factor)
 
 
-def _softmax(strip: Strip, q: Tensor, k: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
-    """The weights `[members, heads, rows, columns]`, their statistics, and the soft cap's tanh.
+def _softmax(strip: Strip, q: Tensor, k: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """The weights `[members, heads, rows, columns]`, their statistics, and `scale * q.k` if a step changes that.
 
     A row that sees no key gets finite weights that mean nothing.
     """
@@ -123,13 +124,11 @@ def _softmax(strip: Strip, q: Tensor, k: Tensor) -> tuple[Tensor, Tensor, Tensor
     if scores.dtype != wide:
         # A 16-bit product rounds its float32 sums. A second one, less the first, returns what was rounded away.
         scores = scores.to(wide).add_(scores.baddbmm_(q, k.mT, beta=-1, alpha=call.scale))
-    scores = scores.view(*(part.stop - part.start for part in strip.queries), -1)
-    capped = None
-    if call.softcap is not None:
-        capped = scores.div_(call.softcap).tanh_()
-        scores = capped * call.softcap
-    for term in strip.terms(wide):
-        scores += term
+    scaled = scores = scores.view(*(part.stop - part.start for part in strip.queries), -1)
+    if strip.group.rules.changes_scores:
+        (scores,) = strip.evaluate([strip.group.rules.score], wide, score=scaled)
+        if strip.group.call.score is not None:  # it may give back its argument, or something smaller
+            scores = scores.expand_as(scaled).clone(memory_format=torch.contiguous_format)
     for columns, hidden in strip.hidden():
         scores[..., columns].masked_fill_(hidden, -torch.inf)
     shift = scores.amax(-1)
@@ -137,7 +136,7 @@ def _softmax(strip: Strip, q: Tensor, k: Tensor) -> tuple[Tensor, Tensor, Tensor
     scores[..., 0].masked_fill_(empty, 0)
     weights = scores.softmax(-1)
     log_sum = weights.amax(-1).log_().neg_()  # the largest weight is 1 / sum
-    return weights, torch.stack((shift.masked_fill_(empty, 0), log_sum.masked_fill_(empty, -torch.inf))), capped
+    return weights, torch.stack((shift.masked_fill_(empty, 0), log_sum.masked_fill_(empty, -torch.inf))), scaled
 
 
 def _share(strip: Strip, stats: Tensor, given: Given) -> Tensor | None:
