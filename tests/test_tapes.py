@@ -9,11 +9,16 @@ import pytest
 import torch
 
 from anyattn._backends import driver, tape
-from anyattn._backends.driver import Address, Field, Format
+from anyattn._backends.cuda.structs import Pointer, Struct, fields
+from anyattn._backends.driver import Address, Field, Mapped
 
 SIZE = 8
 KERNEL = SimpleNamespace(function=None, threads=1, shared=0, starts=(0,))
 CPU = torch.device("cpu")
+
+
+class Rest(Struct):
+    _fields_ = fields(size=ctypes.c_int, b=Pointer, total=Pointer)
 
 
 class Found(NamedTuple):
@@ -42,7 +47,12 @@ def adder(monkeypatch):
 
 
 def add(recorder, a, b, total):
-    recorder.launch(KERNEL, 1, Field(struct.pack("Q120x", a.data_ptr()), mapped=a), Format("i2Q")(SIZE, b, total))
+    recorder.launch(
+        KERNEL,
+        1,
+        Field(struct.pack("Q120x", a.data_ptr()), [(0, Mapped(a))]),
+        Rest(size=SIZE, b=b, total=total).field(),
+    )
     return total
 
 

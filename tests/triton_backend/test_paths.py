@@ -168,7 +168,7 @@ def test_spans_and_chunks_that_cross_the_programs_which_find_them():
 @runs_kernels
 @pytest.mark.parametrize("storage", ["dense", "packed"])
 def test_stripes_of_a_predicate(storage, launched, monkeypatch):
-    monkeypatch.setattr(scratch, "cap", lambda device: 12000)
+    monkeypatch.setattr(scratch, "cap", lambda device: 40)
     check(Case("", (45, 45), storage=storage, causal=True, masks=("predicate", "blocks"), bias="1hqk", dropout=0.1))
     assert launched.count("attention_forward") > 1
 

@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import ctypes
-import re
 import sys
 from array import array
 from collections.abc import Iterator, Sequence
 from ctypes import byref, c_int, c_size_t, c_uint32, c_uint64, c_void_p
 from functools import cache, lru_cache, partial
-from struct import Struct, calcsize
+from struct import Struct
 from typing import Any, Callable, NamedTuple
 
 import torch
@@ -42,30 +41,17 @@ class Measure(int):
     number: int
 
 
+class Mapped(NamedTuple):
+    """The tensor that a TMA tensor map describes."""
+
+    tensor: Tensor
+
+
 class Field(NamedTuple):
-    """A part of a kernel's parameters. It names the tensors that it points into, for a tape to put others there."""
+    """A part of a kernel's parameters. It names what a tape must put there anew, each with its place in `data`."""
 
     data: bytes
-    variables: Sequence[tuple[int, Address | Measure]] = ()  # 8 bytes each, with their place in `data`
-    mapped: Tensor | None = None  # `data` starts with a tensor map of this
-
-
-class Format:
-    """A C struct in the notation of `struct`, with Q for a pointer, whose value is a tensor, an `Address` or None."""
-
-    def __init__(self, text: str) -> None:
-        codes = "".join(code * int(count or 1) for count, code in re.findall(r"(\d*)(\D)", text))
-        ends = [(code, calcsize(codes[: n + 1])) for n, code in enumerate(codes) if code != "x"]
-        self._pointers = [(n, end - 8) for n, (code, end) in enumerate(ends) if code == "Q"]
-        self._pack = Struct(text).pack
-
-    def __call__(self, *given: Any) -> Field:
-        values, pointers = list(given), []
-        for n, place in self._pointers:
-            tensor, offset = address = values[n] if isinstance(values[n], Address) else Address(values[n])
-            values[n] = offset if tensor is None else tensor.data_ptr() + offset
-            pointers.append((place, address))
-        return Field(self._pack(*values), pointers)
+    variables: Sequence[tuple[int, Address | Measure | Mapped]] = ()
 
 
 class Kernel:
@@ -113,12 +99,13 @@ class Launch:
     def variables(self, fields: Sequence[Field]) -> Iterator[tuple[Address | Measure, Callable[[int], Any]]]:
         """Those of the fields that it was made from, each with a function that puts another value in its place."""
         words, at = self._data.cast("Q"), 0
-        for data, variables, mapped in fields:
-            if mapped is not None:
-                replace = _function("cuTensorMapReplaceAddress", c_void_p, c_void_p)
-                yield Address(mapped), partial(replace, self._base + at)
+        for data, variables in fields:
             for place, variable in variables:
-                yield variable, partial(words.__setitem__, (at + place) // 8)
+                if isinstance(variable, Mapped):
+                    replace = _function("cuTensorMapReplaceAddress", c_void_p, c_void_p)
+                    yield Address(variable.tensor), partial(replace, self._base + at + place)
+                else:
+                    yield variable, partial(words.__setitem__, (at + place) // 8)
             at += len(data)
 
 

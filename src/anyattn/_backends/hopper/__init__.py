@@ -2,24 +2,23 @@
 
 from __future__ import annotations
 
-import importlib.util
-from functools import cache
-
 import torch
 
 from ..._call import Call, Gradients, Result, Upstream
 from ..._problem import Feature, Problem, Stage
+from ..._score.lowering import lower
+from .. import sums
 from ..base import Support
-from ..errors import Refusal
+from ..cuda import nvrtc
+from ..errors import Refusal, Unavailable
 from ..tape import Recorder
-from . import config, forward_pass, fused_pass, operands, slab_pass
-from .compiler import INSTALL
+from . import builds, config, forward_pass, fused_pass, operands, prepare, slab_pass
 from .config import Config
 
 SUPPORT = Support(
     (torch.float16, torch.bfloat16),
     range(8, 513),  # below 8, an accurate dq needs each row's own mean key, which only the Triton kernel computes
-    frozenset({Feature.BAND, Feature.PACKED, Feature.PADDED, Feature.SOFTCAP, Feature.SINKS}),
+    frozenset(Feature) - {Feature.PAGED},
     wider_keys=576,
 )
 
@@ -28,8 +27,12 @@ def refusals(problem: Problem, stage: Stage) -> list[Refusal]:
     if problem.device.kind != "cuda" or problem.device.capability != (9, 0):
         return [Refusal(f"needs an sm90 card (H100, H200), not {problem.device}")]
     found = SUPPORT.refusals(problem)
-    if not _has_bindings():
-        found.append(Refusal("cuda-bindings is not installed", INSTALL))
+    if stage is Stage.BACKWARD and Feature.LARGE_SUM in problem.features:
+        found.append(Refusal(f"does not fuse: {Feature.LARGE_SUM.value}"))
+    try:
+        nvrtc.version()
+    except Unavailable as failure:
+        found.append(failure.refusal)
     return found
 
 
@@ -44,18 +47,14 @@ def forward(call: Call, config: Config, recorder: Recorder) -> Result:
 
 
 def backward(call: Call, result: Result, upstream: Upstream, config: Config, recorder: Recorder) -> Gradients:
-    run = fused_pass.run if config.kernel.name == "backward" else slab_pass.run
     taken, out, d_out = operands.prepared(call), operands.readable(result.out), operands.readable(upstream.d_out)
-    if taken is call and out is result.out and d_out is upstream.d_out:
-        return run(call, result, upstream, config, recorder)
-    dq, dk, dv, _, delta = run(taken, Result(out, result.stats), upstream._replace(d_out=d_out), config, recorder)
-    factor = operands.q_factor(call.scale)
-    if factor != 1:
-        dq *= factor
-    dq, dk, dv = map(operands.trimmed, (dq, dk, dv), call[:3])
-    return Gradients(dq, dk, dv, None, delta)
-
-
-@cache
-def _has_bindings() -> bool:
-    return bool(importlib.util.find_spec("cuda") and importlib.util.find_spec("cuda.bindings"))
+    learned = builds.learned(call, upstream.bias_needs_grad)
+    lowered = lower(taken, call.terms, True, learned)
+    totals = sums.start(call, lowered.code, learned, recorder)
+    job = prepare.Job(
+        taken, Result(out, result.stats), upstream._replace(d_out=d_out), config, lowered, totals, recorder
+    )
+    found = fused_pass.run(job) if config.name == "backward" else slab_pass.run(job)
+    dq, dk, dv = map(operands.trimmed, found[:3], call[:3])
+    d_bias, d_captured = sums.finish(call, totals, recorder)
+    return Gradients(dq, dk, dv, d_bias, d_captured, found.delta)

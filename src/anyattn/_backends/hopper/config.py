@@ -7,36 +7,41 @@ from typing import NamedTuple
 import torch
 
 from ..._problem import Feature, Problem
-from .compiler import Build
+
+Macros = tuple[tuple[str, int], ...]
+
+# These take registers for each column of a tile.
+_HEAVY = {Feature.BIAS, Feature.SCORE, Feature.DROPOUT, Feature.PREDICATE}
 
 
 class Config(NamedTuple):
-    kernel: Build
+    name: str
     block_q: int
     block_kv: int
-    prepare: Build  # this and `finish` are the small kernels that run before and after a backward kernel
-    finish: Build
-    step: tuple[Build, ...] = ()  # set for a forward pass: all the kernels of a training step, to compile in parallel
+    operands: Macros
+    macros: Macros
+    backward: Config | None = None  # of a forward pass, so that the kernels of a step compile side by side
 
     def __str__(self) -> str:
-        return f"{self.kernel.name}.cu, {self.block_q} queries x {self.block_kv} keys"
+        return f"{self.name}.cu, {self.block_q} queries x {self.block_kv} keys"
 
 
 def forward(problem: Problem) -> Config:
-    own, later = _forward(problem), backward(problem)
-    last = (later.finish,) if later.kernel.name == "backward" else ()
-    return own._replace(step=(later.kernel, own.kernel, later.prepare, *last))
+    return _forward(problem)._replace(backward=backward(problem))
 
 
 def _forward(problem: Problem) -> Config:
     dim, value_dim = _panels(problem.dim), _panels(problem.value_dim)
+    in_blocks = Feature.BLOCK_MASK in problem.features  # which are powers of two, as a rule
     if max(dim, value_dim) > 256:
         block_kv = 128 if dim <= 512 else 64
         return _config(problem, "forward_wide", 128, block_kv, BLOCK_KV=block_kv)
-    warpgroups = 3 if max(dim, value_dim) <= 64 else 2
+    heavy = bool(problem.features & _HEAVY)
+    warpgroups = 3 if max(dim, value_dim) <= 64 and not (heavy or in_blocks) else 2
     block_kv = 80 if value_dim > 192 or dim + value_dim > 384 else 96 if dim + value_dim > 320 else 128
+    block_kv = 64 if block_kv < 128 and (heavy or in_blocks) else block_kv
     # On an H100, queries in registers gain a few percent at 128, and next to nothing at 64, 96 or (in part) 256.
-    holds_q = 96 < problem.dim <= 128 and value_dim <= 128
+    holds_q = 96 < problem.dim <= 128 and value_dim <= 128 and not heavy
     return _config(
         problem,
         "forward",
@@ -55,6 +60,7 @@ def backward(problem: Problem) -> Config:
     if widest > 128:
         return _config(problem, "backward_slab", 128, 128)
     block_q, stages = (96, 3) if widest <= 64 else (64, 2)
+    block_q = 64 if problem.features & {*_HEAVY, Feature.BLOCK_MASK} else block_q
     return _config(problem, "backward", block_q, 128, BLOCK_Q=block_q, STAGES=stages)
 
 
@@ -64,11 +70,11 @@ def _panels(dim: int) -> int:
 
 
 def _config(problem: Problem, name: str, block_q: int, block_kv: int, **macros: int) -> Config:
-    common = (
+    operands = (
         ("FLOAT16", problem.dtype == torch.float16),
         ("DIM", problem.dim + -problem.dim % 8),
         ("VALUE_DIM", problem.value_dim + -problem.value_dim % 8),
     )
-    softcap = ("SOFTCAP", Feature.SOFTCAP in problem.features)
-    prepare, finish = (Build(small, (*common, ("SOFTCAP", False))) for small in ("prepare", "finish"))
-    return Config(Build(name, (*common, softcap, *macros.items())), block_q, block_kv, prepare, finish)
+    return Config(
+        name, block_q, block_kv, operands, (("DROPOUT", Feature.DROPOUT in problem.features), *macros.items())
+    )

@@ -4,39 +4,47 @@ from __future__ import annotations
 
 from ..._call import Call, Result
 from ..._device import describe
+from ..._score.lowering import lower
 from .. import faults
-from ..driver import Address, Format
+from ..cuda import cells, expression
+from ..cuda.compiler import compile_together, loaded
+from ..cuda.structs import layout, scores
+from ..driver import Address
 from ..tape import Recorder
-from . import structs
-from .compiler import compile_together, loaded
+from . import builds, structs
 from .config import Config
-
-_OUTPUTS = Format("5Q")
 
 
 def run(call: Call, config: Config, recorder: Recorder) -> Result:
     q, k, v = call[:3]
-    (batch, rows, heads, dim), (_, _, kv_heads, value_dim), device = q.shape, v.shape, q.device
+    (batch, rows, heads, dim), (_, columns, kv_heads, value_dim), device = q.shape, v.shape, q.device
+    lowered = lower(call, call.terms)
     if q.requires_grad:
-        compile_together(config.step)
-    kernel = loaded(config.kernel, device.index)
+        compile_together(builds.of_step(call, config, lowered))
+    kernel = loaded(builds.main(config, lowered.code), device.index)
     out = recorder.buffer((batch, rows, heads, value_dim), q.dtype)
     stats = recorder.buffer((2, batch, heads, rows))
     blocks = describe(device).processors
-    if config.kernel.name == "forward_wide":
+    if config.name == "forward_wide":
         blocks, q_box, k_box, v_box = blocks - blocks % 2, 64, config.block_kv // 2, 32
     else:
         q_box, k_box, v_box = config.block_q, config.block_kv, config.block_kv
-    report = None if call.checked else Address(None, faults.memory().data_ptr())
-    recorder.launch(
-        kernel,
-        blocks,
-        structs.source(q, q_box),
-        structs.source(k, k_box),
-        structs.source(v, v_box),
-        structs.layout(call),
-        structs.scores(call.scale, call.softcap),
-        structs.schedule(recorder, heads, heads // kv_heads, 2 * (dim + value_dim)),
-        _OUTPUTS(out, stats, Address(stats, 4 * batch * heads * rows), call.sinks, report),
+    mask = cells.survey(call, lowered, builds.FAMILY, recorder)
+    lists = structs.lists(recorder, mask, blocks, -(-columns // config.block_kv))
+    parameters = structs.Forward(
+        q=structs.source(q, q_box),
+        k=structs.source(k, k_box),
+        v=structs.source(v, v_box),
+        layout=layout(call),
+        schedule=structs.schedule(
+            recorder, 2 * (dim + value_dim), heads=heads, sharers=heads // kv_heads, query_heads=1, lists=lists
+        ),
+        out=out,
+        shift=stats,
+        log_sum=Address(stats, 4 * batch * heads * rows),
+        sinks=call.sinks,
+        report=None if call.checked else Address(None, faults.memory().data_ptr()),
+        scores=scores(call, lowered),
     )
+    recorder.launch(kernel, blocks, parameters.field(), expression.captured(lowered).field())
     return Result(out, stats)

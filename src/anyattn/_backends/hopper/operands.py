@@ -1,12 +1,10 @@
-"""Gives the kernels aligned operands and a positive scale. Most calls have those already, and nothing is copied."""
+"""Gives the kernels aligned operands. Most calls have those already, and nothing is copied."""
 
 from __future__ import annotations
 
 from torch import Tensor
 
 from ..._call import Call
-
-_LEAST_SCALE = 1e-30
 
 
 def readable(tensor: Tensor) -> Tensor:
@@ -32,14 +30,6 @@ def trimmed(tensor: Tensor, like: Tensor) -> Tensor:
     return tensor[..., :dim].contiguous() if dim % 8 else tensor
 
 
-def q_factor(scale: float) -> float:
-    """The factor to move from the scale into q. The kernels find maxima before scaling, so need a positive scale."""
-    return scale if abs(scale) < _LEAST_SCALE else -1.0 if scale < 0 else 1.0
-
-
 def prepared(call: Call) -> Call:
-    factor = q_factor(call.scale)
-    if factor != 1:
-        call = call._replace(q=call.q * factor, scale=call.scale / factor if factor else 1.0)
     q, k, v = readable(call.q), readable(call.k), readable(call.v)
     return call if q is call.q and k is call.k and v is call.v else call._replace(q=q, k=k, v=v)

@@ -1,52 +1,75 @@
-"""Launches prepare.cu, which comes before either backward kernel."""
+"""What comes before either backward kernel: prepare.cu, the survey of the mask, and room for the results."""
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from ..._call import Call, Gradients, Result, Upstream
 from ..._device import describe
-from ..driver import Address, Field, Format
+from ..._score.lowering import Lowered
+from ..cuda import cells
+from ..cuda.compiler import loaded
+from ..cuda.structs import layout
+from ..driver import Address
 from ..tape import Recorder
-from . import structs
-from .compiler import loaded
+from . import builds, structs
 from .config import Config
 
-_SHARED, _FIELDS = Format("5Q"), Format("3Q3qQ3q4Qq")
 _ROWS_A_BLOCK, _BLOCKS_A_PROCESSOR = 32, 8
+
+
+class Job(NamedTuple):
+    call: Call
+    result: Result
+    upstream: Upstream
+    config: Config
+    lowered: Lowered
+    sums: list[Tensor | None]  # see `_backends/sums.py`
+    recorder: Recorder
 
 
 class Prepared(NamedTuple):
     gradients: Gradients  # so far only delta is written, and the zeros of tokens that no tile covers
-    layout: Field
-    terms: Field  # `Statistics` and `Centres`
+    shared: dict[str, Any]  # the parameters that both backward kernels have in common with prepare.cu
+    mask: cells.Cells
     scratch: Tensor
 
 
-def run(
-    call: Call, result: Result, upstream: Upstream, config: Config, recorder: Recorder, blank: int, zeros: int
-) -> Prepared:
+def run(job: Job, blank: int, zeros: int) -> Prepared:
     """The scratch starts with the caller's `blank` unwritten bytes and `zeros` cleared ones, both multiples of 16."""
-    (q, k, v), d_out, stats = call[:3], upstream.d_out, result.stats
+    call, (out, stats), upstream, config, lowered, _, recorder = job
+    q, k, v = call[:3]
     (batch, length, heads, dim), (_, columns, kv_heads, _), device = q.shape, k.shape, q.device
     rows = batch * heads * length
-    centred = call.softcap is None and call.sinks is None and upstream.d_lse is None and not upstream.partial
+    centred = lowered.code.slope is None and call.sinks is None and upstream.d_lse is None and not upstream.partial
     centre_bytes = 2 * call.sequences * kv_heads * (dim + -dim % 64) if centred else 0
-    scratch = recorder.buffer((blank + zeros + centre_bytes + 4 * rows,), torch.uint8)
+    scratch = recorder.buffer((blank + zeros + centre_bytes + 8 * rows,), torch.uint8)
     dq, dk, dv = [recorder.buffer(tensor.shape, tensor.dtype) for tensor in (q, k, v)]
     delta = recorder.buffer((batch, heads, length))
-    centres, offsets = Address(scratch, blank + zeros), Address(scratch, blank + zeros + centre_bytes)
-    terms = _SHARED(stats, Address(stats, 4 * rows), offsets, delta, centres if centred else None)
-    fields = _FIELDS(
-        *(result.out, None if upstream.d_lse is None else upstream.d_lse.contiguous()),
-        *(d_out, *d_out.stride()[:3], k, *k.stride()[:3]),
-        *(dq, dk, dv, Address(scratch, blank), zeros // 16),
+    log_sum, offset = (Address(scratch, blank + zeros + centre_bytes + start) for start in (0, 4 * rows))
+    shared = {
+        "layout": layout(call),
+        "statistics": structs.Statistics(shift=stats, log_sum=log_sum, offset=offset, delta=delta),
+        "centres": Address(scratch, blank + zeros) if centred else None,
+    }
+    parameters = structs.Prepare(
+        **shared,
+        out=out,
+        log_sum=Address(stats, 4 * rows),
+        d_lse=None if upstream.d_lse is None else upstream.d_lse.contiguous(),
+        d_out=structs.strided(upstream.d_out),
+        k=structs.strided(k),
+        dq=dq,
+        dk=dk,
+        dv=dv,
+        zeroed=Address(scratch, blank),
+        zeroed_size=zeros // 16,
     )
     most = max(rows, batch * columns * kv_heads)
     blocks = min(-(-most // _ROWS_A_BLOCK), _BLOCKS_A_PROCESSOR * describe(device).processors)
-    layout = structs.layout(call)
-    recorder.launch(loaded(config.prepare, device.index, shared=0), blocks, layout, terms, fields)
-    return Prepared(Gradients(dq, dk, dv, None, delta), layout, terms, scratch)
+    recorder.launch(loaded(builds.small(config, "prepare"), device.index, shared=0), blocks, parameters.field())
+    mask = cells.survey(call, lowered, builds.FAMILY, recorder)
+    return Prepared(Gradients(dq, dk, dv, None, None, delta), shared, mask, scratch)

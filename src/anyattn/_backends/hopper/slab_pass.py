@@ -4,24 +4,22 @@ from __future__ import annotations
 
 import torch
 
-from ..._call import Call, Gradients, Result, Upstream
+from ..._call import Gradients
 from ..._device import describe
 from .. import scratch
-from ..driver import Address, Format
-from ..tape import Recorder
-from . import prepare, structs
-from .compiler import loaded
-from .config import Config
+from ..cuda import expression
+from ..cuda.compiler import loaded
+from ..cuda.structs import scores
+from ..driver import Address
+from . import builds, prepare, structs
 from .slabs import CELL_BYTES, Extent
 
-_SLABS, _OUTPUTS = Format("4Q6i"), Format("3Q")
 
-
-def run(call: Call, result: Result, upstream: Upstream, config: Config, recorder: Recorder) -> Gradients:
-    q, k, v = call[:3]
-    device = q.device
-    kernel = loaded(config.kernel, device.index)
-    gradients, layout, terms, counters = prepare.run(call, result, upstream, config, recorder, 0, 16)
+def run(job: prepare.Job) -> Gradients:
+    call, _, upstream, config, lowered, learned, recorder = job
+    device = call.q.device
+    kernel = loaded(builds.main(config, lowered.code), device.index)
+    gradients, shared, mask, counters = prepare.run(job, 0, 16)
 
     extent = Extent.of(call)
     slab = extent.slab(scratch.cap(device))
@@ -31,17 +29,27 @@ def run(call: Call, result: Result, upstream: Upstream, config: Config, recorder
     # The float32 partial sums of dK and dV for a slab's heads. They grow with the length, and may exceed the cap.
     ring, banks = extent.carried_blocks(slab.tiles)
     key_carry = recorder.buffer((banks * slab.kv_heads * ring * extent.block_bytes,), torch.uint8)
-    recorder.launch(
-        kernel,
-        describe(device).processors,
-        *(structs.source(tensor, 64) for tensor in (q, k, v, upstream.d_out)),
-        layout,
-        structs.scores(call.scale, call.softcap),
-        terms,
-        _SLABS(
-            *(memory, Address(memory, slab.cells * CELL_BYTES), key_carry, counters),
-            *(slab.kv_heads, slab.tiles, slab.width, ring, banks, 0),
-        ),
-        _OUTPUTS(gradients.dq, gradients.dk, gradients.dv),
+    slabs = structs.Slabs(
+        cells=memory,
+        query_carry=Address(memory, slab.cells * CELL_BYTES),
+        key_carry=key_carry,
+        counters=counters,
+        kv_heads=slab.kv_heads,
+        tiles=slab.tiles,
+        width=slab.width,
+        ring=ring,
+        banks=banks,
+        mask=mask,
     )
+    operands = {"q": call.q, "k": call.k, "v": call.v, "d_out": upstream.d_out}
+    parameters = structs.SlabBackward(
+        **{name: structs.source(tensor, 64) for name, tensor in operands.items()},
+        **shared,
+        slabs=slabs,
+        dq=gradients.dq,
+        dk=gradients.dk,
+        dv=gradients.dv,
+        scores=scores(call, lowered, *learned),
+    )
+    recorder.launch(kernel, describe(device).processors, parameters.field(), expression.captured(lowered).field())
     return gradients

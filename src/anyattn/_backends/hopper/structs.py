@@ -1,50 +1,116 @@
-"""Packs the C structs that several kernels take. Each function is named after its struct in the headers."""
+"""The parameters of the Hopper kernels. Each struct has the name of its counterpart in the CUDA source."""
 
 from __future__ import annotations
 
-import math
-from struct import Struct
+from ctypes import c_float, c_int, c_int64, c_ubyte
 
 import torch
 from torch import Tensor
 
-from ..._call import Call
-from ..driver import SWIZZLE_128, Address, Field, Format, current_stream, lasting_zero, tensor_map
+from ..._features.snapshots import is_capturing
+from ..cuda.cells import Cells
+from ..cuda.structs import Layout, Pointer, Scores, Struct, fields
+from ..driver import MAP_BYTES, SWIZZLE_128, Address, Mapped, current_stream, lasting_zero, tensor_map
 from ..tape import Recorder
 
-_LAYOUT, _SCORES, _SCHEDULE = Format("2Q2i2Q2i8i"), Format("4f"), Format("Q4i")
-_STEPS, _ROWS = Struct("3q40x"), 1 << 30
+_ROWS = 1 << 30
 _CACHED_BYTES = 24 << 20  # of the 50 MB L2 cache, whose two halves each keep a copy of what both read
-_RESCALE_SLACK_LOG2 = 8
+_QUEUE_SLOTS = 4
 
 _tickets: dict[tuple[int, int], Address] = {}
 
 
-def source(tensor: Tensor, box_rows: int) -> Field:
+class Source(Struct):
+    _fields_ = (
+        *fields(map=c_ubyte * MAP_BYTES, batch_step=c_int64, token_step=c_int64, head_step=c_int64),
+        *fields(_to_64_bytes=c_ubyte * 40),
+    )
+
+
+class Lists(Struct):
+    _fields_ = fields(cells=Cells, entries=Pointer, room=c_int, turns=c_int)
+
+
+class Schedule(Struct):
+    _fields_ = fields(tickets=Pointer, heads=c_int, sharers=c_int, cached_tokens=c_int, query_heads=c_int, lists=Lists)
+
+
+class Forward(Struct):
+    _fields_ = (
+        *fields(q=Source, k=Source, v=Source, layout=Layout, schedule=Schedule),
+        *fields(out=Pointer, shift=Pointer, log_sum=Pointer, sinks=Pointer, report=Pointer, scores=Scores),
+    )
+
+
+class Statistics(Struct):
+    _fields_ = fields(shift=Pointer, log_sum=Pointer, offset=Pointer, delta=Pointer)
+
+
+class Strided(Struct):
+    _fields_ = fields(data=Pointer, batch_stride=c_int64, token_stride=c_int64, head_stride=c_int64)
+
+
+class Prepare(Struct):
+    _fields_ = (
+        *fields(layout=Layout, statistics=Statistics, centres=Pointer, out=Pointer, log_sum=Pointer, d_lse=Pointer),
+        *fields(d_out=Strided, k=Strided, dq=Pointer, dk=Pointer, dv=Pointer, zeroed=Pointer, zeroed_size=c_int64),
+    )
+
+
+class QuerySums(Struct):
+    _fields_ = fields(sums=Pointer, turns=Pointer, in_order=c_int)
+
+
+class Backward(Struct):
+    _fields_ = (
+        *fields(q=Source, k=Source, v=Source, d_out=Source, layout=Layout, schedule=Schedule),
+        *fields(statistics=Statistics, centres=Pointer, sums=QuerySums, dk=Pointer, dv=Pointer),
+        *fields(dk_parts=Pointer, dv_parts=Pointer, parts=c_int, heads=c_int, scores=Scores),
+    )
+
+
+class Finish(Struct):
+    _fields_ = fields(layout=Layout, sums=QuerySums, dq=Pointer, scale=c_float)
+
+
+class Slabs(Struct):
+    _fields_ = (
+        *fields(cells=Pointer, query_carry=Pointer, key_carry=Pointer, counters=Pointer),
+        *fields(kv_heads=c_int, tiles=c_int, width=c_int, ring=c_int, banks=c_int, mask=Cells),
+    )
+
+
+class SlabBackward(Struct):
+    _fields_ = (
+        *fields(q=Source, k=Source, v=Source, d_out=Source, layout=Layout, statistics=Statistics, centres=Pointer),
+        *fields(slabs=Slabs, dq=Pointer, dk=Pointer, dv=Pointer, scores=Scores),
+    )
+
+
+def source(tensor: Tensor, box_rows: int) -> Source:
     batch_step, token_step, head_step = (stride // 8 for stride in tensor.stride()[:3])
     token_step = token_step or 1  # only a single token has no stride
     sizes, steps = (tensor.shape[3], _ROWS, _ROWS, _ROWS), (16 * token_step, 16, 16 * _ROWS)
     encoded = tensor_map(tensor.data_ptr(), 2, sizes, steps, (64, box_rows, 1, 1), SWIZZLE_128)
-    return Field(encoded + _STEPS.pack(batch_step, token_step, head_step), mapped=tensor)
+    encoded = (c_ubyte * MAP_BYTES).from_buffer_copy(encoded)  # type: ignore[assignment]
+    found = Source(map=encoded, batch_step=batch_step, token_step=token_step, head_step=head_step)
+    found.variables.append((0, Mapped(tensor)))
+    return found
 
 
-def layout(call: Call) -> Field:
-    (_, rows, heads, _), (_, columns, kv_heads, _) = call.q.shape, call.k.shape
-    return _LAYOUT(
-        *(call.q_starts, call.q_used, rows, heads),
-        *(call.kv_starts, call.kv_used, columns, kv_heads),
-        *(*call.band, call.sequences, call.q_packed, heads // kv_heads, call.q_side.plain and call.kv_side.plain),
-    )
+def strided(tensor: Tensor) -> Strided:
+    batch, token, head, _ = tensor.stride()
+    return Strided(data=tensor, batch_stride=batch, token_stride=token, head_stride=head)
 
 
-def scores(scale: float, softcap: float | None) -> Field:
-    scale, squash = (scale, 1.0) if softcap is None else (softcap, scale / softcap)
-    scale_log2 = scale / math.log(2)
-    return _SCORES(scale, scale_log2, squash, _RESCALE_SLACK_LOG2 / scale_log2)
+def lists(recorder: Recorder, cells: Cells, workers: int, blocks: int, turns: bool = False) -> Lists:
+    """For so many thread blocks, whose tiles stream at most `blocks` blocks."""
+    entries = recorder.buffer((workers, _QUEUE_SLOTS, blocks + 1, 2), torch.int32) if cells.size else None
+    return Lists(cells=cells, entries=entries, room=blocks + 1, turns=turns)
 
 
-def schedule(recorder: Recorder, heads: int, sharers: int, streamed_token_bytes: int) -> Field:
-    return _SCHEDULE(_ticket_counter(recorder), heads, sharers, _CACHED_BYTES // streamed_token_bytes, 0)
+def schedule(recorder: Recorder, streamed_token_bytes: int, **given: object) -> Schedule:
+    return Schedule(tickets=_ticket_counter(recorder), cached_tokens=_CACHED_BYTES // streamed_token_bytes, **given)
 
 
 def _ticket_counter(recorder: Recorder) -> Tensor | Address:
@@ -52,7 +118,7 @@ def _ticket_counter(recorder: Recorder) -> Tensor | Address:
 
     Kernels reset it to zero, so each stream reuses one. A CUDA graph may replay on any stream, so it gets its own.
     """
-    if torch.cuda.is_current_stream_capturing():
+    if is_capturing(recorder.device):
         return recorder.buffer((1,), torch.int32, zeroed=True)
     key = recorder.device.index, current_stream()
     if key not in _tickets:

@@ -18,10 +18,7 @@ from .config import Config, configure
 
 __all__ = ["SUPPORT", "backward", "configure", "forward", "refusals"]
 
-_LAYOUTS = Feature.PACKED, Feature.PADDED, Feature.PAGED
-_MASKS = Feature.BAND, Feature.INTERVALS, Feature.DENSE_MASK, Feature.BLOCK_MASK, Feature.PREDICATE
-_STEPS = Feature.SOFTCAP, Feature.BIAS, Feature.BIAS_GRAD, Feature.ALIBI, Feature.SINKS, Feature.DROPOUT
-SUPPORT = Support((torch.float16, torch.bfloat16, torch.float32), range(1, 1025), frozenset(_LAYOUTS + _MASKS + _STEPS))
+SUPPORT = Support((torch.float16, torch.bfloat16, torch.float32), range(1, 1025), frozenset(Feature))
 
 _OLDEST = (3, 4)
 _TRIED, _NEWEST_CARD = (3, 6), (12, 1)  # for a newer card, that Triton's LLVM would abort the process
@@ -30,6 +27,8 @@ _UPGRADE = "use torch 2.8 or later for CUDA or ROCm, which brings a Triton that 
 
 def refusals(problem: Problem, stage: Stage) -> list[Refusal]:
     device, found = problem.device, SUPPORT.refusals(problem)
+    if stage is Stage.BACKWARD and {Feature.LARGE_SUM, Feature.SCORE} <= problem.features:
+        found.append(Refusal(f"does not fuse, with a score function: {Feature.LARGE_SUM.value}"))
     if device.kind == "cuda" and device.capability < (8, 0):
         found.append(Refusal(f"needs sm80 or later, not {device}"))
     elif device.kind not in ("cuda", "rocm"):

@@ -9,11 +9,13 @@ from torch import Tensor
 
 from ..._call import Call, Side
 from ..._features import dropout
+from ..._score.lowering import Lowered
 from ..tape import Recorder
+from .expression import functions
 from .records import (
     LARGEST_TILE,
     QUAD,
-    Alibi,
+    Captured,
     Dropout,
     Grid,
     Operand,
@@ -36,13 +38,25 @@ class Job(NamedTuple):
     traits: Traits
     recorder: Recorder
 
+    @property
+    def is_masked(self) -> bool:
+        """By more than a band and intervals, so that only lists can say which tiles are visible."""
+        return self.params.masks is not None or self.traits.has_predicate
 
-def prepare(call: Call, intervals: Tensor | None, parts: int, origin: int, whole: int, recorder: Recorder) -> Job:
-    """`call`'s q, bias and masks may hold only some of the `whole` rows, from `origin` on. `intervals` has them all."""
-    q, bias, alibi, scale = call.q, call.bias, call.alibi, call.scale
-    heads, terms = q.shape[2], call.masks
-    unit = scale if call.softcap is None else call.softcap
-    raw = parts == 0 and bias is None and 1e-10 < unit < 1e10
+
+class Whole(NamedTuple):
+    """What the stripes of a call share."""
+
+    rows: int
+    lowered: Lowered
+    intervals: Tensor | None
+    parts: int
+
+
+def prepare(call: Call, origin: int, whole: Whole, recorder: Recorder) -> Job:
+    """`call`'s q, bias and mask tensors may hold only some of the rows, from `origin` on."""
+    q, bias, heads, terms, (rows, lowered, intervals, parts) = call.q, call.bias, call.q.shape[2], call.masks, whole
+    code, given = lowered.code, [tuple(each) or None for each in (lowered.tensors, *lowered.numbers.values())]
     drop = None
     if call.dropout > 0:
         drop = Dropout(call.seed, dropout.threshold(call.dropout), dropout.keep_scale(call.dropout))
@@ -51,15 +65,14 @@ def prepare(call: Call, intervals: Tensor | None, parts: int, origin: int, whole
     masks = tuple(grid(term.tensors[0], from_zero and term.numbers[1] == 1) for term in terms)
     page_size = 0 if call.pages is None else call.k.shape[1]
     params = Parameters(
-        *sides(call, origin, whole),
+        *sides(call, origin, rows),
         heads,
         heads // call.k.shape[2],
         *call.band,
-        scale,
-        unit if raw else 1.0,
-        call.softcap,
+        lowered.slope_factor,
+        lowered.unit,
+        Captured(*given) if any(given) else None,
         biases,
-        None if alibi is None else Alibi(alibi, 0 if alibi.shape[0] == 1 else heads),
         call.sinks,
         intervals,
         masks or None,
@@ -69,22 +82,18 @@ def prepare(call: Call, intervals: Tensor | None, parts: int, origin: int, whole
         q.dtype,
         parts,
         side_kinds(call),
+        functions(code),
         page_size,
         math.gcd(page_size, LARGEST_TILE) if from_zero else 1,
-        raw,
+        code.slope is not None,
+        bool(code.dtypes),
+        code.visible is not None,
         "" if biases is None else biases.layout,
         tuple(mask.layout for mask in masks),
         tuple(term.numbers for term in terms),
         bool(masks) and from_zero and call.q_starts is None and origin % LARGEST_TILE == 0,
-        any(mask.head for mask in masks),
-        (
-            None if bias is None else bias.dtype,
-            call.softcap is None,
-            alibi is None,
-            call.sinks is None,
-            intervals is None,
-            drop is None,
-        ),
+        any(mask.head for mask in masks) or "head" in lowered.mask_variables,
+        (None if bias is None else bias.dtype, call.sinks is None, intervals is None, drop is None),
     )
     return Job(call, params, traits, recorder)
 

@@ -20,7 +20,7 @@ class Method(str, enum.Enum):
 
 
 class Config(NamedTuple):
-    """`tiles` has an entry for each main kernel, in the order of launch. A bias gradient adds one at the end."""
+    """`tiles` has an entry for each main kernel, in the order of launch. Other gradients add one at the end."""
 
     method: Method
     parts: int
@@ -116,7 +116,11 @@ def configure(problem: Problem, stage: Stage) -> Config:
         if value.main + value.tail <= 256 and (tiles := fused(table, size)):
             return Config(Method.FUSED, parts, (tiles,))
         return Config(Method.SLAB, parts, (scores, products._replace(stages=min(stages, 3))))
-    bias = (scores._replace(block_kv=min(block, 64)),) if Feature.BIAS_GRAD in problem.features else ()
+    bias = (
+        (scores._replace(block_kv=min(block, 64)),)
+        if problem.features & {Feature.BIAS_GRAD, Feature.SCORE_GRAD}
+        else ()
+    )
     if not parts and (for_q := fused(card.backward_q, width)) and (for_kv := fused(card.backward_kv, width)):
         return Config(Method.FUSED, parts, (for_q, for_kv, *bias))
     held = fused(card.held_scores, width * (4 if parts else 2))

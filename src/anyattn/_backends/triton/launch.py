@@ -172,7 +172,7 @@ def _signature(kernel: Any, arguments: tuple[Any, ...]) -> tuple[dict[str, Any],
             constants[path] = None
             return "constexpr"
         if isinstance(value, tuple):
-            notes = list(getattr(type(value), "__annotations__", {}).values()) or [None] * len(value)
+            notes = list(getattr(type(value), "__annotations__", {}).values()) or [note] * len(value)
             kinds = [kind(member, notes[n], (*path, n)) for n, member in enumerate(value)]
             return type(value)(*kinds) if hasattr(value, "_fields") else tuple(kinds)
         if note in ("Aligned", "Stride", "Count"):

@@ -7,11 +7,12 @@ Addresses of scratch memory follow the last argument, and are null for these ker
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
+from struct import Struct
 from typing import Any
 
 from torch import Tensor
 
-from ..driver import MAP_BYTES, Field, Format, Measure, tensor_map
+from ..driver import MAP_BYTES, Address, Field, Mapped, Measure, tensor_map
 
 _CODES = {"i32": "i4x", "i64": "q", "fp32": "f4x", "*": "Q"}  # 8 bytes each
 _SIZES = {"i32": 4, "i64": 8, "fp32": 4, "*": 8, "map": MAP_BYTES}
@@ -29,7 +30,7 @@ class Packing:
         if metadata.global_scratch_size or getattr(metadata, "profile_scratch_size", 0):
             raise RuntimeError("the kernel asks for scratch memory of Triton's, as under its instrumenting profiler")
         self._sizes = [_SIZES[kind] for kind in kinds]
-        self._rest = Format("".join(_CODES[kind] for kind in kinds if kind != "map") + f"{8 * _MOST_SCRATCH}x")
+        self._rest = Struct("".join(_CODES[kind] for kind in kinds if kind != "map") + f"{8 * _MOST_SCRATCH}x")
         self.starts: list[int] = []
         map_at, at = 0, len(self._maps) * MAP_BYTES
         for kind in (*kinds, *"*" * _MOST_SCRATCH):
@@ -45,8 +46,14 @@ class Packing:
         maps: list[Field] = []
         numbers: list[Any] = []
         self._gather(arguments, maps, numbers)
-        data, pointers, _ = self._rest(*numbers)
-        return [*maps, Field(data, [*pointers, *[(8 * n, x) for n, x in enumerate(numbers) if type(x) is Measure]])]
+        variables: list[Any] = []
+        for n, x in enumerate(numbers):
+            if type(x) is Measure:
+                variables.append((8 * n, x))
+            elif not isinstance(x, (int, float)):
+                variables.append((8 * n, Address(x)))
+                numbers[n] = x.data_ptr()
+        return [*maps, Field(self._rest.pack(*numbers), variables)]
 
     def _gather(self, values: tuple[Any, ...], maps: list[Field], numbers: list[Any]) -> None:
         for value in values:
@@ -65,7 +72,7 @@ def _encoded(descriptor: Any, how: dict[str, Any]) -> Field:
     element, sizes, box = how["elem_size"], tuple(descriptor.shape[::-1]), tuple(how["block_size"][::-1])
     strides = tuple([element * stride for stride in descriptor.strides[-2::-1]])
     encoded = tensor_map(descriptor.base.data_ptr(), element, sizes, strides, box, how["swizzle"])
-    return Field(encoded, mapped=descriptor.base)
+    return Field(encoded, [(0, Mapped(descriptor.base))])
 
 
 def _kinds(signature: Iterable[Any]) -> Iterator[str]:

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
 from ..._call import NO_BAND, Call, Gradients, Result, Upstream
-from .. import scratch
+from ..._score.lowering import Code, lower
+from .. import scratch, sums
 from ..tape import Recorder
-from .arguments import Job, operand, output, planes, prepare
+from .arguments import Job, Whole, operand, output, planes, prepare
 from .config import Config, Method
 from .kernels import (
     backward_kv,
@@ -19,6 +22,7 @@ from .kernels import (
     decode,
     forward,
     intervals,
+    learning,
     padding,
     row_terms,
     slab_backward,
@@ -30,9 +34,9 @@ from .stripes import stripes
 
 
 def run_forward(call: Call, config: Config, recorder: Recorder) -> Result:
-    rows, table, whole = call.q.shape[1], intervals.run(call, recorder), None
+    rows, shared, whole = call.q.shape[1], _whole(call, config, recorder), None
     for cut, stripe in stripes(call):
-        part = _forward(_job(call, stripe, table, cut.start, config, recorder), config)
+        part = _forward(_job(call, stripe, cut.start, shared, recorder), config)
         if cut.stop - cut.start == rows:
             return part
         whole = whole or _empty_result(call, Recorder(call.q.device))
@@ -42,21 +46,43 @@ def run_forward(call: Call, config: Config, recorder: Recorder) -> Result:
 
 
 def run_backward(call: Call, result: Result, upstream: Upstream, config: Config, recorder: Recorder) -> Gradients:
-    rows = call.q.shape[1]
     if call.pages is not None:
         return _paged_backward(call, call.pages, result, upstream, config)
+    # Behind a score function, the bias gets its gradient in the same way as the tensors that the function reads.
+    learned = ["bias"] * (upstream.bias_needs_grad and call.score is not None) + ["captured"] * (
+        call.captured is not None
+    )
+    upstream = upstream._replace(bias_needs_grad=upstream.bias_needs_grad and call.score is None)
+    shared = _whole(call, config, recorder, learned)
+    totals = sums.start(call, shared.lowered.code, learned, recorder)
+    found = _stripe_by_stripe(call, result, upstream, config, shared, totals, recorder)
+    d_bias, d_captured = sums.finish(call, totals, recorder)
+    return found._replace(d_bias=found.d_bias if d_bias is None else d_bias, d_captured=d_captured)
+
+
+def _whole(call: Call, config: Config, recorder: Recorder, learned: list[str] | None = None) -> Whole:
+    """`learned` is None in the forward pass. Split float32 keeps whole scores, since a unit would cost a rounding."""
+    lowered = lower(call, call.predicates, learned is not None, learned or (), config.parts == 0, reads_bias=False)
+    return Whole(call.q.shape[1], lowered, intervals.run(call, recorder), config.parts)
+
+
+def _stripe_by_stripe(
+    call: Call, result: Result, upstream: Upstream, config: Config, shared: Whole, totals: Any, recorder: Recorder
+) -> Gradients:
+    rows, code = shared.rows, shared.lowered.code
     dq = dk = dv = d_bias = delta = None
-    table = intervals.run(call, recorder)
     for cut, stripe in stripes(call):
-        job = _job(call, stripe, table, cut.start, config, recorder)
+        job = _job(call, stripe, cut.start, shared, recorder)
         if cut.stop - cut.start == rows:
-            return _backward(job, result, upstream, config)
+            return _backward(job, result, upstream, config, code, totals)
         d_lse = None if upstream.d_lse is None else upstream.d_lse[..., cut]
         part = _backward(
             job,
             Result(result.out[:, cut].contiguous(), result.stats[..., cut].contiguous()),
             upstream._replace(d_out=upstream.d_out[:, cut], d_lse=d_lse),
             config,
+            code,
+            totals,
         )
         if dq is None or dk is None or dv is None or delta is None:
             dq, delta = call.q.new_empty(call.q.shape), torch.empty_like(result.stats[0])
@@ -72,13 +98,13 @@ def run_backward(call: Call, result: Result, upstream: Upstream, config: Config,
                 d_bias[:, :, cut] = part.d_bias
     assert dq is not None and dk is not None and dv is not None and delta is not None
     d_bias = None if d_bias is None or call.bias is None else d_bias.to(call.bias.dtype)
-    return Gradients(dq, dk.to(dq.dtype), dv.to(dq.dtype), d_bias, delta)
+    return Gradients(dq, dk.to(dq.dtype), dv.to(dq.dtype), d_bias, None, delta)
 
 
-def _job(call: Call, stripe: Call, table: Tensor | None, origin: int, config: Config, recorder: Recorder) -> Job:
+def _job(call: Call, stripe: Call, origin: int, whole: Whole, recorder: Recorder) -> Job:
     """A stripe that is not the whole call gets its own recorder, so its buffers are freed before the next stripe."""
     recorder = recorder if stripe is call else Recorder(recorder.device)
-    return prepare(stripe, table, config.parts, origin, call.q.shape[1], recorder)
+    return prepare(stripe, origin, whole, recorder)
 
 
 def _empty_result(call: Call, recorder: Recorder) -> Result:
@@ -109,16 +135,16 @@ def _forward(job: Job, config: Config) -> Result:
     return result
 
 
-def _backward(job: Job, result: Result, upstream: Upstream, config: Config) -> Gradients:
+def _backward(job: Job, result: Result, upstream: Upstream, config: Config, code: Code, totals: Any) -> Gradients:
     call = job.call
     tensors = (call.q, call.k, call.v, upstream.d_out)
     x = Inputs(*map(operand, tensors))
     terms, delta = row_terms.run(job, result.out, result.stats, x.d_out, upstream.d_lse)
     fused, whole = config.method is Method.FUSED, not upstream.partial
-    # Centring the keys needs to know what each row of dS should sum to. With a soft cap that is unknown.
-    centred = whole and call.softcap is None and not (fused and backward_q.finds_own_centres(config.tiles[0]))
+    # Centring the keys needs to know what each row of dS should sum to. With a curved score that is unknown.
+    centred = whole and code.slope is None and not (fused and backward_q.finds_own_centres(config.tiles[0]))
     common = centres.run(job, x.k, call.k.shape[3]) if centred else None
-    rows = RowFacts(terms, common, delta, whole, whole and call.sinks is None and upstream.d_lse is None)
+    rows = RowFacts(terms, common, delta, whole, whole and call.sinks is None and upstream.d_lse is None, code.gentle)
     if config.parts:
         q, d_out = split.run(job, x.q, x.d_out, False)
         x = Inputs(q, *split.run(job, x.k, x.v, True), d_out)
@@ -132,6 +158,8 @@ def _backward(job: Job, result: Result, upstream: Upstream, config: Config) -> G
         slab_backward.run(job, config.tiles[0], config.tiles[1], x, rows, (output(dq), output(dk), output(dv)))
     for gradient, of_keys in ((dq, False), (dk, True), (dv, True)):
         padding.run(job, gradient, of_keys)
+    if code.gradients:
+        learning.run(job, config.tiles[2], x, terms, code.gradients, totals)
     d_bias = None
     if upstream.bias_needs_grad and call.bias is not None:
         if d_scores is None and call.bias.shape[3] == call.columns:
@@ -142,7 +170,7 @@ def _backward(job: Job, result: Result, upstream: Upstream, config: Config) -> G
         if (d_scores.shape, d_scores.dtype) != (call.bias.shape, call.bias.dtype):
             d_bias = job.recorder.buffer(call.bias.shape, call.bias.dtype)
             job.recorder.afterwards(_sum_into, d_scores, d_bias)
-    return Gradients(dq, dk, dv, d_bias, delta)
+    return Gradients(dq, dk, dv, d_bias, None, delta)
 
 
 def _sum_into(parts: Tensor, total: Tensor) -> None:

@@ -88,6 +88,7 @@ class RowFacts(NamedTuple):
     delta: Pointer
     whole: bool  # the call has all of a row's keys (a block of a ring does not), so the row's sum is known
     sum_to_zero: bool
+    gentle: bool  # no step of the score has a derivative above 1
 
 
 class Output(NamedTuple):
@@ -132,9 +133,13 @@ class VectorGrid(NamedTuple):
         return "vectors"
 
 
-class Alibi(NamedTuple):
-    slopes: Pointer
-    stride: int
+class Captured(NamedTuple):
+    """What the call's expressions read. A tuple that would be empty is None."""
+
+    tensors: Any
+    ints: Any
+    longs: Long
+    floats: Any
 
 
 class Dropout(NamedTuple):
@@ -154,12 +159,10 @@ class Parameters(NamedTuple):
     top_high: int
     bottom_low: int
     bottom_high: int
-    scale: float
-    # Kernels hold each score divided by `unit`. That is the scale or the soft cap, to save a multiplication, or else 1.
-    unit: float
-    softcap: float | None
+    slope_factor: float
+    unit: float  # kernels hold each score divided by this: see `_score/lowering.py`
+    captured: Captured | None
     bias: Grid | VectorGrid | None
-    alibi: Alibi | None
     sinks: Pointer
     intervals: Pointer
     masks: tuple[Grid | VectorGrid, ...] | None
@@ -249,9 +252,12 @@ class Traits(NamedTuple):
     dtype: Any
     parts: int  # 0: 16-bit operands. float32 ones become 2 float16 parts, or 1 where TF32's precision is allowed
     sides: tuple[int, int]
+    functions: Any  # an `expression.Functions`
     page_size: int = 0
     page_run: int = 1  # a power of two: paged keys are contiguous in runs of this many
-    raw: bool = True  # scores stay unscaled: see Parameters.unit
+    curved: bool = False  # the derivative of a score by q.k is not a constant
+    loads: bool = False  # the expressions read tensors
+    has_predicate: bool = False
     bias_layout: str = ""
     mask_layouts: tuple[str, ...] = ()
     mask_blocks: tuple[tuple[int, ...], ...] = ()

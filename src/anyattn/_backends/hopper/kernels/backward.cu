@@ -23,6 +23,7 @@
 #include "store.cuh"
 
 constexpr int BLOCK_KV = 128;
+constexpr bool AT_ONCE = DROPOUT || GRADIENTS > 0;  // see rebuild.cuh
 // The warpgroups split dQ' by the head dim if it has two panels, else by the queries.
 constexpr int SHARE = QuerySums::PANELS == 2 ? BLOCK_Q : BLOCK_Q / 2;
 DEVICE int share_panel(int group) { return SHARE == BLOCK_Q ? group : 0; }
@@ -31,7 +32,6 @@ DEVICE int share_start(int group) { return SHARE == BLOCK_Q ? 0 : group * SHARE;
 struct Backward {
   Source q, k, v, d_out;
   Layout layout;
-  Scores scores;
   Schedule schedule;
   Statistics statistics;
   Centres centres;
@@ -40,6 +40,7 @@ struct Backward {
   Target<VALUE_DIM> dv;
   float *dk_parts, *dv_parts;  // [batch, tokens, kv heads, parts, dim], if there is more than one part
   int parts, heads;            // a KV head's query heads form `parts` parts of `heads` each. Work::head counts parts
+  Scores scores;
 };
 
 struct Shared {
@@ -71,10 +72,11 @@ DEVICE void load(const Backward& call, Shared& shared) {
     const Work& work = shared.queue.get(number);
     if (work.blocks == 0) return;
     const unsigned first_use = use;
-    NO_UNROLL for (int left = work.blocks - 1; left >= 0; left--) {
+    Walk<BLOCK_Q> walk(call.schedule.lists, work);
+    NO_UNROLL for (int left = work.blocks - 1; left >= 0; left--, walk.next()) {
       NO_UNROLL for (int head = 0; head < call.heads; head++, use++) {
         const Tokens queries = work.sequence.queries(work.head * call.heads + head);
-        const int column = work.column + left * BLOCK_Q;
+        const int column = walk.column();
         Barrier& full = shared.d_out_gate.await_empty(use);
         if (elected()) shared.d_out[use].load(call.d_out[queries], full.expect(sizeof(shared.d_out[use])), column);
         shared.terms[use].load(call.statistics, call.layout.q, full, queries, column);
@@ -91,26 +93,29 @@ DEVICE void load(const Backward& call, Shared& shared) {
 }
 
 // Adds one warpgroup's shares to dQ in global memory. Run by one lane. A share waits only for those of earlier keys,
-// whose tiles some block has already taken, so it cannot deadlock.
+// whose tiles some block has already taken, so it cannot deadlock. Under a mask the sums start as zeros, since some get
+// no share at all.
 DEVICE void add_shares(const Backward& call, Shared& shared, int group) {
   for (unsigned number = 0, use = 0;; number++) {
     const Work work = shared.queue.take(number);
     if (work.blocks == 0) return;
     const int first_slot = call.layout.first_slot(work.sequence.number, QuerySums::SLOT);
-    NO_UNROLL for (int left = work.blocks - 1; left >= 0; left--) {
-      const int column = work.column + left * BLOCK_Q, start = column + share_start(group);
+    Walk<BLOCK_Q> walk(call.schedule.lists, work);
+    NO_UNROLL for (int left = work.blocks - 1; left >= 0; left--, walk.next()) {
+      const int column = walk.column(), start = column + share_start(group);
+      const int earlier = MASKED ? walk.turn() : work.row / BLOCK_KV - work.sequence.band.seen(column, BLOCK_Q).start / BLOCK_KV;
       const int slot = first_slot + start / QuerySums::SLOT;
-      const int slots = ceil_div(min(SHARE, work.sequence.band.rows - start), QuerySums::SLOT);
-      const int earlier = work.row / BLOCK_KV - work.sequence.band.seen(column, BLOCK_Q).start / BLOCK_KV;
+      const int slots = MASKED && earlier < 0 ? 0 : ceil_div(min(SHARE, work.sequence.band.rows - start), QuerySums::SLOT);
+      const bool stores = !MASKED && earlier == 0;
       NO_UNROLL for (int head = work.head * call.heads; head < (work.head + 1) * call.heads; head++, use++) {
         unsigned* turn = call.sums.turn(call.layout, head, group, slot);
         if (slots > 0 && earlier > 0) await_count(turn, call.sums.in_order ? earlier : 1);
         shared.share_gates[group].await_full(use);
         publish_shared();
         float4* sums = call.sums.at(call.layout, head, share_panel(group), slot);
-        if (slots > 0) send_to_global(sums, shared.shares[group], slots * 2048, earlier > 0);
+        if (slots > 0) send_to_global(sums, shared.shares[group], slots * 2048, !stores);
         shared.share_gates[group].empty[0].arrive();
-        if (slots > 0 && (earlier == 0 || call.sums.in_order)) {
+        if (slots > 0 && (stores || call.sums.in_order)) {
           await_global_writes();
           count(turn);
         }
@@ -154,7 +159,8 @@ DEVICE void compute(const Backward& call, Shared& shared, int group) {
     const Band own = work.sequence.band.transposed();
     const Band band = {uniform(own.rows), uniform(own.columns), uniform(own.low), uniform(own.high)};
     const int row = uniform(work.row) + 64 * group;
-    int column = uniform(work.column) + (blocks - 1) * BLOCK_Q, heads_left = call.heads;
+    Walk<BLOCK_Q> walk(call.schedule.lists, uniform(work.column), blocks, work.list);
+    int heads_left = call.heads;
 
     float dk[round_up(DIM, 16) / 2], dv[round_up(VALUE_DIM, 16) / 2];
     float dp[BLOCK_Q / 2], offsets[BLOCK_Q / 4], dq[SHARE / 2];
@@ -165,7 +171,8 @@ DEVICE void compute(const Backward& call, Shared& shared, int group) {
     const auto read_terms = [&](unsigned use) {
       const QueryTerms<BLOCK_Q>& terms = shared.terms[use];
       shared.d_out_gate.await_full(use);
-      exact = SOFTCAP || terms.any_huge();  // with a soft cap, the code for both paths would spill
+      if (AT_ONCE) return;
+      exact = CURVED || terms.any_huge();  // with a curved score, the code for both paths would spill
       UNROLL for (int i = 0; i < BLOCK_Q / 4; i++) offsets[i] = terms.offset[query(i / 2 * 4 + i % 2)];
       UNROLL for (int i = 0; i < BLOCK_Q / 2; i++) dp[i] = -terms.delta[query(i)];
       pin(dp);
@@ -174,30 +181,43 @@ DEVICE void compute(const Backward& call, Shared& shared, int group) {
     const auto differentiate = [&](bool frees_k, bool frees_v) {
       // Start S' and dP'
       float s[BLOCK_Q / 2];
+      if (AT_ONCE) forget(dp);
       shared.q_gate.await_full(use);
       start_product<ceil_div(DIM, 16)>(s, shared.k.by_columns(64 * group), shared.q[use].by_columns(), false);
-      start_product<ceil_div(VALUE_DIM, 16)>(dp, shared.v.by_columns(64 * group), shared.d_out[use].by_columns(), true);
+      start_product<ceil_div(VALUE_DIM, 16)>(dp, shared.v.by_columns(64 * group), shared.d_out[use].by_columns(), !AT_ONCE);
       shared.ds_gate.await_empty(use);
 
       // P', while dP' runs
       await_products<1>(s);
       if (frees_k) shared.k_gate.release_own(number);
-      call.scores.cap(s);
-      hide<true>(s, band, row, column);
+      const Place<true> at = {work.sequence, (work.head + 1) * call.heads - heads_left, row, walk.column()};
+      if (!CURVED && !AT_ONCE) call.scores.change(s, at);
+      hide<true>(s, band, row, walk.column());
+      call.scores.mask(s, at, walk.is_whole());
       const QueryTerms<BLOCK_Q>& terms = shared.terms[use];
-      if (exact) rebuild(p, s, [&](int i) { return terms.exact_exponent(s[i], query(i), call.scores); });
-      else rebuild(p, s, [&](int i) { return fmaf(s[i], call.scores.scale_log2, -offsets[i / 4 * 2 + i % 2]); });
+      if (AT_ONCE) {
+        await_products<0>(dp);
+        differentiate_at_once(s, dp, call.scores, at, terms, query);
+        pack(p, s);
+        pack(ds, dp);
+      } else if (CURVED) {
+        const auto exponent = [&](float x, int i) { return terms.exact_exponent(x, query(i), call.scores); };
+        UNROLL for (int i = 0; i < BLOCK_Q / 4; i++) p[i] = rebuild_pair(s, 2 * i, call.scores, at, exponent);
+      } else if (exact) rebuild(p, s, [&](int i) { return terms.exact_exponent(s[i], query(i), call.scores); });
+      else rebuild(p, s, [&](int i) { return fmaf(s[i], call.scores.unit_log2, -offsets[i / 4 * 2 + i % 2]); });
 
       // dS', while dV runs
       start_product(dv, p, shared.d_out[use].by_rows(), true);
-      await_products<1>(dp);
+      if (!AT_ONCE) await_products<1>(dp);
       if (frees_v) shared.v_gate.release(number);
-      UNROLL for (int i = 0; i < BLOCK_Q / 2; i++) s[i] = score_gradient(s[i], dp[i]);
-      pack(ds, s);
+      if (!AT_ONCE) {
+        UNROLL for (int i = 0; i < BLOCK_Q / 2; i++) s[i] = score_gradient(s[i], dp[i]);
+        pack(ds, s);
+      }
       shared.ds[use].write(ds, 64 * group);
       if (--heads_left == 0) {
         heads_left = call.heads;
-        column -= BLOCK_Q;
+        walk.next();
       }
     };
     const auto start_dk = [&] { start_product(dk, ds, shared.q[use].by_rows(), true); };
@@ -258,11 +278,11 @@ DEVICE void compute(const Backward& call, Shared& shared, int group) {
     shared.queue.release(number);
     start_dq(last_use);
     if (last_use == first_use) shared.k_gate.release_own(number);
-    store(call, call.dv, call.dv_parts, dv, 1 / P_SCALE, keys, row);
+    store(call, call.dv, call.dv_parts, dv, call.scores.gain() / P_SCALE, keys, row);
     shared.share_gates[group].await_empty(last_use);
     await_products<0>(dq);
     hand_over(last_use);
-    store(call, call.dk, call.dk_parts, dk, call.scores.slope(), keys, row);
+    store(call, call.dk, call.dk_parts, dk, call.scores.slope_factor, keys, row);
   }
 }
 

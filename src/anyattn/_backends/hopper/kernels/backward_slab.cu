@@ -19,14 +19,14 @@
 
 constexpr int STAGES = 4;
 
-struct Backward {
+struct SlabBackward {
   Source q, k, v, d_out;  // their TMA boxes have 64 rows
   Layout layout;
-  Scores scores;
   Statistics statistics;
   Centres centres;
   Slabs slabs;
   Element *dq, *dk, *dv;
+  Scores scores;
 };
 
 union Stage {
@@ -46,10 +46,15 @@ struct Shared {
   Gate<STAGES> gate;
   Barrier terms_full[Queue<Task>::SLOTS], done[Queue<Task>::SLOTS];
   Queue<Task> queue;
+  HalfLists lists;
   Sequence walked[32];
 };
 
 constexpr int BOX_BYTES = sizeof(Tile<64, 64>);
+
+// How many halves of blocks a task sums over, and which is number n of them.
+DEVICE int halves(const Task& task) { return MASKED ? task.halves : task.stop - task.start; }
+DEVICE int half_at(Shared& shared, unsigned number, const Task& task, int n) { return MASKED ? shared.lists[number][n] : task.start + n; }
 
 // Waits for a free stage. When this task has only a few stages left to load, it also asks the scheduler for the next.
 DEVICE Barrier& next_stage(Shared& shared, unsigned use, int left, bool is_first, int boxes) {
@@ -58,7 +63,7 @@ DEVICE Barrier& next_stage(Shared& shared, unsigned use, int left, bool is_first
   return shared.gate.await_empty(use).expect(boxes * BOX_BYTES);
 }
 
-DEVICE void load_scores(const Backward& call, Shared& shared, const Task& task, unsigned& use) {
+DEVICE void load_scores(const SlabBackward& call, Shared& shared, const Task& task, unsigned& use) {
   constexpr int K_PANELS = ceil_div(DIM, 64), PANELS = K_PANELS + ceil_div(VALUE_DIM, 64);
   const Tokens queries = task.sequence.queries(task.head), keys = task.sequence.keys(task.head / call.layout.group);
   const int row = task.tile * CELL, column = task.start * CELL, boxes = 2 * (task.stop - task.start);
@@ -79,13 +84,14 @@ DEVICE void load_scores(const Backward& call, Shared& shared, const Task& task, 
 
 // Loads from the last rows to the first, so that the tasks of a causal slab read the same rows at the same time.
 template <Kind KIND, int STEP>
-DEVICE void load_product(const Backward& call, Shared& shared, const Task& task, const Source& source, unsigned& use) {
+DEVICE void load_product(const SlabBackward& call, Shared& shared, const Task& task, const Source& source, unsigned number, unsigned& use) {
   constexpr bool IS_DQ = KIND == Kind::DQ;
   const int heads = IS_DQ ? 1 : call.layout.group;
   Tokens from = IS_DQ ? task.sequence.keys(task.head / call.layout.group) : task.sequence.queries(task.head * heads);
   const unsigned first_use = use;
-  int left = (task.stop - task.start) * heads;
-  NO_UNROLL for (int half = task.stop - 1; left > 0; half--, from.head -= heads) {
+  int left = halves(task) * heads;
+  NO_UNROLL for (int n = halves(task) - 1; left > 0; n--, from.head -= heads) {
+    const int half = half_at(shared, number, task, n);
     NO_UNROLL for (int head = 0; head < heads; head++, from.head++, use++) {
       const Cell& cell = call.slabs.cell(task, head, IS_DQ ? task.tile : half >> 1, IS_DQ ? half >> 1 : task.tile);
       const auto& matrix = KIND == Kind::DV ? cell.p : cell.ds;
@@ -99,18 +105,19 @@ DEVICE void load_product(const Backward& call, Shared& shared, const Task& task,
   }
 }
 
-DEVICE void load(const Backward& call, Shared& shared) {
+DEVICE void load(const SlabBackward& call, Shared& shared) {
   for (unsigned number = 0, use = 0;; number++) {
     const Task task = shared.queue.take(number);
     if (task.kind == Kind::END) return;
-    if (task.kind == Kind::SCORE) load_scores(call, shared, task, use);
-    else if (task.kind == Kind::DQ) load_product<Kind::DQ, KeyParts::STEP>(call, shared, task, call.k, use);
-    else if (task.kind == Kind::DK) load_product<Kind::DK, KeyParts::STEP>(call, shared, task, call.q, use);
-    else load_product<Kind::DV, ValueParts::STEP>(call, shared, task, call.d_out, use);
+    if (MASKED && task.halves == 0) shared.queue.ask();
+    else if (task.kind == Kind::SCORE) load_scores(call, shared, task, use);
+    else if (task.kind == Kind::DQ) load_product<Kind::DQ, KeyParts::STEP>(call, shared, task, call.k, number, use);
+    else if (task.kind == Kind::DK) load_product<Kind::DK, KeyParts::STEP>(call, shared, task, call.q, number, use);
+    else load_product<Kind::DV, ValueParts::STEP>(call, shared, task, call.d_out, number, use);
   }
 }
 
-DEVICE void load_terms(const Backward& call, Shared& shared) {
+DEVICE void load_terms(const SlabBackward& call, Shared& shared) {
   for (unsigned number = 0;; number++) {
     const Task& task = shared.queue.get(number);
     if (task.kind == Kind::END) return;
@@ -126,7 +133,7 @@ DEVICE void await_terms(Shared& shared, unsigned number) {
 }
 
 // Counts finished tasks in global memory. That waits for the task's stores, so it is kept off the computing warps.
-DEVICE void count_tasks(const Backward& call, Shared& shared) {
+DEVICE void count_tasks(const SlabBackward& call, Shared& shared) {
   for (unsigned number = 0;; number++) {
     const Task& task = shared.queue.get(number);
     if (task.kind == Kind::END) return;
@@ -157,19 +164,21 @@ DEVICE void stream(Shared& shared, unsigned& use, float (&d)[N], int stages, Sta
 }
 
 template <int BLOCKS>
-DEVICE void score(const Backward& call, Shared& shared, unsigned number, unsigned& use, int group) {
-  constexpr int PAIRS = BLOCKS * CELL / 4;
+DEVICE void score(const SlabBackward& call, Shared& shared, unsigned number, unsigned& use, int group) {
+  constexpr int PAIRS = BLOCKS * CELL / 4, V_PANELS = ceil_div(VALUE_DIM, 64);
   const Task& task = shared.queue.get(number);
   Cell* cells[BLOCKS];
   UNROLL for (int i = 0; i < BLOCKS; i++) cells[i] = &call.slabs.cell(task, 0, task.tile, task.start + i);
   float x[2 * PAIRS];
   Pair p[PAIRS];
-  const auto multiply = [&](Stage& stage, bool adds) {
-    start_product<4>(x, stage.score.queries.by_columns(64 * group), stage.score.keys.by_columns(), adds);
+  const auto multiply = [&](float (&d)[2 * PAIRS]) {
+    return [&d, group](Stage& stage, bool adds) {
+      start_product<4>(d, stage.score.queries.by_columns(64 * group), stage.score.keys.by_columns(), adds);
+    };
   };
 
   // S = Q K'
-  stream<1>(shared, use, x, ceil_div(DIM, 64), multiply, [](int) {});
+  stream<1>(shared, use, x, ceil_div(DIM, 64), multiply(x), [](int) {});
 
   // P from S
   await_terms(shared, number);
@@ -179,18 +188,34 @@ DEVICE void score(const Backward& call, Shared& shared, unsigned number, unsigne
     Pair* to = (cells[i / 32]->*matrix)[group][i / 16 % 2].own() + BlockTile<64, 64>::place(i % 16);
     asm volatile("st.global.b32 [%0], %1;" ::"l"(to), "r"(pair));
   };
-  call.scores.cap(x);
-  hide(x, task.sequence.band, task.tile * CELL + 64 * group, task.start * CELL);
-  if (SOFTCAP) {  // too few registers for both paths, or for both P and the weights, so P is stored at once
+  const auto store_sums = [&](const float (&sums)[2]) {
+    UNROLL for (int half = 0; half < 2; half++) cells[0]->sums[query(2 * half)] = quad_sum(sums[half]);
+    if (BLOCKS == 2) cells[BLOCKS - 1]->sums[query(0)] = cells[BLOCKS - 1]->sums[query(2)] = 0;
+  };
+  const Place<false> at = {task.sequence, task.head, task.tile * CELL + 64 * group, task.start * CELL};
+  if (!CURVED && !AT_ONCE) call.scores.change(x, at);
+  hide<!PLAIN>(x, task.sequence.band, at.row, at.column);  // a changed score may be huge in rows past the end
+  call.scores.mask(x, at, task.part);
+  float sums[2] = {};
+  if constexpr (AT_ONCE) {
+    float dp[2 * PAIRS];
+    stream<1>(shared, use, dp, V_PANELS, multiply(dp), [](int) {});
+    differentiate_at_once(x, dp, call.scores, at, terms, query);
     UNROLL for (int i = 0; i < PAIRS; i++) {
-      float weights[2] = {x[2 * i], x[2 * i + 1]};
-      Pair own[1];
-      rebuild(own, weights, [&](int j) { return terms.exact_exponent(weights[j], query(2 * i), call.scores); });
-      store(&Cell::p, i, own[0]);
-      p[i] = pack(weights[0], weights[1]);
+      store(&Cell::p, i, pack(x[2 * i], x[2 * i + 1]));
+      store(&Cell::ds, i, pack(dp[2 * i], dp[2 * i + 1]));
+      sums[i % 2] += dp[2 * i] + dp[2 * i + 1];
+    }
+    return store_sums(sums);
+  }
+  if (CURVED) {  // too few registers for both paths, or for both P and the weights, so P is stored at once
+    const auto exponent = [&](float score, int i) { return terms.exact_exponent(score, query(i), call.scores); };
+    UNROLL for (int i = 0; i < PAIRS; i++) {
+      store(&Cell::p, i, rebuild_pair(x, 2 * i, call.scores, at, exponent));
+      p[i] = pack(x[2 * i], x[2 * i + 1]);
     }
   } else {
-    float scale = call.scores.scale_log2, offsets[2] = {terms.offset[query(0)], terms.offset[query(2)]};
+    float scale = call.scores.unit_log2, offsets[2] = {terms.offset[query(0)], terms.offset[query(2)]};
     if (terms.any_huge()) {
       UNROLL for (int i = 0; i < 2 * PAIRS; i++) x[i] = terms.exact_log(x[i], query(i), call.scores);
       scale = LOG2E;
@@ -199,18 +224,17 @@ DEVICE void score(const Backward& call, Shared& shared, unsigned number, unsigne
     rebuild(p, x, [&](int i) { return fmaf(x[i], scale, -offsets[half_of(i)]); });
   }
 
-  // dP = dO V'. Without a soft cap, P is stored while this product runs.
-  constexpr int V_PANELS = ceil_div(VALUE_DIM, 64), EACH = ceil_div(PAIRS, V_PANELS);
+  // dP = dO V'. Unless the score is curved, P is stored while this product runs.
+  constexpr int EACH = ceil_div(PAIRS, V_PANELS);
   settle(p);  // or the compiler moves the exponentials after the next product, which needs their registers, and spills
   pin(p);
-  stream<SOFTCAP ? 1 : V_PANELS>(shared, use, x, V_PANELS, multiply, [&](int panel) {
+  stream<CURVED ? 1 : V_PANELS>(shared, use, x, V_PANELS, multiply(x), [&](int panel) {
     UNROLL for (int i = 0; i < PAIRS; i++)
-      if (!SOFTCAP && i / EACH == panel) store(&Cell::p, i, p[i]);
+      if (!CURVED && i / EACH == panel) store(&Cell::p, i, p[i]);
   });
 
   // dS, and the sums of its rows
   const float delta[2] = {terms.delta[query(0)], terms.delta[query(2)]};
-  float sums[2] = {};
   UNROLL for (int i = 0; i < PAIRS; i++) {
     const float2 weights = unpack(p[i]);
     const float first = score_gradient(weights.x, x[2 * i], delta[i % 2]);
@@ -218,19 +242,25 @@ DEVICE void score(const Backward& call, Shared& shared, unsigned number, unsigne
     store(&Cell::ds, i, pack(first, second));
     sums[i % 2] += first + second;
   }
-  UNROLL for (int half = 0; half < 2; half++) cells[0]->sums[query(2 * half)] = quad_sum(sums[half]);
-  if (BLOCKS == 2) cells[BLOCKS - 1]->sums[query(0)] = cells[BLOCKS - 1]->sums[query(2)] = 0;
+  store_sums(sums);
 }
 
 // Turns a task's dS K into dS (K - centre).
 template <int N>
-DEVICE void take_out_centre(const Backward& call, const Task& task, int group, float (&dq)[N]) {
+DEVICE void take_out_centre(const SlabBackward& call, Shared& shared, unsigned number, const Task& task, int group, float (&dq)[N]) {
   const Pair* centre = call.centres.of(call.layout, task.sequence.number, task.head / call.layout.group);
   float sums[2] = {};
-  for (int block = task.start / 2 + lane() % 4; 2 * block < task.stop; block += 4) {
+  const auto add = [&](int block) {
     const float* from = call.slabs.cell(task, 0, task.tile, block).sums + 64 * group + thread_row();
     sums[0] += __ldcg(from);
     sums[1] += __ldcg(from + 8);
+  };
+  if (MASKED) {
+    const int* list = shared.lists[number];
+    for (int n = lane() % 4; n < task.halves; n += 4)
+      if (n == 0 || list[n - 1] / 2 != list[n] / 2) add(list[n] / 2);
+  } else {
+    for (int block = task.start / 2 + lane() % 4; 2 * block < task.stop; block += 4) add(block);
   }
   sums[0] = quad_sum(sums[0]);
   sums[1] = quad_sum(sums[1]);
@@ -244,7 +274,7 @@ DEVICE void take_out_centre(const Backward& call, const Task& task, int group, f
 
 // A dQ, dK or dV task. They share one function, because three would double the time to compile.
 template <int WIDTH>
-DEVICE void product(const Backward& call, Shared& shared, const Task& task, Kind kind, unsigned& use, int group) {
+DEVICE void product(const SlabBackward& call, Shared& shared, unsigned number, const Task& task, Kind kind, unsigned& use, int group) {
   float d[Parts<WIDTH>::COLUMNS / 2];
   constexpr int RUNS = sizeof(d) / sizeof(float4);
   const int thread = 128 * group + threadIdx.x % 128;
@@ -258,7 +288,7 @@ DEVICE void product(const Backward& call, Shared& shared, const Task& task, Kind
     d[4 * i + 2] = x.z;
     d[4 * i + 3] = x.w;
   }
-  if (WIDTH == DIM && kind == Kind::DQ && call.centres.data) take_out_centre(call, task, group, d);
+  if (WIDTH == DIM && kind == Kind::DQ && call.centres.data) take_out_centre(call, shared, number, task, group, d);
   pin(d);
 
   // Add this slab's part
@@ -268,37 +298,38 @@ DEVICE void product(const Backward& call, Shared& shared, const Task& task, Kind
   const auto multiply_transposed = [&](Stage& stage, bool) {
     start_product<4>(d, stage.product.left[group].by_rows(), stage.product.right.by_rows(), true);
   };
-  const int halves = uniform(task.stop - task.start);
-  if (WIDTH == DIM && kind == Kind::DQ) stream<1>(shared, use, d, halves, multiply, [](int) {});
-  else stream<1>(shared, use, d, halves * call.layout.group, multiply_transposed, [](int) {});
+  if (const int steps = uniform(halves(task)); !MASKED || steps > 0) {
+    if (WIDTH == DIM && kind == Kind::DQ) stream<1>(shared, use, d, steps, multiply, [](int) {});
+    else stream<1>(shared, use, d, steps * call.layout.group, multiply_transposed, [](int) {});
+  }
 
   // Leave a partial sum for a later slab, or store the gradient
   if (float4* to = task.carried_out) {
     UNROLL for (int i = 0; i < RUNS; i++) to[256 * i + thread] = {d[4 * i], d[4 * i + 1], d[4 * i + 2], d[4 * i + 3]};
   } else {
     const Target<WIDTH> target = {kind == Kind::DQ ? call.dq : kind == Kind::DK ? call.dk : call.dv};
-    const float factor = kind == Kind::DV ? 1 / P_SCALE : call.scores.slope();
+    const float factor = kind == Kind::DV ? call.scores.gain() / P_SCALE : call.scores.slope_factor;
     const Tokens rows = kind == Kind::DQ ? task.sequence.queries(task.head) : task.sequence.keys(task.head);
     target.store(d, {factor, factor}, kind == Kind::DQ ? call.layout.q : call.layout.kv, rows,
                  task.tile * CELL + 64 * group, task.part * Parts<WIDTH>::STEP);
   }
 }
 
-DEVICE void compute(const Backward& call, Shared& shared, int group) {
+DEVICE void compute(const SlabBackward& call, Shared& shared, int group) {
   for (unsigned number = 0, use = 0;; number++) {
     const Task& task = shared.queue.get(number);
     const Kind kind = Kind(uniform(int(task.kind)));
     if (kind == Kind::END) return;
-    if (VALUE_DIM != DIM && kind == Kind::DV) product<VALUE_DIM>(call, shared, task, kind, use, group);
-    else if (kind != Kind::SCORE) product<DIM>(call, shared, task, kind, use, group);
-    else if (uniform(task.stop - task.start) == 2) score<2>(call, shared, number, use, group);
-    else score<1>(call, shared, number, use, group);
+    if (VALUE_DIM != DIM && kind == Kind::DV) product<VALUE_DIM>(call, shared, number, task, kind, use, group);
+    else if (kind != Kind::SCORE) product<DIM>(call, shared, number, task, kind, use, group);
+    else if (uniform(task.stop - task.start) == SCORE_CELLS) score<SCORE_CELLS>(call, shared, number, use, group);
+    else if (SCORE_CELLS > 1 && (!MASKED || uniform(task.halves) > 0)) score<1>(call, shared, number, use, group);
     shared.done[number % Queue<Task>::SLOTS].arrive();
     shared.queue.release(number);
   }
 }
 
-extern "C" __global__ void __launch_bounds__(384, 1) backward_slab(const __grid_constant__ Backward call) {
+extern "C" __global__ void __launch_bounds__(384, 1) backward_slab(const __grid_constant__ SlabBackward call) {
   Shared& shared = shared_memory<Shared>();
   if (threadIdx.x == 0) {
     shared.gate.init(2);
@@ -312,7 +343,7 @@ extern "C" __global__ void __launch_bounds__(384, 1) backward_slab(const __grid_
   const int warp = uniform(threadIdx.x / 32);
   if (warp < 4) {
     shrink_registers<56>();
-    if (warp == 0) SlabWalk(call.layout, call.slabs, shared.queue, shared.walked[lane()]).walk();
+    if (warp == 0) SlabWalk(call.layout, call.slabs, shared.queue, shared.lists, shared.walked[lane()]).walk();
     else if (warp == 2) load_terms(call, shared);
     else if (warp == 3) count_tasks(call, shared);
     else if (elected()) load(call, shared);

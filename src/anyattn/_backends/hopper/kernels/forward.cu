@@ -28,12 +28,14 @@ DEVICE void load(const Forward& call, Shared& shared) {
     if (work.blocks == 0) return;
     const Tokens keys = work.sequence.keys(work.head / call.layout.group);
     const Slice k = call.k[keys], v = call.v[keys];
-    int column = work.column + (work.blocks - 1) * BLOCK_KV;
+    Walk<BLOCK_KV> walk(call.schedule.lists, work);
     if (work.blocks <= 2) shared.queue.ask();
-    fill(shared.k[use], shared.k_gate, use, k, column);
+    fill(shared.k[use], shared.k_gate, use, k, walk.column());
     fill(shared.q[number], shared.q_gate, number, call.q[work.sequence.queries(work.head)], work.row);
-    NO_UNROLL for (int left = work.blocks - 1; left >= 0; left--, use++, column -= BLOCK_KV) {
-      if (left > 0) fill(shared.k[use + 1], shared.k_gate, use + 1, k, column - BLOCK_KV);
+    NO_UNROLL for (int left = work.blocks - 1; left >= 0; left--, use++) {
+      const int column = walk.column();
+      walk.next();
+      if (left > 0) fill(shared.k[use + 1], shared.k_gate, use + 1, k, walk.column());
       if (left == 2) shared.queue.ask();
       fill(shared.v[use], shared.v_gate, use, v, column);
     }
@@ -48,7 +50,7 @@ DEVICE void compute(const Forward& call, Shared& shared, int group) {
     if (blocks == 0) return;
     const Band band = work.sequence.band;
     const int row = work.row + 64 * group;
-    int column = work.column + (blocks - 1) * BLOCK_KV;
+    Walk<BLOCK_KV> walk(call.schedule.lists, work.column, blocks, work.list);
 
     float out[round_up(VALUE_DIM, 16) / 2], s[BLOCK_KV / 2];
     Pair q[4 * ceil_div(DIM, 16)], p[BLOCK_KV / 4];
@@ -61,9 +63,7 @@ DEVICE void compute(const Forward& call, Shared& shared, int group) {
     const auto weigh_scores = [&](unsigned use, bool is_last) {
       shared.k_gate.release(use);
       if (is_last && !HOLDS_Q) shared.q_gate.release(number);
-      call.scores.cap(s);
-      hide(s, band, row, column);
-      return softmax.advance(s, call.scores);
+      return call.weigh(s, softmax, work, band, row, walk);
     };
 
     // The first block of keys: only its scores
@@ -81,7 +81,7 @@ DEVICE void compute(const Forward& call, Shared& shared, int group) {
 
     // Each later block: its scores, overlapped with P V of the one before
     NO_UNROLL for (int left = blocks - 1; left > 0; left--, use++) {
-      column -= BLOCK_KV;
+      walk.next();
       shared.k_gate.await_full(use + 1);
       turns.take();
       start_scores(use + 1);

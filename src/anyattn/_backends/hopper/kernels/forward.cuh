@@ -4,16 +4,29 @@
 #include "schedule.cuh"
 #include "softmax.cuh"
 #include "store.cuh"
+#include "tiles.cuh"
 
 struct Forward {
   Source q, k, v;
   Layout layout;
-  Scores scores;
   Schedule schedule;
   Target<VALUE_DIM> out;
   float *shift, *log_sum;
   const float* sinks;  // may be null
   Offset* report;      // pinned host memory for reporting bad lengths. Null if the host has checked them
+  Scores scores;
+
+  // Turns a block's products into the weights that multiply V. It returns as `OnlineSoftmax::advance` does.
+  template <int N, class Blocks>
+  DEVICE bool weigh(float (&s)[N], OnlineSoftmax& softmax, const Work& work, const Band& band, int row, const Blocks& walk) const {
+    const Place<false> at = {work.sequence, work.head, row, walk.column()};
+    scores.change(s, at);
+    hide(s, band, row, walk.column());
+    scores.mask(s, at, walk.is_whole());
+    const bool grew = softmax.advance(s, scores);
+    scores.drop(s, at);
+    return grew;
+  }
 
   // Writes the statistics of a warpgroup's rows, from `row` on. Sets `softmax.factor` to normalise their output.
   DEVICE void finish(OnlineSoftmax& softmax, const Tokens& queries, int row) const {

@@ -70,14 +70,15 @@ DEVICE void load_keys(const Forward& call, Shared& shared) {
     if (work.blocks == 0) return;
     const Slice q = call.q[work.sequence.queries(work.head)], k = call.k[work.sequence.keys(work.head / call.layout.group)];
     const int own = BLOCK_KV / 2 * block_rank();
-    NO_UNROLL for (int left = work.blocks - 1; left >= 0; left--, use++) {
+    Walk<BLOCK_KV> walk(call.schedule.lists, work);
+    NO_UNROLL for (int left = work.blocks - 1; left >= 0; left--, use++, walk.next()) {
       if (left == 0 && block_rank() == 0) shared.queue.ask();
       const bool with_q = left == work.blocks - 1;
       NO_UNROLL for (int i = 0; i < K_SLOTS; i++) {
         Barrier& full = shared.k_gates[i].await_empty(use).expect(sizeof(KeySlot) + with_q * sizeof(shared.q[0]));
         if (with_q) shared.q[i].load(q, full, work.row + 64 * block_rank(), 64 * i);
         if (SHARE_SLOTS && use > 0) shared.v_gates[i].await_empty(use - 1);
-        k.copy<true>(shared.slots.k(i).panels[0][own], full, work.column + left * BLOCK_KV + own, 64 * i);
+        k.copy<true>(shared.slots.k(i).panels[0][own], full, walk.column() + own, 64 * i);
       }
     }
   }
@@ -91,13 +92,14 @@ DEVICE void load_values(const Forward& call, Shared& shared) {
     if (work.blocks == 0) return;
     const Slice v = call.v[work.sequence.keys(work.head / call.layout.group)];
     if (SHARE_SLOTS && use == 0) shared.k_gates[K_SLOTS - 1].await_empty(1);  // a wait cannot skip a phase
-    NO_UNROLL for (int left = work.blocks - 1; left >= 0; left--, use++) {
+    Walk<BLOCK_KV> walk(call.schedule.lists, work);
+    NO_UNROLL for (int left = work.blocks - 1; left >= 0; left--, use++, walk.next()) {
       const bool follows_k = SHARE_SLOTS && (left > 0 || shared.queue.get(number + 1).blocks > 0);
       NO_UNROLL for (int i = 0; i < V_SLOTS; i++) {
         Barrier& full = shared.v_gates[i].await_empty(use).expect(sizeof(ValueSlot));
         if (i < K_SLOTS && follows_k) shared.k_gates[i].await_empty(use + 2);
         UNROLL for (int pair = 0; pair < HALF / 64; pair += 2) {
-          const int panel = pair + block_rank(), row = work.column + left * BLOCK_KV + i / 2 * 32;
+          const int panel = pair + block_rank(), row = walk.column() + i / 2 * 32;
           if (panel < HALF / 64) v.copy<true>(shared.slots.v(i).panels[panel], full, row, i % 2 * HALF + 64 * panel);
         }
       }
@@ -111,9 +113,10 @@ DEVICE void score(const Forward& call, Shared& shared) {
     const int blocks = uniform(work.blocks);
     if (blocks == 0) return;
     const Band band = work.sequence.band;
-    const int row = work.row + 64 * block_rank(), first_column = work.column;
+    const int row = work.row + 64 * block_rank();
+    Walk<BLOCK_KV> walk(call.schedule.lists, work.column, blocks, work.list);
     OnlineSoftmax softmax;
-    NO_UNROLL for (int left = blocks - 1; left >= 0; left--, use++) {
+    NO_UNROLL for (int left = blocks - 1; left >= 0; left--, use++, walk.next()) {
       // S = Q K', a panel of the head dim at a time
       float s[BLOCK_KV / 2];
       UNROLL for (int i = 0; i < K_SLOTS; i++) {
@@ -128,9 +131,7 @@ DEVICE void score(const Forward& call, Shared& shared) {
       release_slot(shared.k_gates[K_SLOTS - 1]);
 
       // The softmax
-      call.scores.cap(s);
-      hide(s, band, row, first_column + left * BLOCK_KV);
-      const bool grew = softmax.advance(s, call.scores) && left < blocks - 1;
+      const bool grew = call.weigh(s, softmax, work, band, row, walk) && left < blocks - 1;
       Pair p[BLOCK_KV / 4];
       pack(p, s);
 

@@ -3,7 +3,7 @@
 // In the kernels, `number` counts the items that a block has taken from its queue, and `use` counts the fills of a ring
 // buffer. Both run on from one tile to the next, and give the slot and the barrier's phase.
 #pragma once
-#include "ptx.cuh"
+#include "sm90.cuh"
 
 // With WATCHDOG, a wait that would hang the card faults instead. It writes to a null pointer, because a trap
 // instruction would cost every warp its extra registers.
@@ -126,13 +126,14 @@ struct Queue {
     return items[number % SLOTS];
   }
 
-  // The whole warp calls this, and lane `owner` holds the item.
-  DEVICE void put(unsigned number, const Item& item, int owner) {
+  // The whole warp calls this, and lane `owner` holds the item. All lanes may then complete it in its slot.
+  template <class Complete>
+  DEVICE void put(unsigned number, const Item& item, int owner, Complete complete) {
     Item& reserved = reserve(number);
-    if (lane() == owner) {
-      reserved = item;
-      send(number);
-    }
+    if (lane() == owner) reserved = item;
+    __syncwarp();
+    complete(reserved);
+    if (lane() == owner) send(number);
     __syncwarp();
   }
 

@@ -1,7 +1,7 @@
-// Runs before either backward kernel. It finds the keys' centres, computes `offset` and `delta` for each query, clears
+// Runs before either backward kernel. It finds the keys' centres, computes the statistics of each query, clears
 // scratch memory, and writes zero gradients for the tokens that no tile covers.
 #include "centres.cuh"
-#include "rebuild.cuh"
+#include "statistics.cuh"
 #include "store.cuh"
 
 struct Strided {
@@ -18,6 +18,7 @@ struct Prepare {
   Statistics statistics;
   Centres centres;
   const Element* out;
+  const float* log_sum;
   const float* d_lse;  // may be null
   Strided d_out, k;
   Target<DIM> dq, dk;
@@ -52,7 +53,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) prepare(const __grid_const
   const int thread = blockIdx.x * THREADS + threadIdx.x, threads = gridDim.x * THREADS;
   if (call.centres.data) find_centres(call, thread, threads);
 
-  // `offset` and `delta`
+  // The statistics
   const Offset rows = (Offset)layout.batches() * layout.q.size * layout.q.heads;
   for (Offset first = thread / 32 * (32 / LANES); first < rows; first += threads / LANES) {
     const Offset row = min(first + lane() / LANES, rows - 1), place = row / layout.q.heads;
@@ -61,7 +62,8 @@ extern "C" __global__ void __launch_bounds__(THREADS) prepare(const __grid_const
     const uint4* out = reinterpret_cast<const uint4*>(call.out + row * VALUE_DIM);
     const uint4* d_out = reinterpret_cast<const uint4*>(call.d_out.at(batch, token, head));
     const Offset at = layout.q.head_major(batch, token, head);
-    const float lse = call.statistics.shift[at] + call.statistics.log_sum[at];
+    const bool sees_nothing = call.log_sum[at] == -INFINITY;
+    const float log_sum = sees_nothing ? 0 : call.log_sum[at], lse = call.statistics.shift[at] + log_sum;
     float delta = 0;
     UNROLL for (int i = 0; i < VALUE_DIM / 8; i += LANES) {
       const int run = i + lane() % LANES;
@@ -69,8 +71,9 @@ extern "C" __global__ void __launch_bounds__(THREADS) prepare(const __grid_const
     }
     UNROLL for (int distance = 1; distance < LANES; distance *= 2) delta += __shfl_xor_sync(WARP, delta, distance);
     if (lane() % LANES == 0) {
+      call.statistics.log_sum[at] = log_sum;
       call.statistics.offset[at] = lse * LOG2E - P_SCALE_LOG2;
-      call.statistics.delta[at] = delta - (call.d_lse ? call.d_lse[at] : 0);
+      call.statistics.delta[at] = sees_nothing ? 0 : delta - (call.d_lse ? call.d_lse[at] : 0);
     }
   }
 

@@ -9,7 +9,7 @@ struct QuerySums {
   float4* sums;
   // [head][warpgroup][slot]: how many shares have been written. The first is stored, and the rest wait for it and add.
   unsigned* turns;
-  int in_order, unused;  // whether each share also waits for the one before it; if not, only the first is counted
+  int in_order;  // whether each share also waits for the one before it; if not, only the first is counted
 
   DEVICE float4* at(const Layout& layout, int head, int panel, int slot) const {
     return sums + (((Offset)head * PANELS + panel) * layout.slots(SLOT) + slot) * 128;

@@ -1,20 +1,11 @@
 // Recomputes the probabilities in the backward pass, from the statistics that the forward pass saved.
 #pragma once
-#include "sequences.cuh"
+#include "learning.cuh"
 #include "softmax.cuh"
+#include "statistics.cuh"
+#include "tiles.cuh"
 
-// Small probabilities would lose bits in float16, so there they are multiplied by P_SCALE.
-constexpr int P_SCALE_LOG2 = FLOAT16 ? 14 : 0;
-constexpr float P_SCALE = 1 << P_SCALE_LOG2;
-
-// Four terms for each query, laid out [batch, heads, rows]. prepare.cu writes the last two.
-struct Statistics {
-  float *shift, *log_sum;
-  float* offset;  // log2 of the softmax's denominator, less P_SCALE_LOG2
-  float* delta;   // O.dO less the gradient of the LSE
-};
-
-// The same for a block of queries, in shared memory. They are zeros past the sequence.
+// The statistics of a block of queries, in shared memory. They are zeros past the sequence.
 template <int QUERIES>
 struct alignas(16) QueryTerms {
   float shift[QUERIES], log_sum[QUERIES], offset[QUERIES], delta[QUERIES];
@@ -45,7 +36,7 @@ struct alignas(16) QueryTerms {
   // The log of a probability, accurate however large the scores are: the row's largest score is rounded here exactly as
   // it was when the forward pass saved it as the shift, so the two cancel.
   DEVICE float exact_log(float x, int query, const Scores& scores) const {
-    float log = __fmul_rn(x, scores.scale) - shift[query] - log_sum[query];
+    float log = __fmul_rn(x, scores.unit) - shift[query] - log_sum[query];
     asm("min.NaN.f32 %0, %0, 0f00000000;" : "+f"(log));
     return log;
   }
@@ -56,20 +47,55 @@ struct alignas(16) QueryTerms {
   }
 };
 
-// Recomputes the probabilities p from x, given their log2 as exponent(i). Leaves in x the weights that turn dP - delta
-// into the gradient of q.k, apart from a constant factor. Without SOFTCAP they are the probabilities.
+// An element of dS.
+DEVICE float score_gradient(float weight, float dp, float delta = 0) {
+  return weight * (FLOAT16 ? fmaf(dp, 1 / P_SCALE, delta * (-1 / P_SCALE)) : dp - delta);
+}
+
+// A scaled probability, and the weight that turns its dP - delta into the gradient of q.k, apart from a constant
+// factor. exponent(score) is log2 of the former. A hidden product is -inf.
+template <class Exponent>
+DEVICE float2 rebuild_from_product(float product, const Scores& scores, const Variables<int>& at, Exponent exponent) {
+  const float p = fast_exp2(exponent(score_of(scores.given, at, product)));
+  const float weight = p * slope_of(scores.given, at, product);
+  return product == -INFINITY ? float2{0, 0} : float2{p, weight};
+}
+
+// The same for the products i and i + 1 of x, which it replaces by their weights. It returns their probabilities.
+template <int N, class At, class Exponent>
+DEVICE Pair rebuild_pair(float (&x)[N], int i, const Scores& scores, const At& at, Exponent exponent) {
+  const float2 first = rebuild_from_product(x[i], scores, at[i], [&](float score) { return exponent(score, i); });
+  const float2 second = rebuild_from_product(x[i + 1], scores, at[i + 1], [&](float score) { return exponent(score, i + 1); });
+  x[i] = first.y;
+  x[i + 1] = second.y;
+  return pack(first.x, second.x);
+}
+
+// Recomputes the probabilities p from scores x, given their log2 as exponent(i), and leaves them in x too.
 template <int N, class Exponent>
 DEVICE void rebuild(Pair (&p)[N], float (&x)[2 * N], Exponent exponent) {
   UNROLL for (int i = 0; i < 2 * N; i += 2) {
     const float first = fast_exp2(exponent(i)), second = fast_exp2(exponent(i + 1));
     p[i / 2] = pack(first, second);
-    // 1 - x * x is the derivative of tanh. Saturation makes it 0 for a hidden score, where x is -inf.
-    x[i] = SOFTCAP ? first * __saturatef(1 - x[i] * x[i]) : first;
-    x[i + 1] = SOFTCAP ? second * __saturatef(1 - x[i + 1] * x[i + 1]) : second;
+    x[i] = first;
+    x[i + 1] = second;
   }
 }
 
-// An element of dS.
-DEVICE float score_gradient(float weight, float dp, float delta = 0) {
-  return weight * (FLOAT16 ? fmaf(dp, 1 / P_SCALE, delta * (-1 / P_SCALE)) : dp - delta);
+// For dropout and for the gradients of other tensors, which need a product and its dP at the same time. It turns the
+// products s into P as dV takes it, and dp into dS. Element i belongs to query(i) of `terms`.
+template <int N, bool TRANSPOSED, int QUERIES, class Query>
+DEVICE void differentiate_at_once(float (&s)[N], float (&dp)[N], const Scores& scores, const Place<TRANSPOSED>& at,
+                                  const QueryTerms<QUERIES>& terms, Query query) {
+  Learning<TRANSPOSED> learning;
+  UNROLL for (int k = 0; k < N; k++) {
+    const int i = learning.template order<N>(k);
+    const float2 found = rebuild_from_product(s[i], scores, at[i], [&](float x) { return terms.exact_exponent(x, query(i), scores); });
+    const bool kept = !DROPOUT || scores.dropout.keeps(at[i]);
+    const float d_weight = kept ? dp[i] * scores.gain() : 0, delta = terms.delta[query(i)];
+    learning.add(scores, at[i], s[i], score_gradient(found.x, d_weight, delta));
+    s[i] = kept ? found.x : 0;
+    dp[i] = score_gradient(found.y, d_weight, delta);
+  }
+  learning.finish();
 }

@@ -4,20 +4,16 @@
 // by sequence, then by section, then from the longest tile to the shortest. A section is as many heads as can have
 // their streamed operands in the L2 cache together.
 #pragma once
-#include "sequences.cuh"
-
-struct alignas(16) Work {
-  Sequence sequence;
-  int head, row;       // the tile starts at this row of the band
-  int column, blocks;  // it streams this many blocks of columns, from this column on. 0 blocks: no work is left
-};
+#include "pipeline.cuh"
+#include "walk.cuh"
 
 struct Schedule {
   unsigned* tickets;  // zero before the kernel and after it
   int heads;          // the range of Work::head
   int sharers;        // how many of those heads stream the same operands
   int cached_tokens;  // how many streamed tokens fit the cache
-  int unused;
+  int query_heads;    // for each value of Work::head
+  Lists lists;
 
   DEVICE int draw() const { return uniform(lane() == 0 ? atomicAdd(tickets, 1) : 0); }
 
@@ -46,7 +42,7 @@ struct Schedule {
       for (;; first_run += 32) {
         if (first_run >= runs) {
           if (lane() == 0 && ticket == first_ticket + workers - 1) *tickets = 0;
-          return queue.put(number, Work{}, 0);
+          return queue.put(number, Work{}, 0, [](Work&) {});
         }
         Work work = {layout.sequence(min(first_run + lane(), runs - 1))};
         const Band band = BY_KEYS ? work.sequence.band.transposed() : work.sequence.band;
@@ -63,12 +59,15 @@ struct Schedule {
           work.head = found.x % heads;
           work.row = (BY_KEYS ? found.y : tiles - 1 - found.y) * ROWS;
           // Streamed queries start at a multiple of BLOCK, so that all tiles add to the same slots of dQ. Streamed keys
-          // can start anywhere.
+          // can start anywhere, but under a mask they keep to its cells.
           const Range seen = band.seen(work.row, ROWS);
-          work.column = BY_KEYS ? seen.start / BLOCK * BLOCK : seen.start;
+          work.column = BY_KEYS || MASKED ? seen.start / BLOCK * BLOCK : seen.start;
           work.blocks = ceil_div(seen.stop - work.column, BLOCK);
         }
-        queue.put(number, work, owner);
+        queue.put(number, work, owner, [&](Work& queued) {
+          const int slot = blockIdx.x / BLOCKS * queue.SLOTS + number % queue.SLOTS;
+          if (MASKED) lists.write<BY_KEYS, ROWS, BLOCK>(layout, queued, slot, queued.head * query_heads, query_heads);
+        });
         break;
       }
     }

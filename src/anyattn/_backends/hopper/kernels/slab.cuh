@@ -4,9 +4,16 @@
 // run of up to 32 tiles of queries, and of a panel of `width` blocks of keys, counted inside each sequence. If a
 // gradient's sum continues in a later slab, the partial sum is kept in float32 in a carry buffer.
 #pragma once
-#include "sequences.cuh"
+#include "cells.cuh"
+#include "expression.cuh"
+#include "tiles.cuh"
 
 constexpr int CELL = 128;
+// Whether a SCORE task holds S and dP at the same time: see rebuild.cuh. If not, it packs weights into 16 bits between
+// the two, which must not overflow.
+constexpr bool AT_ONCE = DROPOUT || GRADIENTS > 0 || !GENTLE;
+constexpr int SCORE_CELLS = AT_ONCE ? 1 : 2;  // the most that a SCORE task takes
+constexpr int MOST_HALVES = 128;              // that another task sums over
 
 struct Cell {
   BlockTile<64, 64> p[2][2], ds[2][2];  // [half of the queries][half of the keys]
@@ -31,7 +38,8 @@ struct alignas(16) Task {
   int head;         // a KV head for DK and DV
   int tile;         // of keys for DK and DV, else of queries
   int start, stop;  // SCORE: a range of blocks of keys. Others: the summed tokens, in halves of blocks
-  int part;         // of the gradient's columns: see Parts
+  int part;         // of the gradient's columns: see Parts. SCORE: whether the mask hides nothing of its cells
+  int halves;       // with MASKED: how many of its halves of blocks are visible, and so in its list
   int cell;         // the index that the cells of the sequence's tile 0 would have, for the task's first query head
   int counter;      // which of Slabs::counters counts the task when it is done
   const float4* carried_in;  // either may be null
@@ -43,7 +51,8 @@ struct Slabs {
   float4* query_carry;  // [query head][tile][part]
   float4* key_carry;    // [bank][KV head][block of keys % ring][part of dK or dV]
   unsigned* counters;   // zero at the start: SCORE tasks done in each buffer, other tasks done, tickets drawn
-  int kv_heads, tiles, width, ring, banks, unused;
+  int kv_heads, tiles, width, ring, banks;
+  Cells mask;
 
   static constexpr int PRODUCTS_DONE = 2, TICKETS = 3;
 

@@ -7,11 +7,15 @@
 #pragma once
 #include "slab.cuh"
 
+// The visible halves of blocks that a task sums over, for each slot of the queue.
+using HalfLists = Ring<int[MASKED ? MOST_HALVES : 1], Queue<Task>::SLOTS>;
+
 // One warp of each block walks through every slab. Each lane looks after one tile of queries.
 class SlabWalk {
   const Layout& layout;
   const Slabs& slabs;
   Queue<Task>& queue;
+  HalfLists& lists;
   Sequence& sequence;  // this lane's, in shared memory
   unsigned number = 0, passed = 0, ticket;
   unsigned scores = 0, other_scores = 0;        // SCORE tasks so far in this buffer, and in the other
@@ -19,8 +23,8 @@ class SlabWalk {
   int buffer = 0, first_head, run, panel, tile;
 
  public:
-  DEVICE SlabWalk(const Layout& layout, const Slabs& slabs, Queue<Task>& queue, Sequence& own)
-      : layout(layout), slabs(slabs), queue(queue), sequence(own) {}
+  DEVICE SlabWalk(const Layout& layout, const Slabs& slabs, Queue<Task>& queue, HalfLists& lists, Sequence& own)
+      : layout(layout), slabs(slabs), queue(queue), lists(lists), sequence(own) {}
 
   DEVICE void walk() {
     draw();
@@ -33,7 +37,7 @@ class SlabWalk {
         for (panel = 0; find_panel(); panel += slabs.width) deal_slab();
       }
     }
-    queue.put(number, Task{}, 0);
+    queue.put(number, Task{}, 0, [](Task&) {});
   }
 
  private:
@@ -72,14 +76,49 @@ class SlabWalk {
 
   static DEVICE int size(Range range) { return max(0, range.stop - range.start); }
 
+  // A lane has as many tasks for each head, so this serves only a mask that all heads share.
+  DEVICE Range without_hidden_ends(Range blocks) const {
+    if (slabs.mask.heads > 1) return blocks;
+    const Cells::Part map = slabs.mask.of(layout, sequence, 0, 1);
+    const auto is_hidden = [&](int block) { return !(map.under(tile * CELL, CELL, block * CELL, CELL) & SOME_SHOWN); };
+    while (blocks.start < blocks.stop && is_hidden(blocks.start)) blocks.start++;
+    while (blocks.start < blocks.stop && is_hidden(blocks.stop - 1)) blocks.stop--;
+    return blocks;
+  }
+
+  // Run by the whole warp. A cell is stored, and summed over, if the mask shows any of it to any head of its group.
+  DEVICE void leave_out_hidden_cells(Task& task) const {
+    const bool of_keys = task.kind == Kind::DK || task.kind == Kind::DV, is_score = task.kind == Kind::SCORE;
+    const int kv_head = of_keys ? task.head : task.head / layout.group;
+    const Cells::Part map = slabs.mask.of(layout, task.sequence, kv_head * layout.group, layout.group);
+    const int own = task.tile * CELL, start = task.start, stop = task.stop;
+    int count = 0;
+    NO_UNROLL for (int first = start; first < stop; first += 32) {
+      const int n = first + lane(), other = (is_score ? n : n / 2) * CELL;
+      const unsigned flags = n < stop ? map.under(of_keys ? other : own, CELL, of_keys ? own : other, CELL) : 0;
+      const unsigned shown = __ballot_sync(WARP, flags & SOME_SHOWN);
+      const bool whole = __all_sync(WARP, flags != (SOME_SHOWN | SOME_HIDDEN));
+      if (flags & SOME_SHOWN) lists[number][count + __popc(shown & (1u << lane()) - 1)] = n;
+      count += __popc(shown);
+      if (is_score && lane() == 0) {
+        task.start = start + (shown == 2);
+        task.stop = task.start + count;
+        task.part = whole;
+      }
+    }
+    if (lane() == 0) task.halves = count;
+  }
+
   DEVICE void deal_slab() {
     constexpr int KEY_TASKS = KeyParts::COUNT + ValueParts::COUNT;
     const int blocks = size(in_panel(blocks_seen(tile)));
-    scores += deal<true, false>(ceil_div(blocks, 2) * layout.group, [&](Task& task, int head, int index) {
-      const Range seen = in_panel(blocks_seen(tile));
+    const Range shown = MASKED ? without_hidden_ends(in_panel(blocks_seen(tile))) : Range{};
+    const auto scored = [&] { return MASKED ? shown : in_panel(blocks_seen(tile)); };
+    scores += deal<true, false>(ceil_div(size(scored()), SCORE_CELLS) * layout.group, [&](Task& task, int head, int index) {
+      const Range seen = scored();
       describe(task, Kind::SCORE, head * layout.group + index % layout.group, tile);
-      task.start = seen.start + index / layout.group * 2;
-      task.stop = min(task.start + 2, seen.stop);
+      task.start = seen.start + index / layout.group * SCORE_CELLS;
+      task.stop = min(task.start + SCORE_CELLS, seen.stop);
     });
     unsigned dealt = deal<false, false>(size(first_seen()) * KEY_TASKS, [&](Task& task, int head, int index) {
       describe_key_task(task, head, first_seen().start + index / KEY_TASKS, index % KEY_TASKS);
@@ -104,8 +143,14 @@ class SlabWalk {
       const int head = (ticket - passed) / each, place = (ticket - passed) % each;
       const int index = (LAST_FIRST ? each - 1 - place : place) - (stop - count);
       Task& task = queue.reserve(number);
-      if (index >= 0 && index < count) {
-        describe(task, head, index);
+      const bool owns = index >= 0 && index < count;
+      if (owns) describe(task, head, index);
+      if (MASKED) {
+        __syncwarp();
+        leave_out_hidden_cells(task);
+        __syncwarp();
+      }
+      if (owns) {
         await_count(slabs.counters + Slabs::PRODUCTS_DONE, SCORES ? earlier_products : products);
         if (!SCORES) await_count(slabs.counters + buffer, scores);
         queue.send(number);

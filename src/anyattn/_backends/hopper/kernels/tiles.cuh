@@ -2,13 +2,9 @@
 #pragma once
 #include "mma.cuh"
 #include "pipeline.cuh"
+#include "sequences.cuh"
 
-// One head of one sequence.
-struct Tokens {
-  int start, length, head, batch;
-};
-
-// Those tokens of q, k, v or dO, as coordinates in a TMA tensor map.
+// Some tokens of q, k, v or dO, as coordinates in a TMA tensor map.
 //
 // TMA reads zeros outside a map, but a sequence ends in the middle of its tensor. So the map has LIMIT rows, and two
 // more dimensions whose coordinates, `low` and `high`, together add any offset to the address. The offset is chosen to

@@ -54,8 +54,8 @@ def attention_backward_kv(
     values = load(x.v, None, seq.kv, kv_head, tile * spec.block_kv, spec.block_kv, 0, spec.v_dims, spec)
     key_total = zeros(spec.block_kv, spec.k_dims)
     value_total = zeros(spec.block_kv, spec.v_dims)
-    # The query heads share one pipelined loop, unless they visit different tiles or it would have to load ALiBi slopes.
-    apart: tl.constexpr = spec.by_head or params.alibi is not None
+    # The query heads share one pipelined loop, unless they visit different tiles or it would have to load tensors.
+    apart: tl.constexpr = spec.by_head or spec.loads
     for turn in range(params.group if apart else 1):
         head = kv_head * params.group + turn
         walk = query_walk(params, lists, seq, head, tile, spec)
@@ -81,14 +81,14 @@ def attention_backward_kv(
             n = tl.where(n + 1 == walk.tiles, 0, n + 1)
     if params.dropout is not None:
         value_total = scaled(value_total, params.dropout.gain)
-    store(dk, seq.kv, kv_head, j, 0, scaled(key_total, params.scale), spec.k_dims)
+    store(dk, seq.kv, kv_head, j, 0, scaled(key_total, params.slope_factor), spec.k_dims)
     store(dv, seq.kv, kv_head, j, 0, value_total, spec.v_dims)
 
 
 def run(job: Job, tiles: Tiles, x: Inputs, terms: PerToken, dk: Output, dv: Output) -> None:
     params = job.params
     slots = params.kv.slots(tiles.block_kv)
-    lists = None if params.masks is None and params.intervals is None else query_lists(job, tiles)
+    lists = query_lists(job, tiles) if job.is_masked or params.intervals is not None else None
     q_tma = descriptors.of_rows(x.q, tiles, tiles.block_q, tiles.k_dims)
     d_out_tma = descriptors.of_rows(x.d_out, tiles, tiles.block_q, tiles.v_dims)
     arguments = (

@@ -78,7 +78,7 @@ def attention_backward_q(
             total = Sum(total.main - excess[:, None] * means.main, total.tail)
         else:
             total = recentred(total, excess, centres, params, seq, head, 0, spec.k_dims)
-    store(dq, seq.q, head, i, 0, scaled(total, params.scale), spec.k_dims)
+    store(dq, seq.q, head, i, 0, scaled(total, params.slope_factor), spec.k_dims)
 
 
 def finds_own_centres(tiles: Tiles) -> bool:
@@ -93,7 +93,7 @@ def run(job: Job, tiles: Tiles, x: Inputs, rows: RowFacts, dq: Output, d_scores:
     """`d_scores`, in the bias's dtype, receives the visible tiles of dS."""
     params = job.params
     slots = params.q.slots(tiles.block_q)
-    lists = None if params.masks is None else key_lists(job, tiles)
+    lists = key_lists(job, tiles) if job.is_masked else None
     k_tma = descriptors.of_rows(x.k, tiles, tiles.block_kv, tiles.k_dims)
     v_tma = descriptors.of_rows(x.v, tiles, tiles.block_kv, tiles.v_dims)
     d_bias = None if d_scores is None else grid(d_scores, job.call.kv_side.starts is None)

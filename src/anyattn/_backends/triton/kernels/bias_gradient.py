@@ -43,7 +43,7 @@ def _any_visible(
     some = (i + spec.block_q > 0) & (i < seq.q.length) & (j + spec.block_kv > 0) & (j < seq.kv.length)
     some &= (seq.q.length > 0) & (seq.kv.length > 0)
     some &= (j + spec.block_kv - 1 - i >= seq.low) & (j - i - spec.block_q + 1 <= seq.high)
-    if params.masks is not None or params.intervals is not None:  # noqa: SIM102 (the outer test is made at compile time)
+    if params.masks is not None or params.intervals is not None or spec.has_predicate:  # noqa: SIM102 (at compile time)
         if some:
             shown = visible(params, seq, place(head, i, j, some, spec), spec)
             some = tl.max(shown.to(tl.int32)) > 0
@@ -87,7 +87,7 @@ def bias_gradient(
                 values = (x.v, v_tma, seq.kv, head // params.group, left)
                 products, d_weights = streamed_pair(queries, keys, (x.d_out, d_out_tma, seq.q, head, at), values, spec)
                 shift, log2_sum, delta = row_terms(terms, seq, head, at, spec)
-                plain: tl.constexpr = params.masks is None and params.intervals is None
+                plain: tl.constexpr = params.masks is None and params.intervals is None and not spec.has_predicate
                 whole = is_whole(seq, at, left, spec.block_q, spec.block_kv) & (at >= 0) & (left >= 0) & plain
                 here = place(head, at, left, ~whole, spec)
                 weights = rebuild(scores(products, None, params, seq, here, spec)[0], shift, log2_sum, params, spec)

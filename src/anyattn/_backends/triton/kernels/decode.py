@@ -18,9 +18,10 @@ from ..launch import launch
 from ..records import Operand, Output, Parameters, Planes, Tiles
 from ..tile.mask import Place, key_interval
 from ..tile.memory import load, load_rows, read, store
+from ..tile.operations import LOG2E
 from ..tile.products import inner, scaled
 from ..tile.ranges import covering
-from ..tile.scores import INF, LOG2E, scores
+from ..tile.scores import INF, scores
 from ..tile.sequence import locate, row_address
 from ..tile.softmax import absorb, begin, conclude, store_pair
 

@@ -59,7 +59,7 @@ def attention_forward(
 def run(job: Job, tiles: Tiles, q: Operand, k: Operand, v: Operand, out: Output, stats: Planes) -> None:
     params = job.params
     slots = params.q.slots(tiles.block_q)
-    lists = None if params.masks is None else key_lists(job, tiles)
+    lists = key_lists(job, tiles) if job.is_masked else None
     k_tma = descriptors.of_rows(k, tiles, tiles.block_kv, tiles.k_dims)
     v_tma = descriptors.of_rows(v, tiles, tiles.block_kv, tiles.v_dims)
     arguments = (q, k, v, k_tma, v_tma, descriptors.of_bias(job, tiles), out, stats, params, lists, slots)

@@ -112,7 +112,9 @@ def overlong_queries(
                     excess += tl.sum(d_scores, 1)
                 if centres is not None:
                     total = recentred(total, excess, centres, params, seq, head, feature, spec.k_dims)
-                store(dq, seq.q, head, top + tl.arange(0, block), feature, scaled(total, params.scale), spec.k_dims)
+                store(
+                    dq, seq.q, head, top + tl.arange(0, block), feature, scaled(total, params.slope_factor), spec.k_dims
+                )
 
 
 @triton.jit
@@ -146,7 +148,7 @@ def overlong_keys(
                         k_total = add_weighted(k_total, d_scores.T, queries, spec.k_dims, spec)
                         d_out = load(x.d_out, None, seq.q, at.head, at.top, block, v_feature, spec.v_dims, spec)
                         v_total = add_weighted(v_total, weights.T, d_out, spec.v_dims, spec)
-                store(dk, seq.kv, kv_head, j, k_feature, scaled(k_total, params.scale), spec.k_dims)
+                store(dk, seq.kv, kv_head, j, k_feature, scaled(k_total, params.slope_factor), spec.k_dims)
                 store(dv, seq.kv, kv_head, j, v_feature, scaled(v_total, gain), spec.v_dims)
 
 

@@ -18,7 +18,8 @@ from ..arguments import Job, output, per_token, planes
 from ..launch import launch
 from ..records import Operand, Output, PerToken, Planes, SideLayout
 from ..tile.memory import in_quads, output_rows, read, row_pointers, value_pointers
-from ..tile.scores import INF, LOG2E
+from ..tile.operations import LOG2E
+from ..tile.scores import INF
 from ..tile.sequence import extent, find_tile
 from ..tile.softmax import in_units
 from .rowwise import rowwise

@@ -193,7 +193,7 @@ def slab_products(
     rotation: tl.tensor,
     spec: tl.constexpr,
 ) -> None:
-    scale = params.scale
+    scale = params.slope_factor
     gain = 1.0 if params.dropout is None else params.dropout.gain
     if stored.bound is not None:
         scale *= power_below(tl.load(stored.bound))[0] * 2.0**-14
@@ -245,9 +245,10 @@ def slab_products(
 def run(job: Job, score_tiles: Tiles, tiles: Tiles, x: Inputs, rows: RowFacts, outs: tuple[Output, ...]) -> None:
     params, block, dtype = job.params, tiles.block_q, job.traits.dtype
     by_query = by_key = None
-    if params.masks is not None or params.intervals is not None:
+    if job.is_masked or params.intervals is not None:
         by_query, by_key = key_lists(job, tiles), query_lists(job, tiles)
-    bound = d_scores_bound(job, x, rows.delta, tiles.v_dims.dim) if dtype == torch.float16 else None
+    bounded = dtype == torch.float16 and rows.gentle
+    bound = d_scores_bound(job, x, rows.delta, tiles.v_dims.dim) if bounded else None
     pieces = cut(job, block, 2, dtype, tiles.k_dims.slices + tiles.v_dims.slices)
     first = pieces.slabs[0]
     slots = first.heads * first.slots

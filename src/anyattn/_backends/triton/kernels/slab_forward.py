@@ -82,7 +82,7 @@ def slab_softmax(
 
 def run(job: Job, score_tiles: Tiles, tiles: Tiles, x: Inputs, out: Output, stats: Planes) -> None:
     params, block, slices = job.params, tiles.block_q, tiles.v_dims.slices
-    lists = None if params.masks is None and params.intervals is None else key_lists(job, tiles)
+    lists = key_lists(job, tiles) if job.is_masked or params.intervals is not None else None
     pieces = cut(job, block, 1, stats.data.dtype)
     scores = Store(pieces.memory, pieces.tiles, None, None)
     rows = pieces.slabs[0].heads * pieces.slabs[0].slots

@@ -15,7 +15,7 @@ import triton.language as tl
 from ..arguments import Job
 from ..launch import launch
 from ..records import Grid, Lists, Parameters, Tiles
-from ..tile.mask import key_interval, read_grid
+from ..tile.mask import Place, key_interval, read_grid, variables
 from ..tile.ranges import band_keys, band_queries, covering, is_whole, list_of
 from ..tile.sequence import Sequence, find_tile, locate
 
@@ -60,6 +60,18 @@ def _survey_mask(
 
 
 @triton.jit
+def _survey_predicate(
+    params: Parameters, seq: Sequence, head: tl.tensor, i: tl.tensor, j: tl.tensor, spec: tl.constexpr
+) -> tl.tuple:
+    """The same for the predicates, which are evaluated for each score."""
+    rows = i[:, None, None] + tl.arange(0, spec.block_q)[None, :, None]
+    columns = j[:, None, None] + tl.arange(0, spec.block_kv)[None, None, :]
+    shown = spec.functions.visible(variables(params, seq, Place(head, rows, columns, i, j, i)), params.captured, spec)
+    flags = shown.to(tl.int32) + 0 * (rows + columns)
+    return tl.max(tl.max(flags, 2), 1) != 0, tl.min(tl.min(flags, 2), 1) != 0
+
+
+@triton.jit
 def list_tiles(lists: Lists, params: Parameters, spec: tl.constexpr) -> None:
     slot = tl.program_id(0) // lists.heads
     head = tl.program_id(0) % lists.heads
@@ -92,6 +104,10 @@ def list_tiles(lists: Lists, params: Parameters, spec: tl.constexpr) -> None:
                 some, every = _survey_mask(params.masks[n], params, seq, head, i, j, n, spec)
                 shown &= some
                 whole &= every
+        if spec.has_predicate:
+            some, every = _survey_predicate(params, seq, head, i, j, spec)
+            shown &= some
+            whole &= every
         found = 2 * tile + tl.where(whole, 0, 1)
         tl.store(entries + count + tl.cumsum(shown.to(tl.int32), 0), found, mask=shown)
         count += tl.sum(shown.to(tl.int32), 0)
@@ -100,12 +116,22 @@ def list_tiles(lists: Lists, params: Parameters, spec: tl.constexpr) -> None:
 
 def key_lists(job: Job, tiles: Tiles) -> Lists:
     slots, width = job.params.q.slots(tiles.block_q), -(-job.params.kv.size // tiles.block_kv)
-    return _run(job, _survey(tiles.block_q, tiles.block_kv, False, job.traits.mask_blocks), slots, width)
+    return _run(
+        job,
+        _survey(tiles.block_q, tiles.block_kv, False, job.traits.mask_blocks, job.traits.has_predicate),
+        slots,
+        width,
+    )
 
 
 def query_lists(job: Job, tiles: Tiles) -> Lists:
     slots, width = job.params.kv.slots(tiles.block_kv), -(-job.params.q.size // tiles.block_q)
-    return _run(job, _survey(tiles.block_q, tiles.block_kv, True, job.traits.mask_blocks), slots, width)
+    return _run(
+        job,
+        _survey(tiles.block_q, tiles.block_kv, True, job.traits.mask_blocks, job.traits.has_predicate),
+        slots,
+        width,
+    )
 
 
 def _run(job: Job, survey: _Survey, slots: int, width: int) -> Lists:
@@ -116,9 +142,11 @@ def _run(job: Job, survey: _Survey, slots: int, width: int) -> Lists:
 
 
 @cache
-def _survey(block_q: int, block_kv: int, by_key: bool, blocks: tuple[tuple[int, ...], ...]) -> _Survey:
+def _survey(
+    block_q: int, block_kv: int, by_key: bool, blocks: tuple[tuple[int, ...], ...], each_score: bool
+) -> _Survey:
     reach = tuple((_reach(block_q, rows), _reach(block_kv, columns)) for rows, columns in blocks)
-    largest = max([block_q * 4, *(rows * columns for rows, columns in reach)])
+    largest = max([block_q * (block_kv if each_score else 4), *(rows * columns for rows, columns in reach)])
     return _Survey(block_q, block_kv, by_key, max(1, _ELEMENTS // largest), reach)
 
 

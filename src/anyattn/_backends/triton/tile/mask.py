@@ -22,6 +22,26 @@ class Place(NamedTuple):
     edge: tl.tensor  # some scores may be hidden, or lie outside the sequence
 
 
+class Variables(NamedTuple):
+    """Those of an expression."""
+
+    batch: tl.tensor
+    head: tl.tensor
+    row: tl.tensor
+    column: tl.tensor
+    sequence: tl.tensor
+    q_start: tl.tensor
+    kv_start: tl.tensor
+    diagonal: tl.tensor
+
+
+@triton.jit
+def variables(params: Parameters, seq: Sequence, at: Place) -> Variables:
+    top, left = params.q.origin + seq.q.start, seq.kv.start
+    q_start, diagonal = top - seq.skipped, seq.diagonal - seq.skipped
+    return Variables(seq.q.batch, at.head, top + at.i, left + at.j, seq.number, q_start, left, diagonal)
+
+
 @triton.jit
 def place(head: tl.tensor, top: tl.tensor, left: tl.tensor, edge: tl.tensor, spec: tl.constexpr) -> Place:
     i = top + tl.arange(0, spec.block_q)
@@ -120,4 +140,6 @@ def visible(params: Parameters, seq: Sequence, at: Place, spec: tl.constexpr) ->
     if params.masks is not None:
         for n in tl.static_range(len(params.masks)):
             shown = _kept(shown, params.masks[n], params, seq, at, n, spec)
+    if spec.has_predicate:
+        shown &= spec.functions.visible(variables(params, seq, at), params.captured, spec)
     return shown

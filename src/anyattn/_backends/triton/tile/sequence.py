@@ -30,6 +30,7 @@ class Sequence(NamedTuple):
     low: tl.tensor
     high: tl.tensor
     diagonal: tl.tensor
+    skipped: tl.tensor  # its queries that lie in earlier stripes
 
 
 @triton.jit
@@ -82,7 +83,7 @@ def locate(params: Parameters, n: tl.tensor) -> Sequence:
     empty = low > high
     low = tl.where(empty, outside, clamp(low, outside, kv.length))
     high = tl.where(empty, outside, clamp(high, outside, kv.length))
-    return Sequence(n, q, kv, low, high, diagonal)
+    return Sequence(n, q, kv, low, high, diagonal, skipped)
 
 
 @triton.jit

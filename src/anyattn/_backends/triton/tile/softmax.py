@@ -15,8 +15,9 @@ from ..records import Parameters, PerToken, Planes
 from .dropout import kept
 from .mask import Place
 from .memory import load_values
+from .operations import LOG2E
 from .products import Sum, Tile, add_weighted, scaled, zeros
-from .scores import INF, LOG2E
+from .scores import INF
 from .sequence import Sequence
 
 
@@ -124,7 +125,7 @@ def surviving(x: tl.tensor, params: Parameters, seq: Sequence, at: Place) -> tl.
 def gradient(
     weights: tl.tensor, d_weights: tl.tensor, delta: tl.tensor, params: Parameters, seq: Sequence, at: Place
 ) -> tl.tensor:
-    """dS: the gradient of the scores, taken after the soft cap."""
+    """dS: the gradient of the final scores."""
     if params.dropout is not None:
         d_weights = surviving(d_weights * params.dropout.gain, params, seq, at)
     return weights * (d_weights - delta)

@@ -1,6 +1,11 @@
 // Where the sequences lie, and which keys their queries see.
 #pragma once
-#include "tiles.cuh"
+#include "operations.cuh"
+
+// One head of one sequence.
+struct Tokens {
+  int start, length, head, batch;
+};
 
 struct Range {
   int start, stop;
@@ -24,13 +29,19 @@ struct Band {
   }
 };
 
-// A sequence without the queries that see no key and the keys that no query sees, so no tile is ever empty.
+// A sequence without the queries to which its band shows no key, and the keys that it shows to no query.
 struct Sequence {
   Band band;  // rows are queries
   int q_start, kv_start, batch, number;
+  int q_origin, kv_origin, diagonal;  // of the whole sequence: where it starts, and its keys less its queries
 
   DEVICE Tokens queries(int head) const { return {q_start, band.rows, head, batch}; }
   DEVICE Tokens keys(int head) const { return {kv_start, band.columns, head, batch}; }
+
+  // Of the score in this row and column of the band.
+  DEVICE Variables<int> variables(int head, int row, int column) const {
+    return {batch, head, q_start + row, kv_start + column, number, q_origin, kv_origin, diagonal};
+  }
 };
 
 // The tokens of q, or of k and v. `starts` and `used` may be null, and may hold anything.
@@ -72,7 +83,8 @@ struct Layout {
     int rows = min(q_len, kv_len - low) - q_skip, columns = min(kv_len, q_len + high) - kv_skip;
     if (low > high || rows <= 0 || columns <= 0) rows = columns = 0;
     const Band band = {rows, columns, low + q_skip - kv_skip, high + q_skip - kv_skip};
-    return {band, queries.start + q_skip, keys.start + kv_skip, packed ? 0 : number, number};
+    return {band, queries.start + q_skip, keys.start + kv_skip, packed ? 0 : number, number,
+            queries.start, keys.start, kv_len - q_len};
   }
 
   // Tells the host of a sequence that does not fit, as faults.py describes.

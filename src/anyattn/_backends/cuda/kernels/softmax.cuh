@@ -1,32 +1,18 @@
-// The online softmax: from products q.k to probabilities.
+// The online softmax: from scores to probabilities.
 #pragma once
-#include "mma.cuh"
+#include "scores.cuh"
 
 // Usually one fused multiply-add scales a score and subtracts the row's scaled maximum. Above this size, in log2 units,
 // that leaves too much rounding error, and a slower path subtracts the maximum first.
 constexpr float HUGE_SCORE = 2048;
 
-// A score is `scale * x`, where x is q.k, or with SOFTCAP tanh(squash * q.k). `scale` is positive.
-struct Scores {
-  float scale, scale_log2, squash;
-  float slack;  // how far x may pass a row's running maximum before the row is rescaled
-
-  // The derivative of a score by q.k, apart from the derivative of tanh.
-  DEVICE float slope() const { return scale * squash; }
-
-  template <int N>
-  DEVICE void cap(float (&s)[N]) const {
-    if (SOFTCAP) UNROLL for (int i = 0; i < N; i++) s[i] = fast_tanh(s[i] * squash);
-  }
-};
-
 // The state of a thread's two rows. Until `finish`, a sum covers only this thread's columns.
 struct OnlineSoftmax {
-  float row_max[2] = {-3e38f, -3e38f}, row_sum[2] = {0, 0}, offset[2] = {0, 0};
+  float row_max[2] = {-LARGEST, -LARGEST}, row_sum[2] = {0, 0}, offset[2] = {0, 0};
   float factor[2];
   bool huge = true;
 
-  // Turns x into weights. If it returns true, all that was summed before must be multiplied by `factor`.
+  // Turns scores into weights. If it returns true, all that was summed before must be multiplied by `factor`.
   template <int N>
   DEVICE bool advance(float (&s)[N], const Scores& scores) {
     float top[4] = {s[0], s[1], s[2], s[3]};
@@ -36,10 +22,10 @@ struct OnlineSoftmax {
     if (grew) {
       UNROLL for (int half = 0; half < 2; half++) {
         const float new_max = fmaxf(row_max[half], quad_max(tops[half]));
-        factor[half] = fast_exp2((row_max[half] - new_max) * scores.scale_log2);
+        factor[half] = fast_exp2((row_max[half] - new_max) * scores.unit_log2);
         row_max[half] = new_max;
         row_sum[half] *= factor[half];
-        offset[half] = is_huge(half, scores) ? 0 : new_max * scores.scale_log2;
+        offset[half] = is_huge(half, scores) ? 0 : new_max * scores.unit_log2;
       }
       huge = __any_sync(WARP, is_huge(0, scores) || is_huge(1, scores));
     }
@@ -47,26 +33,26 @@ struct OnlineSoftmax {
       const float base[2] = {is_huge(0, scores) ? row_max[0] : 0, is_huge(1, scores) ? row_max[1] : 0};
       UNROLL for (int i = 0; i < N; i++) s[i] -= base[half_of(i)];
     }
-    UNROLL for (int i = 0; i < N; i++) s[i] = fast_exp2(fmaf(s[i], scores.scale_log2, -offset[half_of(i)]));
+    UNROLL for (int i = 0; i < N; i++) s[i] = fast_exp2(fmaf(s[i], scores.unit_log2, -offset[half_of(i)]));
     UNROLL for (int i = 0; i < N; i++) row_sum[half_of(i)] += s[i];
     return grew;
   }
 
   // Sets `factor` to what normalises the output, and returns a row's statistics: its shift and the log of its sum.
   DEVICE float2 finish(int half, const Scores& scores, const float* sink) {
-    float shift = __fmul_rn(row_max[half], scores.scale), sum = quad_sum(row_sum[half]), kept = 1;
-    if (sink) {
+    float shift = __fmul_rn(row_max[half], scores.unit), sum = quad_sum(row_sum[half]), kept = 1;
+    if (sink && *sink != -INFINITY) {
       const float top = fmaxf(shift, *sink);
       kept = __expf(shift - top);
       sum = sum * kept + __expf(*sink - top);
       shift = top;
     }
-    factor[half] = sum == 0 ? 0 : __fdividef(kept, sum);
+    factor[half] = sum == 0 ? 0 : __fdividef(kept * scores.gain(), sum);
     return {sum == 0 ? 0 : shift, __logf(sum)};
   }
 
  private:
   DEVICE bool is_huge(int half, const Scores& scores) const {
-    return fabsf(row_max[half] * scores.scale_log2) > HUGE_SCORE;
+    return fabsf(row_max[half] * scores.unit_log2) > HUGE_SCORE;
   }
 };

@@ -1,11 +1,12 @@
 // Scalar and warp-level instructions. NVRTC gets no CUDA headers, so 16-bit floats are held as integers.
-// Every kernel is compiled with FLOAT16 (else bfloat16), DIM and VALUE_DIM (multiples of 8) and SOFTCAP.
+// Attention kernels are compiled with FLOAT16 (else bfloat16), DIM and VALUE_DIM (multiples of 8) and DROPOUT.
 #pragma once
 
 #define DEVICE __device__ __forceinline__
 #define UNROLL _Pragma("unroll")
 #define NO_UNROLL _Pragma("unroll 1")
 #define INFINITY __int_as_float(0x7f800000)
+#define OFFSET_OF(Struct, member) (unsigned long long)__INTADDR__(&((Struct*)0)->member)
 
 #if FLOAT16
 #define ELEMENT "f16"
@@ -17,7 +18,7 @@ using Element = unsigned short;
 using Pair = unsigned;  // two elements, the first in the low half
 using Offset = long long;
 
-constexpr float LOG2E = 1.4426950408889634f;
+constexpr float LOG2E = 1.4426950408889634f, LARGEST = 3.40282347e38f;
 constexpr unsigned WARP = 0xffffffff;
 
 constexpr int ceil_div(int a, int b) { return (a + b - 1) / b; }
@@ -28,13 +29,6 @@ DEVICE int lane() { return threadIdx.x % 32; }
 
 // Tells the compiler that a warp's lanes agree, so that what follows from the value stays in uniform registers.
 DEVICE int uniform(int x) { return __shfl_sync(WARP, x, 0); }
-
-// True in one lane of the warp.
-DEVICE bool elected() {
-  unsigned chosen;
-  asm volatile("{.reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p;}" : "=r"(chosen));
-  return chosen;
-}
 
 // The sum of x over this lane and those below it.
 DEVICE int running_sum(int x) {
@@ -66,6 +60,26 @@ DEVICE float fast_tanh(float x) {
   return x;
 }
 
+DEVICE float fast_reciprocal(float x) {
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+DEVICE float fast_sqrt(float x) {
+  asm("sqrt.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+DEVICE float widen(unsigned short half) {
+  float x;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(x) : "h"(half));
+  return x;
+}
+
+// Atomic additions that nothing waits for.
+DEVICE void add_to(float* sum, float x) { asm volatile("red.global.add.f32 [%0], %1;" ::"l"(sum), "f"(x)); }
+DEVICE void add_to(Offset* sum, Offset x) { asm volatile("red.global.add.u64 [%0], %1;" ::"l"(sum), "l"(x)); }
+
 DEVICE Pair pack(float first, float second) {
   Pair pair;
   asm("cvt.rn." ELEMENT "x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(second), "f"(first));
@@ -94,33 +108,4 @@ DEVICE Shared& shared_memory() {
   static_assert(sizeof(Shared) <= 227 * 1024, "the tiles do not fit shared memory");
   extern __shared__ __align__(1024) char dynamic_shared[];
   return *reinterpret_cast<Shared*>(dynamic_shared);
-}
-
-// Makes the writes to shared memory that this thread has made or waited for visible to the tensor cores and TMA.
-DEVICE void publish_shared() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
-
-DEVICE unsigned load_acquire(const unsigned* from) {
-  unsigned x;
-  asm volatile("ld.acquire.gpu.global.u32 %0, [%1];" : "=r"(x) : "l"(from) : "memory");
-  return x;
-}
-
-// Warpgroups that only move data hand their registers to those that compute.
-template <int COUNT>
-DEVICE void shrink_registers() {
-  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(COUNT));
-}
-
-template <int COUNT>
-DEVICE void grow_registers() {
-  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(COUNT));
-}
-
-DEVICE void cluster_sync() { asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory"); }
-
-// The address that `pointer` has in block `rank` of this cluster.
-DEVICE unsigned cluster_address(const void* pointer, int rank) {
-  unsigned address;
-  asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(address) : "r"(shared_address(pointer)), "r"(rank));
-  return address;
 }

@@ -1,5 +1,6 @@
 // Writes results from registers to contiguous [batch, tokens, heads, dim] tensors.
 #pragma once
+#include "fragment.cuh"
 #include "sequences.cuh"
 
 // A transpose within a quad. Each lane gives its 2 columns of four runs of 8 columns, and lane t gets all of run t.

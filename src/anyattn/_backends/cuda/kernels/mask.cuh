@@ -1,5 +1,6 @@
 // Sets the scores outside a band to -inf. A tile that crosses no edge of the band skips the work.
 #pragma once
+#include "fragment.cuh"
 #include "sequences.cuh"
 
 // The warpgroup's accumulator starts at this row and column of the band. Rows past the band's end are hidden only
