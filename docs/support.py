@@ -29,7 +29,7 @@ anyattn has three backends: `hopper` ([CUDA kernels](kernels.md)), `triton` ([Tr
 and all its options, except that `triton` comes first for decoding. The forward and the backward pass each make their
 own choice. `anyattn explain` shows the choice for one call, with the reasons.
 
-The tables assume that Triton and cuda-bindings are installed. They say what each backend accepts, which is more than
+The tables assume that Triton and NVRTC are installed. They say what each backend accepts, which is more than
 [has been run](../README.md#limits).
 """
 

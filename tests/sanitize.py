@@ -24,22 +24,29 @@ from harness.drawing import Inputs
 TOOLS = ("memcheck", "initcheck", "racecheck", "synccheck")
 _NO_API_ERRORS = "--report-api-errors=no"  # the driver is asked for a kernel's parameters until it reports no more
 RAGGED = CASES["gaps"].at(q_lens=(9, 0, 290), kv_lens=(140, 3, 270), heads=2, kv_heads=1)
+# It has empty tiles and empty rows.
+SPARSE = RAGGED.at(masks=("blocks", "predicate"), block_size=(128, 128), deterministic=True, score="table")
 WORK = {
-    "hopper": [RAGGED.at(dim=dim) for dim in (128, 512, 64, 256)],
+    "hopper": [
+        *(RAGGED.at(dim=dim) for dim in (128, 512, 64, 256)),
+        *(SPARSE.at(dim=dim) for dim in (128, 512)),
+        CASES["everything"].at(score="table"),
+    ],
     "triton": [
         RAGGED,
         RAGGED.at(dim=512),
         RAGGED.at(dtype=torch.float32),
         CASES["everything"],
+        SPARSE,
         CASES["paged_decode"].at(kv_lens=(1, 33, 3000)),
     ],
 }
 
 
-def with_poisoned_sums(call, result, upstream, config, recorder, blank, zeros, run=prepare.run):
+def with_poisoned_sums(job, blank, zeros, run=prepare.run):
     """initcheck misses what TMA writes. So the sums of dQ start as NaN, and a stray read shows in dq."""
-    prepared = run(call, result, upstream, config, recorder, blank, zeros)
-    if config.kernel.name == "backward":
+    prepared = run(job, blank, zeros)
+    if job.config.name == "backward":
         prepared.scratch[:blank] = 0xFF
     return prepared
 

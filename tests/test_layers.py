@@ -9,6 +9,7 @@ import sys
 from pathlib import Path
 
 import anyattn
+from anyattn._plan.select import BACKENDS
 
 PACKAGE = Path(anyattn.__file__).parent
 # The table of docs/design.md, from the top. A part imports only those after it.
@@ -41,9 +42,8 @@ def test_imports_point_down():
 
 
 def test_backends_do_not_import_each_other():
-    names = {path.parent.name for path in PACKAGE.glob("_backends/*/__init__.py")}
     inside = [(a[1], b[1]) for a, b in imports() if a[0] == b[0] == "_backends"]
-    assert [(a, b) for a, b in inside if a != b and b in names] == []
+    assert [(a, b) for a, b in inside if a != b and b in BACKENDS] == []
 
 
 def test_importing_loads_no_compiler_or_framework_and_starts_no_cuda():

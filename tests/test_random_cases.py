@@ -61,9 +61,7 @@ def test_triton_on_gpu(seeds):
 def test_hopper(seeds):
     def without_what_it_lacks(case):
         storage = {"paged": "padded", "packed_paged": "gaps"}.get(case.storage, case.storage)
-        bands = tuple(name for name in case.masks if name in ("top_left", "off_diagonal"))
-        case = case.at(dim=max(case.dim, 8), value_dim=case.value_dim and max(case.value_dim, 8))
-        return case.at(storage=storage, masks=bands, bool_mask=None, bias=None, alibi=None, dropout=0.0)
+        return case.at(storage=storage, dim=max(case.dim, 8), value_dim=case.value_dim and max(case.value_dim, 8))
 
     cases = (random_case(seed, alike=ALIKE, dtypes=HALVES) for seed in seeds)
     check_all(map(without_what_it_lacks, cases), "hopper", "cuda")

@@ -70,10 +70,8 @@ def check_replay(case, backend, played):
 
 
 def taped_passes(case, backend):
-    """A pass has no tape if torch has to copy one of its tensors, or to evaluate its predicate."""
-    if "predicate" in case.masks or case.strides in ("misaligned", "spaced"):
-        return 0
-    if backend == "hopper" and case.scale is not None and case.scale <= 0:
+    """A pass has no tape if torch has to copy one of its tensors."""
+    if case.strides in ("misaligned", "spaced"):
         return 0
     return 1 if case.upstream in ("misaligned", "spaced", "sum") or "paged" in case.storage else 2
 

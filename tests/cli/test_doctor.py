@@ -1,11 +1,12 @@
 import json
 import sys
 import warnings
-from unittest import mock
+from pathlib import Path
 
 import pytest
 import torch
 
+from anyattn._backends.cuda import nvrtc
 from anyattn._bench.worker import Failure
 from anyattn._cli import doctor, main, probes, versions
 
@@ -122,23 +123,13 @@ def test_a_compiler_matters_only_on_rocm(monkeypatch, compiler, detail, hip, sta
     assert detail in on_gpu.detail
 
 
-def test_bindings_for_another_cuda(monkeypatch):
+def test_without_nvrtc(monkeypatch):
+    monkeypatch.setattr(nvrtc, "_library", nvrtc._library.__wrapped__)
+    monkeypatch.setattr(nvrtc, "_candidates", lambda: [Path("libnvrtc-absent.so.12")])
     monkeypatch.setattr(torch.version, "cuda", "12.8")
-    monkeypatch.setattr(versions, "installed", lambda name: "13.0.3")
-    monkeypatch.setattr(probes, "_requirement", lambda distribution, name: None)
-    expected = ("problem", "is 13.0.3, but this torch has CUDA 12.8", "pip install 'cuda-bindings==12.*'")
-    assert probes.Probes(CPU).examine("cuda-bindings") == expected
-
-
-def test_bindings_without_nvrtc(monkeypatch):
-    nvrtc = pytest.importorskip("cuda.bindings.nvrtc")
-    monkeypatch.setattr(nvrtc, "nvrtcVersion", mock.Mock(side_effect=RuntimeError("no libnvrtc.so.12")))
-    monkeypatch.setattr(torch.version, "cuda", "12.8")
-    monkeypatch.setattr(versions, "installed", lambda name: "12.9.4")
-    monkeypatch.setattr(probes, "_requirement", lambda distribution, name: None)
-    state, detail, remedy = probes.Probes(torch.device("cuda")).examine("cuda-bindings")
+    state, detail, remedy = probes.Probes(torch.device("cuda")).examine("nvrtc")
     assert (state, remedy) == ("problem", "pip install 'nvidia-cuda-nvrtc-cu12==12.*'")
-    assert "no libnvrtc.so.12" in detail
+    assert "libnvrtc-absent" in detail
 
 
 def test_a_triton_that_torch_was_not_made_for(monkeypatch):

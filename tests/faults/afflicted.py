@@ -5,6 +5,7 @@ import resource
 import sys
 import warnings
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from unittest import mock
 
 device, kind, *faults = sys.argv[1:]
@@ -17,16 +18,15 @@ import anyattn  # noqa: E402
 from harness.cases import CASES  # noqa: E402
 from harness.compare import check  # noqa: E402
 
-case = CASES["causal"].at(dim=32, alibi="h" if kind == "triton" else None)  # hopper leaves ALiBi to triton
+case = CASES["causal"].at(dim=32, dtype=torch.float32 if kind == "triton" else torch.bfloat16)
 torch.zeros(1, device=device)
 
 if "no_nvrtc" in faults:
-    missing = RuntimeError('Failure finding "libnvrtc.so"')
-    mock.patch("cuda.bindings.nvrtc.nvrtcVersion", side_effect=missing).start()
+    mock.patch("anyattn._backends.cuda.nvrtc._candidates", return_value=[Path("libnvrtc-absent.so")]).start()
 if "full_disk" in faults:
     resource.setrlimit(resource.RLIMIT_FSIZE, (0, 0))  # every write to a file fails
 if "interrupt" in faults:
-    compiler = "triton.compile" if kind == "triton" else "cuda.bindings.nvrtc.nvrtcCompileProgram"
+    compiler = "triton.compile" if kind == "triton" else "anyattn._backends.cuda.nvrtc.compile_program"
     with mock.patch(compiler, side_effect=KeyboardInterrupt):
         try:
             check(case, None, device)

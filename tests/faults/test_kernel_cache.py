@@ -7,18 +7,19 @@ from unittest import mock
 import pytest
 import torch
 
+from anyattn._backends.cuda import compiler, nvrtc
 from anyattn._backends.errors import Unavailable
-from anyattn._backends.hopper import compiler, config
+from anyattn._backends.hopper import builds, config
 from anyattn._device import CARDS
 from anyattn._problem import Problem
 
-BUILD = config.backward(Problem(CARDS["h100"], torch.bfloat16, 64, 64)).finish
+BUILD = builds.small(config.backward(Problem(CARDS["h100"], torch.bfloat16, 64, 64)), "finish")
 
 
 @pytest.fixture(scope="module")
 def code():
     try:
-        compiler._nvrtc()
+        nvrtc.version()
     except Unavailable as reason:
         pytest.skip(str(reason))
     return compiler.compile_kernel(BUILD)[0]

@@ -1,28 +1,50 @@
 """The CUDA kernels compile without a GPU, with no spill and with their products left asynchronous."""
 
 import re
+from unittest import mock
 
 import pytest
 import torch
 
-from anyattn._backends.hopper import config
-from anyattn._backends.hopper.compiler import compile_kernel
+from anyattn._backends.cuda import nvrtc
+from anyattn._backends.cuda.compiler import compile_kernel
+from anyattn._backends.errors import Unavailable
+from anyattn._backends.hopper import builds, config
 from anyattn._device import CARDS
-from anyattn._problem import Feature, Problem
+from anyattn._normalise import normalise
+from anyattn._problem import problem_of
+from anyattn._score.lowering import lower
+from harness.cases import CASES
+from harness.drawing import SCORES
 
-pytest.importorskip("cuda.bindings.nvrtc")
+VARIANTS = {
+    "bfloat16": {},
+    "float16": {"dtype": torch.float16},
+    "float16 softcap": {"dtype": torch.float16, "softcap": 9.0},
+}
 
 
-def problem(dim, value_dim, variant):
-    dtype = torch.float16 if "float16" in variant.split() else torch.bfloat16
-    return Problem(CARDS["h100"], dtype, dim, value_dim, frozenset([Feature.SOFTCAP] if "softcap" in variant else []))
+@pytest.fixture(autouse=True)
+def needs_nvrtc():
+    try:
+        nvrtc.version()
+    except Unavailable as reason:
+        pytest.skip(str(reason))
 
 
-def assert_clean(build):
-    code, report = compile_kernel(build)
+def assert_clean(case, kernel, spills=False):
+    """For the kernel of a training step whose name starts so."""
+    q, k, v, options, *_ = case.draw()
+    call = normalise(q, k, v, **options)
+    step = builds.of_step(call, config.forward(problem_of(call, CARDS["h100"], False)), lower(call, call.terms))
+    code, report = compile_kernel(next(build for build in step if build.name.startswith(kernel)))
     assert code.startswith(b"\x7fELF")
-    assert set(re.findall(r"(\d+) bytes spill", report)) == {"0"}, report
+    assert spills or set(re.findall(r"(\d+) bytes spill", report)) == {"0"}, report
     assert not re.search(r"Performance Loss|warning", report), report
+
+
+def plain(dim, value_dim, variant):
+    return CASES["plain"].at(dim=dim, value_dim=value_dim, **VARIANTS[variant])
 
 
 @pytest.mark.parametrize("variant", ["bfloat16", "float16 softcap"])
@@ -30,22 +52,37 @@ def assert_clean(build):
     ("dim", "value_dim"), [(8, 8), (64, 64), (96, 96), (128, 128), (192, 128), (256, 256), (512, 512), (576, 512)]
 )
 def test_forward(dim, value_dim, variant):
-    assert_clean(config.forward(problem(dim, value_dim, variant)).kernel)
+    assert_clean(plain(dim, value_dim, variant), "forward")
 
 
 @pytest.mark.parametrize("variant", ["bfloat16", "float16 softcap"])
 @pytest.mark.parametrize(("dim", "value_dim"), [(64, 64), (72, 40), (128, 128), (256, 256), (512, 512)])
 def test_backward(dim, value_dim, variant):
-    assert_clean(config.backward(problem(dim, value_dim, variant)).kernel)
+    assert_clean(plain(dim, value_dim, variant), "backward")
 
 
 @pytest.mark.parametrize(
     ("dim", "value_dim", "variant"), [(256, 256, "float16"), (256, 64, "bfloat16"), (192, 128, "float16 softcap")]
 )
 def test_slab_scores_where_registers_are_shortest(dim, value_dim, variant):
-    assert_clean(config.backward(problem(dim, value_dim, variant)).kernel)
+    assert_clean(plain(dim, value_dim, variant), "backward")
 
 
-@pytest.mark.parametrize(("name", "dim"), [("prepare", 512), ("finish", 128)])
+@pytest.mark.parametrize(("name", "dim"), [("prepare", 512), ("finish", 128), ("survey", 64)])
 def test_small_kernels(name, dim):
-    assert_clean(getattr(config.backward(problem(dim, dim, "float16")), name))
+    assert_clean(CASES["neither"].at(dim=dim, dtype=torch.float16), name)
+
+
+@pytest.mark.parametrize(("name", "dim"), [("score_table", 128), ("dropout", 64), ("predicate", 128)])
+@pytest.mark.parametrize("kernel", ["forward", "backward"])
+def test_options(name, dim, kernel):
+    assert_clean(CASES[name].at(dim=dim), kernel)
+
+
+def test_no_operation_calls_a_subroutine():
+    def score(s, b, h, i, j):
+        exact = ((i / (h + 3)).sqrt().log() + (i / 7).exp().tanh() + 2.0 ** (b / 3)).floor()
+        return s.sin() * exact + (i * 3_000_000_019 // (h + 1) % 5 + i // (b + 1)) * s.erf()
+
+    with mock.patch.dict(SCORES, slow=(score, [])):
+        assert_clean(CASES["plain"].at(score="slow"), "forward", spills=True)

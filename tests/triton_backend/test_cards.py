@@ -31,11 +31,13 @@ _ALL = {
     "bfloat16-192-64": _PLAIN.at(dim=192, value_dim=64),
     "bias-128": Case("", (64,), dim=128, bias="bhqk", bool_mask="qk"),
     "bias-float32-128": Case("", (64,), dim=128, dtype=torch.float32, bias="qk"),
+    "functions-64": CASES["score_temperature"].at(masks=("neither",)),
     "everything-128": _EVERYTHING.at(dim=128),
     "everything-512": _EVERYTHING.at(dim=512, dtype=torch.float16),
 }
 _FEW = (
     ("a100", "bfloat16-256"),
+    ("a100", "functions-64"),
     ("a10", "bfloat16-128"),
     ("l4", "decode-576-512"),
     ("h100", "bfloat16-128"),

@@ -21,9 +21,9 @@ from .._plan.select import BACKENDS
 from . import model_config, probes, shape, tables, versions
 from .probes import Finding, Probes
 
-_MODULES = {"triton": "triton", "cuda-bindings": "cuda", "xformers": "xformers", "flash-attn": "flash_attn"}
+_MODULES = {"triton": "triton", "xformers": "xformers", "flash-attn": "flash_attn"}
 _OTHER_LIBRARIES = ("xformers", "flash-attn")  # each gets a process, which it may ruin
-_SUBJECTS = ("driver", "cuda-bindings", "triton", "compiler", "cache", "settings", *_OTHER_LIBRARIES)
+_SUBJECTS = ("driver", "nvrtc", "triton", "compiler", "cache", "settings", *_OTHER_LIBRARIES)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -18,6 +18,8 @@ import torch
 
 from .. import _settings
 from .._backends.cache import private_folder
+from .._backends.cuda import nvrtc
+from .._backends.errors import Unavailable
 from .._bench import peers, sampled
 from .._bench.operands import Pattern
 from .._bench.trial import Trial
@@ -43,9 +45,6 @@ def remedy(subject: str) -> str:
     """For a package that is installed and does not work."""
     if subject == "triton":
         return f"pip install --force-reinstall --no-deps '{_requirement('torch', 'triton') or 'triton'}'"
-    if subject == "cuda-bindings":
-        major = (torch.version.cuda or "13").partition(".")[0]
-        return f"pip install '{_requirement('torch', subject) or f'cuda-bindings=={major}.*'}'"
     if subject in ("xformers", "flash-attn"):
         name = subject.replace("-", "_")
         return (
@@ -136,25 +135,17 @@ class Probes:
             return Finding(state, reason, "install the Python and C headers (python3-dev and libc6-dev on Debian)")
         return Finding("ok", compiler)
 
-    def _cuda_bindings(self) -> Finding:
-        version, cuda = versions.installed("cuda-bindings") or "", torch.version.cuda
-        if cuda and version.partition(".")[0] != cuda.partition(".")[0]:
-            return Finding("problem", f"is {version}, but this torch has CUDA {cuda}", remedy("cuda-bindings"))
-        nvrtc = importlib.import_module("cuda.bindings.nvrtc")
+    def _nvrtc(self) -> Finding:
         try:
-            _, major, minor = nvrtc.nvrtcVersion()
-        except Exception as error:  # a missing library raises a type of cuda-bindings' own
-            package = "nvidia-cuda-nvrtc-cu12" if version.startswith("12.") else "nvidia-cuda-nvrtc"
-            wanted = _requirement("torch", package) or f"{package}=={version.partition('.')[0]}.*"
-            reason = f"{version} cannot load NVRTC: {describe_error(error)}"
-            return Finding("problem" if self._gpu else "unused", reason, f"pip install '{wanted}'")
-        return Finding("ok", f"{version}, with NVRTC {major}.{minor}")
+            return Finding("ok", "{}.{}".format(*nvrtc.version()))
+        except Unavailable as failure:
+            return Finding("problem" if self._gpu else "unused", *failure.refusal)
 
     def _cache(self) -> Finding:
         folder = _settings.cache_folder()
         if not self._gpu:
             return Finding("unused", f"{folder}; only GPU kernels are compiled")
-        if not all(private_folder(backend) for backend in ("hopper", "triton")):
+        if not all(private_folder(backend) for backend in ("cuda", "triton")):
             reason = f"{folder} cannot be written, or others can write it, so each process compiles its kernels anew"
             return Finding("problem", reason, "set ANYATTN_CACHE_DIR to a folder of your own")
         return Finding("ok", str(folder))

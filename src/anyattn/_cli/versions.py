@@ -13,7 +13,6 @@ from .. import __version__
 
 _PACKAGES = (
     "triton",
-    "cuda-bindings",
     "nvidia-cuda-nvrtc",
     "nvidia-cuda-nvrtc-cu12",
     "xformers",

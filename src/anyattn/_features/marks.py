@@ -62,8 +62,7 @@ class Marks:
         """In place of one that was made without `seqs`. Each gives padding where another gives a result."""
         bare = len(call.terms) == 0 and call.bias is None and call.alibi is None and call.score is None
         frame = Frame(call.q.shape[0], call.q.shape[1], call.k.shape[1], call.band, bare, call.q.device)
-        # Forced on a backend that has no mask terms, a call cannot have a second part.
-        return [_applied(part, call) for part in self.parts(frame, may_wait=call.backend == "hopper")]
+        return [_applied(part, call) for part in self.parts(frame)]
 
     def attend(self, call: Call, run: Callable[[Call, bool], Any], return_lse: bool) -> tuple[Tensor, Tensor | None]:
         (batch, rows, heads, _), total, total_lse = call.q.shape, None, None

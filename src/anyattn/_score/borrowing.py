@@ -13,6 +13,8 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_flatten, tree_map
 
+from .programs import Opaque
+
 
 class _Watching(TorchFunctionMode):
     """Passes each tensor that comes from outside the function through `outside`."""
@@ -47,14 +49,14 @@ class Finding(_Watching):
 
 
 class Borrowing(_Watching):
-    def __init__(self, originals: tuple[Tensor, ...], captured: Any, score: Tensor) -> None:
+    def __init__(self, opaque: Opaque, captured: Any, score: Tensor) -> None:
         super().__init__(score)
+        originals, self._recording = opaque.learned, opaque.recording
         parts = captured.split([x.numel() for x in originals]) if originals else ()
         self._parts = {id(x): part.view(x.shape).to(x.device, x.dtype) for x, part in zip(originals, parts)}
-        self._differentiating = torch.is_grad_enabled()
 
     def outside(self, tensor: Tensor) -> Tensor:
-        if id(tensor) not in self._parts and tensor.requires_grad and self._differentiating:
+        if id(tensor) not in self._parts and tensor.requires_grad and self._recording:
             raise RuntimeError(
                 "score reads a tensor that requires a gradient only for some indices or scores, so the gradient would "
                 "be lost; read it in every call of the function, and choose with torch.where"

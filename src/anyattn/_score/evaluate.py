@@ -71,7 +71,7 @@ def _called(opaque: Opaque, arguments: list[Tensor], given: Callable[[str], Tens
     if dtype != torch.bool:  # the function may edit its score in place
         arguments[0] = arguments[0].expand(shape).clone()
     learned = given("captured") if opaque.learned else None
-    with contextlib.nullcontext() if dtype == torch.bool else Borrowing(opaque.learned, learned, arguments[0]):
+    with contextlib.nullcontext() if dtype == torch.bool else Borrowing(opaque, learned, arguments[0]):
         found = opaque.function(*arguments)
     check_result(name, found, shape)
     return found.to(dtype)

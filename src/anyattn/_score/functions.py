@@ -42,7 +42,7 @@ def score(function: Score, q: Tensor, is_learned: Callable[[Tensor], bool], comp
     found = _traced(function, arguments, compiling)
     if isinstance(found, str):
         learned = () if compiling else _learned_by(function, q, is_learned)
-        found = Value("call", REAL, *arguments, held=Opaque(function, found, learned))
+        found = Value("call", REAL, *arguments, held=Opaque(function, found, learned, torch.is_grad_enabled()))
     elif found.kind != REAL:
         raise TypeError(f"score returned {found.dtype}; it must return a floating-point tensor")
     term, parts = writer.term("score", found), [placed("score", x, q.device).reshape(-1) for x in writer.learned]

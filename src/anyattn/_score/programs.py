@@ -23,6 +23,7 @@ class Opaque(NamedTuple):
     function: Callable[..., Any]
     reason: str
     learned: tuple[Tensor, ...] = ()
+    recording: bool = False  # gradients were on at the call
 
 
 class Untraced(NamedTuple):

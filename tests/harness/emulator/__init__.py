@@ -47,9 +47,10 @@ _INSTRUCTIONS = {
     **{"ldmatrix": "load_matrices", "stmatrix": "store_matrices", "movmatrix": "transpose"},
     **{"wgmma.commit": "commit_products", "wgmma.wait": "await_products"},
 }
-_BALANCED = r"(?:[^()]|\((?:[^()]|\((?:[^()]|\([^()]*\))*\))*\))*"
+_BALANCED = functools.reduce(lambda inner, _: rf"(?:[^()]|\({inner}\))*", range(8), "[^()]*")
 _ASM = re.compile(rf'asm(?: volatile)?\(((?:"[^"]*"\s*)+)({_BALANCED})\)')
-_FLAGS = "-std=c++17 -O1 -w -fPIC -shared -U_FORTIFY_SOURCE -fno-strict-aliasing -fwrapv -ffp-contract=off -fpermissive -fvisibility=hidden"
+_FLAGS = "-std=c++17 -O1 -w -fPIC -shared -fvisibility=hidden -fpermissive -U_FORTIFY_SOURCE"
+_FLAGS += " -fno-strict-aliasing -fwrapv -ffp-contract=off"
 _ENTRY = """
 extern "C" __attribute__((visibility("default"))) const char* launch(unsigned blocks, const void* given) {{
   static const void* parameters;

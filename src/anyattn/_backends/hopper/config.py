@@ -10,8 +10,9 @@ from ..._problem import Feature, Problem
 
 Macros = tuple[tuple[str, int], ...]
 
-# These take registers for each column of a tile.
+# These take registers for each column of a tile, and so do masks.
 _HEAVY = {Feature.BIAS, Feature.SCORE, Feature.DROPOUT, Feature.PREDICATE}
+_MASKS = {Feature.INTERVALS, Feature.DENSE_MASK, Feature.BLOCK_MASK}
 
 
 class Config(NamedTuple):
@@ -32,14 +33,13 @@ def forward(problem: Problem) -> Config:
 
 def _forward(problem: Problem) -> Config:
     dim, value_dim = _panels(problem.dim), _panels(problem.value_dim)
-    in_blocks = Feature.BLOCK_MASK in problem.features  # which are powers of two, as a rule
     if max(dim, value_dim) > 256:
         block_kv = 128 if dim <= 512 else 64
         return _config(problem, "forward_wide", 128, block_kv, BLOCK_KV=block_kv)
-    heavy = bool(problem.features & _HEAVY)
-    warpgroups = 3 if max(dim, value_dim) <= 64 and not (heavy or in_blocks) else 2
+    heavy = bool(problem.features & (_HEAVY | _MASKS))
+    warpgroups = 3 if max(dim, value_dim) <= 64 and not heavy else 2
     block_kv = 80 if value_dim > 192 or dim + value_dim > 384 else 96 if dim + value_dim > 320 else 128
-    block_kv = 64 if block_kv < 128 and (heavy or in_blocks) else block_kv
+    block_kv = 64 if block_kv < 128 and heavy else block_kv
     # On an H100, queries in registers gain a few percent at 128, and next to nothing at 64, 96 or (in part) 256.
     holds_q = 96 < problem.dim <= 128 and value_dim <= 128 and not heavy
     return _config(
@@ -60,6 +60,7 @@ def backward(problem: Problem) -> Config:
     if widest > 128:
         return _config(problem, "backward_slab", 128, 128)
     block_q, stages = (96, 3) if widest <= 64 else (64, 2)
+    # The blocks of a mask are powers of two, as a rule.
     block_q = 64 if problem.features & {*_HEAVY, Feature.BLOCK_MASK} else block_q
     return _config(problem, "backward", block_q, 128, BLOCK_Q=block_q, STAGES=stages)
 

@@ -108,6 +108,8 @@ def _on_stored(function: MaskFunction, frame: Frame) -> MaskFunction:
     def predicate(batch: Tensor, head: Tensor, row: Tensor, column: Tensor) -> Tensor:
         from transformers.masking_utils import TransformGetItemToIndex
 
+        if not isinstance(row, Tensor) and row.device == frame.device:  # it is being traced
+            return function(batch, head.new_zeros(()), row + frame.q_offset, column + frame.kv_offset)
         indices = (batch, head.new_zeros(()), row + frame.q_offset, column + frame.kv_offset)
         grid = torch.broadcast_tensors(*(index.to(frame.device) for index in indices))
         with TransformGetItemToIndex():

@@ -51,7 +51,7 @@ struct Strip {
   }
 };
 
-extern "C" __global__ void __launch_bounds__(32 * WARPS) survey(const __grid_constant__ Survey call) {
+extern "C" __global__ void __launch_bounds__(32 * WARPS, 1) survey(const __grid_constant__ Survey call) {
   const Layout& layout = call.layout;
   const Cells& cells = call.cells;
   const int head = blockIdx.x % cells.heads, slot = blockIdx.x / cells.heads;

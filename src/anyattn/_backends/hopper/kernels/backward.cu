@@ -172,7 +172,7 @@ DEVICE void compute(const Backward& call, Shared& shared, int group) {
       const QueryTerms<BLOCK_Q>& terms = shared.terms[use];
       shared.d_out_gate.await_full(use);
       if (AT_ONCE) return;
-      exact = CURVED || terms.any_huge();  // with a curved score, the code for both paths would spill
+      exact = !CURVED && terms.any_huge();
       UNROLL for (int i = 0; i < BLOCK_Q / 4; i++) offsets[i] = terms.offset[query(i / 2 * 4 + i % 2)];
       UNROLL for (int i = 0; i < BLOCK_Q / 2; i++) dp[i] = -terms.delta[query(i)];
       pin(dp);
@@ -191,20 +191,27 @@ DEVICE void compute(const Backward& call, Shared& shared, int group) {
       await_products<1>(s);
       if (frees_k) shared.k_gate.release_own(number);
       const Place<true> at = {work.sequence, (work.head + 1) * call.heads - heads_left, row, walk.column()};
-      if (!CURVED && !AT_ONCE) call.scores.change(s, at);
-      hide<true>(s, band, row, walk.column());
-      call.scores.mask(s, at, walk.is_whole());
       const QueryTerms<BLOCK_Q>& terms = shared.terms[use];
+      const auto exponent = [&](float score, int i) { return terms.exact_exponent(score, query(i), call.scores); };
+      const auto mask = [&] {
+        const bool on_edge = hide<true>(s, band, row, walk.column());
+        call.scores.mask(s, at, walk.is_whole());
+        return on_edge || (MASKED && !walk.is_whole());
+      };
       if (AT_ONCE) {
+        mask();
         await_products<0>(dp);
         differentiate_at_once(s, dp, call.scores, at, terms, query);
         pack(p, s);
         pack(ds, dp);
       } else if (CURVED) {
-        const auto exponent = [&](float x, int i) { return terms.exact_exponent(x, query(i), call.scores); };
-        UNROLL for (int i = 0; i < BLOCK_Q / 4; i++) p[i] = rebuild_pair(s, 2 * i, call.scores, at, exponent);
-      } else if (exact) rebuild(p, s, [&](int i) { return terms.exact_exponent(s[i], query(i), call.scores); });
-      else rebuild(p, s, [&](int i) { return fmaf(s[i], call.scores.unit_log2, -offsets[i / 4 * 2 + i % 2]); });
+        rebuild_curved(p, s, call.scores, at, exponent, mask);
+      } else {
+        call.scores.change(s, at);
+        mask();
+        if (exact) rebuild(p, s, [&](int i) { return exponent(s[i], i); });
+        else rebuild(p, s, [&](int i) { return fmaf(s[i], call.scores.unit_log2, -offsets[i / 4 * 2 + i % 2]); });
+      }
 
       // dS', while dV runs
       start_product(dv, p, shared.d_out[use].by_rows(), true);

@@ -209,10 +209,12 @@ DEVICE void score(const SlabBackward& call, Shared& shared, unsigned number, uns
     return store_sums(sums);
   }
   if (CURVED) {  // too few registers for both paths, or for both P and the weights, so P is stored at once
-    const auto exponent = [&](float score, int i) { return terms.exact_exponent(score, query(i), call.scores); };
     UNROLL for (int i = 0; i < PAIRS; i++) {
-      store(&Cell::p, i, rebuild_pair(x, 2 * i, call.scores, at, exponent));
-      p[i] = pack(x[2 * i], x[2 * i + 1]);
+      const auto exponent = [&](float score) { return terms.exact_exponent(score, query(2 * i), call.scores); };
+      const float2 first = rebuild_from_product(x[2 * i], call.scores, at[2 * i], exponent);
+      const float2 second = rebuild_from_product(x[2 * i + 1], call.scores, at[2 * i + 1], exponent);
+      store(&Cell::p, i, pack(first.x, second.x));
+      p[i] = pack(first.y, second.y);
     }
   } else {
     float scale = call.scores.unit_log2, offsets[2] = {terms.offset[query(0)], terms.offset[query(2)]};

@@ -61,14 +61,24 @@ DEVICE float2 rebuild_from_product(float product, const Scores& scores, const Va
   return product == -INFINITY ? float2{0, 0} : float2{p, weight};
 }
 
-// The same for the products i and i + 1 of x, which it replaces by their weights. It returns their probabilities.
-template <int N, class At, class Exponent>
-DEVICE Pair rebuild_pair(float (&x)[N], int i, const Scores& scores, const At& at, Exponent exponent) {
-  const float2 first = rebuild_from_product(x[i], scores, at[i], [&](float score) { return exponent(score, i); });
-  const float2 second = rebuild_from_product(x[i + 1], scores, at[i + 1], [&](float score) { return exponent(score, i + 1); });
-  x[i] = first.y;
-  x[i + 1] = second.y;
-  return pack(first.x, second.x);
+// Recomputes the probabilities p from products x, and leaves the weights in x. exponent(score, i) is as above.
+// hide() may set some of x to -inf, and says whether it has. It comes last, so that whole tiles pay nothing for it.
+template <int N, class At, class Exponent, class Hide>
+DEVICE void rebuild_curved(Pair (&p)[N], float (&x)[2 * N], const Scores& scores, const At& at, Exponent exponent, Hide hide) {
+  UNROLL for (int i = 0; i < 2 * N; i += 2) {
+    float own[2];
+    UNROLL for (int j = i; j < i + 2; j++) {
+      own[j - i] = fast_exp2(exponent(score_of(scores.given, at[j], x[j]), j));
+      x[j] = own[j - i] * slope_of(scores.given, at[j], x[j]);
+    }
+    p[i / 2] = pack(own[0], own[1]);
+  }
+  if (!hide()) return;
+  UNROLL for (int i = 0; i < 2 * N; i++) {
+    if (x[i] != -INFINITY) continue;
+    x[i] = 0;
+    p[i / 2] &= i % 2 ? 0x0000ffff : 0xffff0000;
+  }
 }
 
 // Recomputes the probabilities p from scores x, given their log2 as exponent(i), and leaves them in x too.

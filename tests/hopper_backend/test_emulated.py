@@ -1,0 +1,44 @@
+"""The CUDA kernels against float64, on a CPU. ANYATTN_TEST_ALL_EMULATED=1 runs every named case on every kernel."""
+
+import os
+
+import pytest
+import torch
+
+from harness import emulator
+from harness.cases import CASES, Case
+from harness.compare import check
+from harness.hostile import hostile_memory
+
+pytestmark = pytest.mark.skipif(not emulator.RUNS, reason="needs g++ on Linux")
+
+# These share their builds.
+_PLAIN = ("packed_window", "padded_unequal", "sinks_without_keys", "deterministic", "large_logits")
+_FEW = [*((name, dim) for name in _PLAIN for dim in (64, 320)), ("everything", 128), ("softcap", 128)]
+_ALL = [(name, dim) for dim in (64, 128, 256, 512) for name, case in CASES.items() if "paged" not in case.storage]
+SPARSE = Case("", (700, 130), storage="packed", masks=("blocks",), block_size=(128, 128), heads=4, deterministic=True)
+
+
+@pytest.fixture(autouse=True)
+def emulated():
+    with emulator.emulated(), hostile_memory("cpu"):
+        yield
+
+
+@pytest.mark.parametrize(("name", "dim"), _ALL if os.environ.get("ANYATTN_TEST_ALL_EMULATED") == "1" else _FEW)
+def test_named_cases(name, dim):
+    check(CASES[name].at(dim=dim, dtype=torch.float16 if dim == 128 else torch.bfloat16), "hopper")
+
+
+@pytest.mark.parametrize("dim", [64, 320])
+@pytest.mark.parametrize(
+    "changes", [{}, {"causal": True, "kv_heads": 4, "deterministic": False}, {"block_size": (300, 90)}]
+)
+def test_empty_tiles_and_many_slabs(changes, dim, monkeypatch):
+    monkeypatch.setenv("ANYATTN_SCRATCH_MB", "4")
+    check(SPARSE.at(dim=dim, **changes), "hopper")
+
+
+def test_a_map_that_does_not_fit_has_larger_cells(monkeypatch):
+    monkeypatch.setattr(emulator.cells, "_SHARE_OF_SCRATCH", 1 << 24)
+    check(SPARSE.at(dim=64), "hopper")
