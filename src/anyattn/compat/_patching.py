@@ -12,7 +12,7 @@ from typing import Any, Callable
 
 from ._importing import Callback, Distribution, Finder, Modules
 
-NAMES = ("sdpa", "flash_attn", "xformers", "transformers", "transformer_engine", "megatron", "infllm")
+NAMES = ("sdpa", "flex", "flash_attn", "xformers", "transformers", "transformer_engine", "megatron", "infllm")
 OPTIONAL = ("flash_attn_3",)  # programs change course on finding these, so they are not among the defaults
 
 _ABSENT = object()
@@ -26,7 +26,7 @@ def patch(*names: str) -> Patch:
     It imports none of them. Patching twice is harmless: a patch stays until every handle that names it is undone.
 
     Args:
-        names: any of "sdpa", "flash_attn", "xformers", "transformers", "transformer_engine", "megatron",
+        names: any of "sdpa", "flex", "flash_attn", "xformers", "transformers", "transformer_engine", "megatron",
             "infllm" and "flash_attn_3". None named means all but the last, which comes with "flash_attn" where
             FlashAttention 3 is installed.
 
