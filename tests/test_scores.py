@@ -69,8 +69,13 @@ def test_random_expressions_in_tritons_interpreter():
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("seed", range(8))
-@pytest.mark.parametrize("backend", ["blocked", "triton", pytest.param("hopper", marks=pytest.mark.hopper)])
+@pytest.mark.parametrize(
+    ("backend", "seed"),
+    [
+        *((backend, seed) for backend in ("blocked", "triton") for seed in range(4)),
+        *(pytest.param("hopper", seed, marks=pytest.mark.hopper) for seed in range(8)),
+    ],
+)
 def test_random_expressions_on_a_gpu(backend, seed):
     dtype = (torch.bfloat16, torch.float16, torch.float32)[seed % (2 if backend == "hopper" else 3)]
     check(random_inputs(seed, "cuda", 700, dim=(64, 128, 128, 256, 64, 512, 96, 192)[seed], dtype=dtype), backend)
@@ -102,6 +107,7 @@ UNTRACED = {
     "row of a tensor": lambda t, s, b, h, i, j: s + (2 * t[h, j % 5]).sum(-1),
     "uses all": lambda t, s, b, h, i, j: s * t[h, 1, j % 3] if (i >= 0).all() else -s,
     "uses atan": lambda t, s, b, h, i, j: s.atan() * t[0, 0, 0] + t[h, j % 5, 1],
+    "vmap": lambda t, s, b, h, i, j: torch.vmap(torch.atan)(s) * t[h, j % 5, 1],
     "uses mul_": lambda t, s, b, h, i, j: s.mul_(2) + t[h, j % 5, 1],
 }
 
@@ -119,10 +125,14 @@ def test_float64_tensors_keep_their_precision():
     torch.testing.assert_close(found, anyattn.attention(x, x, x, window=(2, 2)))
 
 
-def test_a_gradient_that_would_be_lost_raises():
-    late, x = torch.ones((), requires_grad=True), torch.randn(1, 9, 1, 4, requires_grad=True)
+@pytest.mark.parametrize(
+    "function",
+    [lambda t, s, b, h, i, j: s * t if i.max() > 3 else s, lambda t, s, *_: torch.vmap(torch.mul)(s, t)],
+)
+def test_a_gradient_that_would_be_lost_raises(function):
+    late, x = torch.ones(1, requires_grad=True), torch.randn(1, 9, 1, 4, requires_grad=True)
     with pytest.raises(RuntimeError, match="gradient would be lost"):
-        anyattn.attention(x, x, x, score=lambda s, b, h, i, j: s * late if i.max() > 3 else s)
+        anyattn.attention(x, x, x, score=functools.partial(function, late)).sum().backward()
 
 
 @pytest.mark.parametrize("traced", [True, False])

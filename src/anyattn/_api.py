@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import inspect
-from typing import Any, Callable, Literal, overload
+from typing import Any, Literal, overload
 
 import torch
 from torch import Tensor
 
 from . import _ops, _settings
-from ._call import Call, split
+from ._call import split
 from ._device import CARDS, describe
 from ._features import lengths
 from ._features.sequences import Sequences
@@ -81,31 +81,28 @@ def attention(
     """
     # Sequences that are marked token by token are applied to the finished call.
     marks = seqs._marks if isinstance(seqs, Sequences) else None
-
-    def checked(check: Callable[..., Call]) -> Call:
-        return check(
-            *((q, k, v) if marks is None else marks.with_batch(q, k, v)),
-            causal=causal,
-            window=window,
-            seqs=seqs if marks is None else None,
-            mask=mask,
-            bias=bias,
-            scale=scale,
-            softcap=softcap,
-            alibi=alibi,
-            score=score,
-            sinks=sinks,
-            dropout=dropout,
-            deterministic=deterministic,
-            backend=backend,
-            seeded=True,
-        )
-
+    operands = (q, k, v) if marks is None else marks.with_batch(q, k, v)
+    options: dict[str, Any] = {
+        "causal": causal,
+        "window": window,
+        "seqs": seqs if marks is None else None,
+        "mask": mask,
+        "bias": bias,
+        "scale": scale,
+        "softcap": softcap,
+        "alibi": alibi,
+        "score": score,
+        "sinks": sinks,
+        "dropout": dropout,
+        "deterministic": deterministic,
+        "backend": backend,
+        "seeded": True,
+    }
     attend = _ops.attend
     if not (is_compiling() and _has_functions(mask, score)):
-        call = checked(normalise)
-    elif not COMPILES_FUNCTIONS or untraced(split(call := checked(normalise))[1]) is not None:
-        call, attend = checked(outside_the_graph(normalise)), outside_the_graph(attend)
+        call = normalise(*operands, **options)
+    elif not COMPILES_FUNCTIONS or untraced(split(call := normalise(*operands, **options))[1]) is not None:
+        call, attend = outside_the_graph(normalise)(*operands, **options), outside_the_graph(attend)
     return_lse = return_lse is not False and flag("return_lse", return_lse)
     out, lse = attend(call, return_lse) if marks is None else marks.attend(call, attend, return_lse)
     if q.dim() == 3:

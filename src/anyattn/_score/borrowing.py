@@ -1,6 +1,6 @@
 """Gradients for the tensors that a score function reads, when the function itself could not be traced.
 
-The function runs once on a single score, to find those tensors. In each later run, torch's operations get a part of
+The function first runs on a single score, to find those tensors. In each later run, torch's operations get a part of
 `Call.captured` in place of each, so that autograd sees only the operands of the pass.
 """
 
@@ -8,12 +8,16 @@ from __future__ import annotations
 
 from typing import Any, Callable
 
-import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_flatten, tree_map
 
 from .programs import Opaque
+
+_LOST = (
+    "score reads a tensor that requires a gradient, but only for some indices or as an argument of vmap, so the "
+    "gradient would be lost; read it directly in every call of the function, and choose with torch.where"
+)
 
 
 class _Watching(TorchFunctionMode):
@@ -51,14 +55,23 @@ class Finding(_Watching):
 class Borrowing(_Watching):
     def __init__(self, opaque: Opaque, captured: Any, score: Tensor) -> None:
         super().__init__(score)
-        originals, self._recording = opaque.learned, opaque.recording
+        # In a backward pass, what the function works out needs a gradient too. `check_leaves` takes over there.
+        originals, self._recording = opaque.learned, opaque.recording and not score.requires_grad
         parts = captured.split([x.numel() for x in originals]) if originals else ()
         self._parts = {id(x): part.view(x.shape).to(x.device, x.dtype) for x, part in zip(originals, parts)}
 
     def outside(self, tensor: Tensor) -> Tensor:
         if id(tensor) not in self._parts and tensor.requires_grad and self._recording:
-            raise RuntimeError(
-                "score reads a tensor that requires a gradient only for some indices or scores, so the gradient would "
-                "be lost; read it in every call of the function, and choose with torch.where"
-            )
+            raise RuntimeError(_LOST)
         return self._parts.get(id(tensor), tensor)
+
+
+def check_leaves(result: Tensor, leaves: list[Tensor]) -> None:
+    """Raises if the result depends on any other tensor that requires a gradient."""
+    waiting, seen = [result.grad_fn], set()
+    while waiting:
+        if (node := waiting.pop()) is not None and node not in seen:
+            seen.add(node)
+            waiting += [later for later, _ in node.next_functions]
+            if hasattr(node, "variable") and not any(node.variable is leaf for leaf in leaves):
+                raise RuntimeError(_LOST)

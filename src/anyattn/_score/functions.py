@@ -92,7 +92,10 @@ def _learned_by(function: Score, q: Tensor, is_learned: Callable[[Tensor], bool]
     shape = (1, 1, 1, 1)
     one = torch.zeros(shape, dtype=torch.promote_types(q.dtype, torch.float32), device=q.device)
     indices = [torch.zeros(shape, dtype=torch.int64, device=q.device) for _ in range(4)]
-    with Finding(is_learned, one) as finding:
-        found = function(one, *indices)
-    check_result("score", found, shape)
-    return tuple(finding.found.values())
+    runs = []
+    for _ in range(2):  # tensors that the function makes out of sight, as vmap does, differ between runs
+        with Finding(is_learned, own := one.clone()) as finding:
+            found = function(own, *indices)
+        check_result("score", found, shape)
+        runs.append(finding.found)
+    return tuple(x for key, x in runs[0].items() if key in runs[1])

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from ..._score.algebra import ONE
+from ..._score.borrowing import check_leaves
 from ..._score.evaluate import in_dtype
 from .places import accumulate
 from .strips import Strip
@@ -50,6 +51,7 @@ def _by_autograd(strip: Strip, scaled: Tensor, d_final: Tensor, d_bias: Any, d_c
         (final,) = strip.evaluate([strip.group.rules.score], scaled.dtype, **known)
         if not final.requires_grad:
             return torch.zeros_like(d_final)
+        check_leaves(final, list(leaves.values()))
         parts = torch.autograd.grad(final.expand_as(scaled), list(leaves.values()), d_final, allow_unused=True)
     found = {name: part for name, part in zip(leaves, parts) if part is not None}
     if "bias" in found:

@@ -58,6 +58,4 @@ def _mapped(name: str, mod: Mod, dtype: torch.dtype, *arguments: Tensor) -> Tens
     for dim in reversed(range(len(shape))):
         if shape[dim] != 1:
             function = torch.vmap(function, tuple(None if x.shape[dim] == 1 else 0 for x in arguments))
-    found = function(*(x.squeeze() for x in arguments))
-    with torch._C.DisableTorchFunction():  # `Borrowing` would take what vmap returns for a captured tensor
-        return found.reshape(shape)
+    return function(*(x.squeeze() for x in arguments)).reshape(shape)
