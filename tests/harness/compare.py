@@ -101,6 +101,8 @@ def _judge(
             size = terms
         if name == "d_sinks":
             size = torch.maximum(size, _sink_terms(inputs, exact))
+        if name.startswith("d_captured") and dtype in (torch.float16, torch.bfloat16):
+            size = torch.maximum(size, _captured_terms(inputs, exact, name))
         allowed = 2 * plain + torch.finfo(dtype).eps / 2 * size
         allowed = torch.maximum(allowed, _RELATIVE.get(dtype, 0) * size) * torch.tensor([1, 2])
         unit = float(size[0]) or 1.0
@@ -130,6 +132,15 @@ def _sink_terms(inputs: Inputs, exact: dict[str, Tensor]) -> Tensor:
     share = (inputs.options["sinks"].detach()[:, None] - exact["lse"]).exp().mT[..., None]
     terms = (share * exact["out"] * inputs.d_out).nan_to_num(0, 0, 0)
     return 2 * _norms(terms.movedim(-2, 0).flatten(1).norm(dim=1)).cpu()
+
+
+def _captured_terms(inputs: Inputs, exact: dict[str, Tensor], name: str) -> Tensor:
+    """The same for a tensor that a score function reads. A row's terms reach it as a gradient of the row's LSE does."""
+    rows = (exact["out"] * inputs.d_out).nan_to_num(0, 0, 0).norm(dim=-1).mT
+    signs = torch.randn((4, *rows.shape), generator=torch.Generator().manual_seed(0)).sign().to(rows.device)
+    only_lse = (inputs._replace(d_out=torch.zeros_like(inputs.d_out), d_lse=rows * each) for each in signs)
+    sums = torch.stack([run(reference.attention, each, torch.float64)[name] for each in only_lse])
+    return 2 * _norms(sums.square().mean(0).sqrt()).cpu()
 
 
 def _typical(tensor: Tensor) -> Tensor:

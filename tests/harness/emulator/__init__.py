@@ -19,7 +19,7 @@ from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
 
-from anyattn import _settings
+from anyattn import _dispatch, _settings
 from anyattn._backends import driver, hopper, tape
 from anyattn._backends.cuda import cells
 from anyattn._backends.hopper import forward_pass, fused_pass, prepare, slab_pass
@@ -73,6 +73,7 @@ def emulated():
         (hopper, "refusals", lambda problem, stage: refusals(problem._replace(device=CARDS["h100"]), stage)),
         (hopper.nvrtc, "version", lambda: (13, 0)),
         (tape.Recorder, "__init__", record),
+        (_dispatch, "_thread", _dispatch._Thread()),  # these tapes must not outlive the emulator
         (forward_pass, "compile_together", lambda builds: None),
         *((module, "loaded", _loaded) for module in (cells, forward_pass, fused_pass, prepare, slab_pass)),
         (driver, "_function", lambda name, *_: _DRIVER[name]),
