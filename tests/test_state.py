@@ -176,19 +176,19 @@ def predicates_that_read(kind, device):
 def test_what_a_predicate_reads_is_fixed_at_the_call(target, kind, branches):
     read, set_width = predicates_that_read(kind, target.device)
 
-    def near(batch, head, i, j):
-        return i == j if branches and int(i.min()) > 1000 else (i - j).abs() <= read()
+    def near(read):
+        return masks.predicate(lambda b, h, i, j: i == j if branches and int(i.min()) > 1000 else (i - j).abs() <= read())
 
     def two_layers(mask_of):
         x = leaf
         for width in (2, 20):
             set_width(width)
-            x = steady(target)(x, x, x, mask=mask_of(width))
+            x = steady(target._replace(backend="blocked") if branches else target)(x, x, x, mask=mask_of(width))
         return torch.autograd.grad(x, leaf, leaf.detach())[0]
 
     leaf = target.normal(1, 30, 2)
-    expected = two_layers(lambda width: masks.predicate(lambda b, h, i, j: (i - j).abs() <= width + 0 * h[:, :1]))
-    torch.testing.assert_close(two_layers(lambda _: masks.predicate(near)), expected)
+    expected = two_layers(lambda width: near(lambda: width))
+    torch.testing.assert_close(two_layers(lambda _: near(read)), expected)
 
 
 @pytest.mark.parametrize(

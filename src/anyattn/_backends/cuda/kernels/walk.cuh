@@ -54,7 +54,6 @@ struct Lists {
       work.blocks = count;
       work.list = slot * room + 1;
     }
-    __threadfence();  // for the other block of a cluster
     __syncwarp();
   }
 };

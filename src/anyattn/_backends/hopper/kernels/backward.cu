@@ -83,7 +83,7 @@ DEVICE void load(const Backward& call, Shared& shared) {
         if (elected()) {
           fill(shared.q[use], shared.q_gate, use, call.q[queries], column);
           if (use == first_use) load_keys(call, shared, work, number);
-          if (left == 0 && head == call.heads - 1) shared.queue.ask();
+          if (left == (MASKED ? min(2, work.blocks - 1) : 0) && head == call.heads - 1) shared.queue.ask();
         }
         __syncwarp();
       }

@@ -9,6 +9,7 @@
 #include "forward.cuh"
 
 constexpr int BLOCK_Q = 64 * WARPGROUPS;
+constexpr int LEAD = MASKED ? 4 : 2;  // blocks before a tile's end at which the next is asked for. A list takes longer
 
 struct Shared {
   Ring<Tile<BLOCK_Q, DIM>, Q_STAGES> q;
@@ -29,14 +30,14 @@ DEVICE void load(const Forward& call, Shared& shared) {
     const Tokens keys = work.sequence.keys(work.head / call.layout.group);
     const Slice k = call.k[keys], v = call.v[keys];
     Walk<BLOCK_KV> walk(call.schedule.lists, work);
-    if (work.blocks <= 2) shared.queue.ask();
+    if (work.blocks <= LEAD) shared.queue.ask();
     fill(shared.k[use], shared.k_gate, use, k, walk.column());
     fill(shared.q[number], shared.q_gate, number, call.q[work.sequence.queries(work.head)], work.row);
     NO_UNROLL for (int left = work.blocks - 1; left >= 0; left--, use++) {
       const int column = walk.column();
       walk.next();
       if (left > 0) fill(shared.k[use + 1], shared.k_gate, use + 1, k, walk.column());
-      if (left == 2) shared.queue.ask();
+      if (left == LEAD) shared.queue.ask();
       fill(shared.v[use], shared.v_gate, use, v, column);
     }
   }

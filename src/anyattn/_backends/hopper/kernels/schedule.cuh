@@ -67,6 +67,10 @@ struct Schedule {
         queue.put(number, work, owner, [&](Work& queued) {
           const int slot = blockIdx.x / BLOCKS * queue.SLOTS + number % queue.SLOTS;
           if (MASKED) lists.write<BY_KEYS, ROWS, BLOCK>(layout, queued, slot, queued.head * query_heads, query_heads);
+          if (MASKED && BLOCKS > 1) {  // the other block reads the list too
+            __threadfence();
+            __syncwarp();
+          }
         });
         break;
       }
