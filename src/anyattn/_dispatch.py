@@ -77,6 +77,7 @@ def run(tensors: Tensors, spec: Spec, flags: tuple[bool, ...] = ()) -> Any:
         return _plan_and_run(Prepared(), tensors, spec, flags, [])
     addresses: list[int] = []
     measures: list[int] = []
+    shape: tuple[int, ...]
     for n, x in enumerate(tensors):
         if x is not None:
             addresses.append(address := x.data_ptr())

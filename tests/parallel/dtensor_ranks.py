@@ -35,7 +35,9 @@ def options(name, device):
     """Keywords that have gradients, and the others."""
     numbers = functools.partial(torch.tensor, device=device)
     learned = {"bias": normal(device, 1, 4, 6, 6), "sinks": normal(device, 4)} if name == "scores" else {}
+    learned = {"table": normal(device, 3, 4, 6)} if name == "functions" else learned
     return learned, {
+        "functions": {"mask": masks.prefix(numbers([1, 5, 3])) | (normal(device, 3, 4, 6, 6) < -1)},
         "causal": {"causal": True},
         "scores": {"alibi": normal(device, 3, 4).abs(), "softcap": 2.0},
         "lengths": {"seqs": Sequences.from_padding(kv_used=[6, 0, 2]), "mask": masks.prefix(numbers([1, 5, 3]))},
@@ -43,6 +45,11 @@ def options(name, device):
             "mask": masks.predicate(lambda b, h, i, j: (b + h + i) % 3 != j % 3) & (normal(device, 3, 1, 1, 6) < 1)
         },
     }[name]
+
+
+def attention(q, k, v, table=None, **options):
+    score = None if table is None else lambda s, b, h, i, j: s * table[b, h, j].tanh()
+    return anyattn.attention(q, k, v, score=score, return_lse=True, **options)
 
 
 def step(function, operands, learned, spread):
@@ -62,7 +69,7 @@ def equals_one_rank(device, placed, name, kv_heads):
     torch.manual_seed(0)
     operands = [normal(device, 3, 6, heads, 8) for heads in (4, kv_heads, kv_heads)]
     learned, others = options(name, device)
-    function = functools.partial(anyattn.attention, return_lse=True, **others)
+    function = functools.partial(attention, **others)
     found = step(function, operands, learned, lambda x: distribute_tensor(x, mesh(device), PLACEMENTS[placed]))
     assert_close(found, step(function, operands, learned, lambda x: x))
 
@@ -122,7 +129,7 @@ def checks(device):
     found = [
         (equals_one_rank, placed, name, kv_heads)
         for placed in PLACEMENTS
-        for name, kv_heads in (("causal", 4), ("scores", 2), ("lengths", 1), ("masks", 2))
+        for name, kv_heads in (("causal", 4), ("scores", 2), ("lengths", 1), ("masks", 2), ("functions", 2))
     ]
     found += [
         (packed_by_head,),

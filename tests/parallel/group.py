@@ -41,6 +41,7 @@ EVERYWHERE = {
 WHOLE_ROW = {
     "bias_and_alibi": BASE.at(causal=True, bias="1hqk", alibi="h"),
     "masks": BASE.at(masks=("prefix", "blocks", "predicate"), bool_mask="bhqk"),
+    "functions": BASE.at(masks=("neither",), score="table"),
 }
 # On a GPU the same cases are long enough to have several tiles a block, in a dtype that the kernels take.
 ON_GPU = {"causal": 128, "window_both": 128, "rows_without_keys": 128, "packed": 512}
@@ -92,6 +93,8 @@ def through_ranks(case, layout, strategy, q, k, v, *, return_lse, seqs=None, **o
     q, k, v = Mapped.apply(q, *maps(by_q, -3)), Mapped.apply(k, *maps(by_kv, -3)), Mapped.apply(v, *maps(by_kv, -3))
     for name in {"bias", "sinks"} & set(options):
         options[name] = Mapped.apply(options[name], torch.clone, summed)
+    if score := options.get("score"):
+        options["score"] = score._replace(tensors=[Mapped.apply(x, torch.clone, summed) for x in score.tensors])
     out, lse = parallel.attention(
         q, k, v, group=None, layout=layout, strategy=strategy, seqs=seqs, return_lse=True, **options
     )

@@ -24,9 +24,12 @@ def start(call: Call, code: Code, learned: Sequence[str], recorder: Recorder) ->
     found: list[Tensor | None] = []
     for target, name in enumerate(LEARNED):
         exact = any(each.target == target and each.in_any_order for each in code.gradients)
-        shape = getattr(call, name).shape if name in learned else None
-        kind = ((*(shape or ()), BINS), torch.int64) if exact else (shape, torch.float32)
-        found.append(None if shape is None else recorder.buffer(*kind, zeroed=True))  # type: ignore[arg-type]
+        if name not in learned:
+            found.append(None)
+        elif exact:
+            found.append(recorder.buffer((*getattr(call, name).shape, BINS), torch.int64, zeroed=True))
+        else:
+            found.append(recorder.buffer(getattr(call, name).shape, zeroed=True))
     return found
 
 

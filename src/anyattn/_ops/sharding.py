@@ -69,7 +69,7 @@ def attend(call: Call, run: Callable[[Call], tuple[Tensor, Tensor | None]]) -> t
     own = join(parts, spec)
     first = own_rows[0], own_heads[0]
     terms = tuple([_from(term, *first) if term.kind == "predicate" else term for term in own.terms])
-    own = Call(*parts[:NAMED], terms, own.score and _from(own.score, *first), *spec[2:])
+    own = Call._make((*parts[:NAMED], terms, own.score and _from(own.score, *first), *spec[2:]))
     out, lse = run(own)
     out = whole(out, axes.BY_ROLE["out"], (batch, rows, heads, call.v.shape[3]))
     return out, None if lse is None else whole(lse, axes.Axes(0, 1), (batch, heads, rows))

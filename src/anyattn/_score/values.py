@@ -18,7 +18,7 @@ from __future__ import annotations
 import functools
 import math
 import numbers
-from typing import Any, Callable
+from typing import TYPE_CHECKING, Any, Callable
 
 import torch
 from torch import Tensor
@@ -36,15 +36,21 @@ OPERATIONS = (
 )
 _MOST_FACTORS = 8  # of a power that becomes a product
 _SMALL_INTEGERS, _OTHER_REALS = (torch.int16, torch.int8, torch.uint8), (torch.float16, torch.bfloat16, torch.float64)
+_ANY: Any = None
 
 
 class Value:
+    if TYPE_CHECKING:  # the end of this module sets them
+        __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __truediv__ = __rtruediv__ = _ANY
+        __floordiv__ = __mod__ = __and__ = __or__ = __xor__ = __neg__ = __abs__ = _ANY
+        __lt__ = __le__ = __gt__ = __ge__ = __eq__ = __ne__ = _ANY
+
     def __init__(self, op: str, kind: str, *arguments: Value, held: Any = None, q: Any = None) -> None:
         self.op, self.kind, self.arguments, self.held = op, kind, arguments, held
         self.line = -1  # in its program, once that is written
         for argument in arguments:
             q = argument.q if q is None else q
-        self.q = q  # of the call, while a user's function is traced
+        self.q: Any = q  # of the call, while a user's function is traced
 
     @property
     def device(self) -> torch.device | None:

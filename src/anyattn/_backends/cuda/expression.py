@@ -22,7 +22,7 @@ _ELEMENTS = {
     **{torch.int32: "int", torch.int64: "Offset", torch.float32: "float", torch.float64: "double"},
     **{torch.float16: "Half", torch.bfloat16: "BrainHalf"},
 }
-_MEMBERS = {"tensor": ("const void*", Pointer), "long": ("Offset", c_int64), "int": ("int", c_int)}
+_MEMBERS: dict[str, Any] = {"tensor": ("const void*", Pointer), "long": ("Offset", c_int64), "int": ("int", c_int)}
 _MEMBERS["float"] = "float", c_float
 _OPERATORS = {"add": "+", "sub": "-", "mul": "*", "and": "&", "or": "|", "xor": "^"}
 _OPERATORS.update(lt="<", le="<=", eq="==", ne="!=")

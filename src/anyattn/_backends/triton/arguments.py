@@ -71,7 +71,7 @@ def prepare(call: Call, origin: int, whole: Whole, recorder: Recorder) -> Job:
         *call.band,
         lowered.slope_factor,
         lowered.unit,
-        Captured(*given) if any(given) else None,
+        Captured._make(given) if any(given) else None,
         biases,
         call.sinks,
         intervals,
