@@ -16,6 +16,8 @@ SMALL = [
     Workload("packed-bias", (70, 50), 2, 1, 8, "float16", bias=True),
     Workload("spans", (200, 300), 2, 1, 8, "float32", "spans", window=30),
     Workload("blocks", (400,), 2, 1, 8, "float32", "blocks"),
+    Workload("prefix", (90, 200), 2, 1, 8, "float32", "prefix"),
+    Workload("nearby", (1000,), 2, 1, 8, "float32", "nearby"),
     Workload("one-key", (1,), 2, 1, 8, "float32"),
     Workload("decode", (100,) * 3, 4, 2, 8, "float32", queries=4, alibi=True, kind=Kind.DECODE),
     Workload("paged", (100,) * 3, 4, 2, 8, "float32", queries=1, page_size=16, window=50, kind=Kind.DECODE),

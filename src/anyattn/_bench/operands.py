@@ -11,7 +11,7 @@ from .. import masks
 from .._api import explain
 from .._features.sequences import Sequences
 from .._plan.plan import Plan
-from .workloads import Workload
+from .workloads import PATTERNS, Workload
 
 # (q, k, v) or (q, k, v, bias) -> the output, all in the layout of `anyattn.attention`.
 Attend = Callable[..., Tensor]
@@ -19,6 +19,7 @@ Attend = Callable[..., Tensor]
 BLOCK = 128
 _BLOCK_DENSITY = 0.25
 _SPAN_PERIOD, _SPAN_START, _SPAN_STOP = 1024, 100, 380  # an image of 280 tokens in every 1024
+_IMAGE_WIDTH, _RADIUS = 128, 6  # of the mask "nearby"
 
 
 def draw(work: Workload, device: torch.device) -> tuple[list[Tensor], Tensor]:
@@ -43,6 +44,11 @@ def _shapes(work: Workload) -> list[tuple[int, ...]]:
         *((*cache, work.kv_heads, n) for n in (work.dim, work.out_dim)),
     ]
     return [*shapes, (1, work.heads, work.rows, work.columns)] if work.bias else shapes
+
+
+def _nearby(row: Tensor, column: Tensor) -> Tensor:
+    down, across = row // _IMAGE_WIDTH - column // _IMAGE_WIDTH, row % _IMAGE_WIDTH - column % _IMAGE_WIDTH
+    return (down.abs() <= _RADIUS) & (across.abs() <= _RADIUS)
 
 
 def _pages_each(work: Workload) -> int:
@@ -88,6 +94,11 @@ class Pattern:
             options["window"] = (work.window, None)
         if work.mask == "blocks":
             options["mask"] = masks.blocks(self.layout, BLOCK)
+        if work.mask == "prefix":  # a quarter of the stored tokens, which a packed sequence may start after
+            first = self.offsets[:-1] if work.packed else 0
+            options["mask"] = masks.prefix(work.columns // 4 - first)
+        if work.mask == "nearby":
+            options["mask"] = masks.predicate(lambda batch, head, row, column: _nearby(row, column))
         if work.alibi:
             options["alibi"] = self.slopes
         options.update(
@@ -105,11 +116,16 @@ class Pattern:
     def visibility(self) -> Callable[[Tensor, Tensor], Tensor]:
         """(row, column) -> whether that stored query sees that stored key. It is simple enough to compile."""
         mask, window, shift = self.work.mask, self.work.window, self.work.columns - self.work.rows
+        prefix = self.work.columns // 4
         document, span, layout = (getattr(self, name, None) for name in ("document", "span", "layout"))
 
         def visible(row: Tensor, column: Tensor) -> Tensor:
             position = row + shift if shift else row
-            keep = position >= column if mask in ("causal", "spans") else position + column >= 0
+            keep = position >= column if mask in ("causal", "spans", "prefix") else position + column >= 0
+            if mask == "prefix":
+                keep = keep | (column < prefix)
+            if mask == "nearby":
+                keep = _nearby(row, column)
             if window is not None:
                 keep = keep & (position - window <= column)
             if span is not None:
@@ -135,7 +151,7 @@ class Pattern:
 
 def forward_flop(work: Workload) -> int:
     """The FLOPs of the forward pass, counting only visible scores. A training step counts 3.5 times as many."""
-    if work.mask in ("spans", "blocks"):
+    if work.mask in PATTERNS:
         visible, columns = Pattern(work, torch.device("cpu")).visibility(), torch.arange(work.columns)
         slabs = torch.arange(work.rows).split(BLOCK)
         scores = work.batch * sum(int(visible(rows[:, None], columns).sum()) for rows in slabs)

@@ -17,7 +17,7 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from .._api import attention
 from .operands import BLOCK, Attend, Pattern
-from .workloads import Workload
+from .workloads import PATTERNS, Workload
 
 OURS = "anyattn"
 
@@ -75,7 +75,7 @@ def _needs(work: Workload) -> list[str]:
         "dim>256" if work.dim > 256 else "dim<=256": True,
         "packed": work.packed,
         "window": work.window is not None,
-        work.mask: work.mask in ("spans", "blocks"),
+        work.mask: work.mask in PATTERNS,
         "softcap": work.softcap is not None,
         "alibi": work.alibi,
         "bias": work.bias,
@@ -108,7 +108,7 @@ def _torch(pattern: Pattern, kernel: str | None = None, one_call: bool = False) 
         options["enable_gqa"], group = True, 1
     looped = work.packed and not one_call
     mask = None
-    if one_call or work.window is not None or work.mask in ("spans", "blocks") or (work.queries or 1) > 1:
+    if one_call or work.window is not None or work.mask in PATTERNS or (work.queries or 1) > 1:
         longest = max(work.lengths)
         alone = Pattern(work._replace(lengths=(longest,)), pattern.lengths.device)
         mask = _dense_mask(alone, longest, longest) if looped else _dense_mask(pattern, work.rows, work.columns)
@@ -257,7 +257,7 @@ PEERS = {
     ),
     "flex": Peer(
         _flex,
-        "step 16-bit float32 dim<=256 dim>256 packed window spans blocks softcap alibi bias",
+        "step 16-bit float32 dim<=256 dim>256 packed window spans blocks prefix nearby softcap alibi bias",
         "torch.nn.attention.flex_attention",
         compile_s=20,
     ),
@@ -269,7 +269,7 @@ PEERS = {
     ),
     "ffpa": Peer(_ffpa, "step 16-bit dim>256 packed", "ffpa_attn", compile_s=45),
     "sdpa": Peer(_torch, f"step decode host {_ANY} packed window queries>1"),
-    "sdpa-mask": Peer(partial(_torch, one_call=True), f"step {_ANY} packed window spans blocks"),
+    "sdpa-mask": Peer(partial(_torch, one_call=True), f"step {_ANY} packed window spans blocks prefix nearby"),
     "copy": Peer(_copy, f"decode {_ANY} window softcap alibi bias deterministic pages queries>1"),
 }
 GPU_PEERS = ("cudnn", "flash", "efficient", "flex", "fa4", "ffpa")

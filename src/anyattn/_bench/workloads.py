@@ -9,7 +9,8 @@ from typing import NamedTuple
 
 import torch
 
-MASKS = ("causal", "full", "spans", "blocks")
+PATTERNS = ("spans", "blocks", "prefix", "nearby")  # the masks that are more than a band
+MASKS = ("causal", "full", *PATTERNS)
 
 
 class Kind(str, enum.Enum):
@@ -126,6 +127,10 @@ _OPTIONS = (
     Workload("bias", (2048,) * 4, 16, 16, 128, mask="full", bias=True),
     Workload("spans", (4096,) * 4, 16, 16, 128, mask="spans", window=1023),
     Workload("blocks", (4096,) * 4, 16, 16, 128, mask="blocks"),
+    Workload("prefix", (8192,) * 2, 16, 16, 128, mask="prefix"),
+    Workload("nearby", (8192,) * 2, 16, 16, 128, mask="nearby"),
+    Workload("spans-256", (8192,) * 2, 16, 8, 256, mask="spans", window=1023),
+    Workload("t5-bias", (1024,) * 16, 12, 12, 64, mask="full", bias=True),
 )
 # Each cache holds 1 GiB.
 _DECODE = tuple(

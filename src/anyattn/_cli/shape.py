@@ -41,7 +41,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--heads", type=_pair, metavar="N[/KV]", help="query heads and KV heads (8)")
     add("--dim", type=_pair, metavar="N[/V]", help="head dim and value dim (128)")
     add("--dtype", type=_dtype, choices=DTYPES, help="bfloat16 on a GPU, float32 otherwise")
-    add("--mask", choices=MASKS, help="causal; full; causal with bidirectional spans; block-sparse (causal)")
+    add("--mask", choices=MASKS, help="which keys a query sees (causal)")
     add("--window", type=_distance, metavar="N", help="keys seen to the left of the query's own")
     add("--softcap", type=positive, metavar="C", help="cap the scores at C")
     add("--scale", type=positive, metavar="S", help="of the scores (dim ** -0.5)")

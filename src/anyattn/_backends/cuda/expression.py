@@ -56,6 +56,11 @@ def header(code: Code) -> str:
         "LEARNS_BY_ROW": _uses(code, by_gradients, "row"),
         "LEARNS_BY_COLUMN": _uses(code, by_gradients, "column"),
     }
+    sizes = {
+        "SCORE_STEPS": _size(code, code.score, code.slope, *(n for each in code.gradients for n in each[1:3])),
+        "MASK_STEPS": _size(code, code.visible),
+        "GRADIENTS": len(code.gradients),
+    }
     offset = "Offset" if any(code.steps[each.offset].type == "long" for each in code.gradients) else "int"
     terms = [
         f"add({n}, {each.target}, {int(each.in_any_order)}, v{each.offset}, v{each.slope});"
@@ -68,7 +73,8 @@ def header(code: Code) -> str:
             '#pragma once\n#include "bounds.cuh"',
             f"struct Captured {{\n{members}}};",
             *(f"constexpr bool {name} = {str(value).lower()};" for name, value in facts.items()),
-            f"constexpr int GRADIENTS = {len(code.gradients)};\nusing GradientOffset = {offset};",
+            *(f"constexpr int {name} = {value};" for name, value in sizes.items()),
+            f"using GradientOffset = {offset};",
             _function(f"float score_of({given}, float product)", _returning(code, code.score)),
             _function(f"float slope_of({given}, float product)", _returning(code, code.slope)),
             _function(f"bool is_visible({given})", _returning(code, code.visible)),
@@ -97,6 +103,23 @@ def _members(code: Code) -> list[tuple[str, str]]:
     slots = sorted(numbers) + [("tensor", n) for n in range(len(code.dtypes))]
     found = [(kind, f"{kind[0]}{slot}") for kind in _MEMBERS for own, slot in slots if own == kind]
     return found or [("int", "nothing")]
+
+
+def _size(code: Code, *results: int | None) -> int:
+    """Roughly, the instructions that an unrolled loop repeats for each score."""
+    varying, size = set(), 0
+    for n in code.needed(*(n for n in results if n is not None)):
+        step = code.steps[n]
+        if step.op in ("score", "row", "column") or varying.intersection(step.arguments):
+            varying.add(n)
+            size += _cost(step)
+    return size
+
+
+def _cost(step: Step) -> int:
+    if step.op in ("floor_divide", "remainder"):
+        return 100 if step.type == "long" else 20
+    return 10 if step.op in ("pow", "erf") or (step.exact and step.op != "mul" and step.op in _EXACT_FORMS) else 1
 
 
 def _uses(code: Code, steps: list[int], variable: str) -> bool:

@@ -20,3 +20,35 @@ template <int N>
 DEVICE void pack(Pair (&to)[N], const float (&from)[2 * N]) {
   UNROLL for (int i = 0; i < N; i++) to[i] = pack(from[2 * i], from[2 * i + 1]);
 }
+
+// Replaces each element i of two accumulators by the pair that change(a[i], b[i], i) returns, in the order order(k).
+//
+// Unrolled, a long expression would take minutes to compile. With ROLLED a loop takes four elements at a time, and moves
+// the others up, since registers cannot be indexed.
+template <bool ROLLED, int N, class Order, class Change>
+DEVICE void transform(float (&a)[N], float (&b)[N], Order order, Change change) {
+  if constexpr (ROLLED) {
+    NO_UNROLL for (int first = 0; first < N; first += 4) {
+      float2 found[4];
+      UNROLL for (int i = 0; i < 4; i++) found[i] = change(a[i], b[i], first + i);
+      UNROLL for (int i = 0; i < N; i++) {
+        a[i] = i < N - 4 ? a[i + 4] : found[i % 4].x;
+        b[i] = i < N - 4 ? b[i + 4] : found[i % 4].y;
+      }
+    }
+  } else {
+    UNROLL for (int k = 0; k < N; k++) {
+      const int i = order(k);
+      const float2 found = change(a[i], b[i], i);
+      a[i] = found.x;
+      b[i] = found.y;
+    }
+  }
+}
+
+// The same for one accumulator.
+template <bool ROLLED, int N, class Change>
+DEVICE void transform(float (&a)[N], Change change) {
+  float unused[N] = {};
+  transform<ROLLED>(a, unused, [](int k) { return k; }, [&](float x, float, int i) { return float2{change(x, i), 0}; });
+}

@@ -6,6 +6,8 @@
 #include "fragment.cuh"
 #include "sequences.cuh"
 
+constexpr bool LONG_SCORE = SCORE_STEPS > 64, LONG_MASK = MASK_STEPS > 64;  // too long to unroll
+
 // Where a warpgroup's accumulator lies. Its rows are queries, or with TRANSPOSED keys.
 template <bool TRANSPOSED>
 struct Place {
@@ -54,16 +56,13 @@ struct Scores {
   // Turns products into scores.
   template <int N, class At>
   DEVICE void change(float (&s)[N], const At& at) const {
-    UNROLL for (int i = 0; i < N; i++) s[i] = score_of(given, at[i], s[i]);
+    transform<LONG_SCORE>(s, [&](float product, int i) { return score_of(given, at[i], product); });
   }
 
   // Sets what the mask hides to -inf. A tile that is `whole` skips the work.
   template <int N, class At>
   DEVICE void mask(float (&s)[N], const At& at, bool whole) const {
-    if (MASKED && !whole) {
-      UNROLL for (int i = 0; i < N; i++)
-        if (!is_visible(given, at[i])) s[i] = -INFINITY;
-    }
+    if (MASKED && !whole) transform<LONG_MASK>(s, [&](float x, int i) { return is_visible(given, at[i]) ? x : -INFINITY; });
   }
 
   template <int N, class At>

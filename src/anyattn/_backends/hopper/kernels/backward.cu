@@ -23,7 +23,7 @@
 #include "store.cuh"
 
 constexpr int BLOCK_KV = 128;
-constexpr bool AT_ONCE = DROPOUT || GRADIENTS > 0;  // see rebuild.cuh
+constexpr bool AT_ONCE = DROPOUT || GRADIENTS > 0 || LONG_SCORE;  // see rebuild.cuh
 // The warpgroups split dQ' by the head dim if it has two panels, else by the queries.
 constexpr int SHARE = QuerySums::PANELS == 2 ? BLOCK_Q : BLOCK_Q / 2;
 DEVICE int share_panel(int group) { return SHARE == BLOCK_Q ? group : 0; }

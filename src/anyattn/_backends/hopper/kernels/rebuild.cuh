@@ -92,20 +92,20 @@ DEVICE void rebuild(Pair (&p)[N], float (&x)[2 * N], Exponent exponent) {
   }
 }
 
-// For dropout and for the gradients of other tensors, which need a product and its dP at the same time. It turns the
-// products s into P as dV takes it, and dp into dS. Element i belongs to query(i) of `terms`.
+// For dropout, long expressions and the gradients of other tensors, with a product and its dP at the same time.
+// It turns the products s into P as dV takes it, and dp into dS. Element i belongs to query(i) of `terms`.
 template <int N, bool TRANSPOSED, int QUERIES, class Query>
 DEVICE void differentiate_at_once(float (&s)[N], float (&dp)[N], const Scores& scores, const Place<TRANSPOSED>& at,
                                   const QueryTerms<QUERIES>& terms, Query query) {
   Learning<TRANSPOSED> learning;
-  UNROLL for (int k = 0; k < N; k++) {
-    const int i = learning.template order<N>(k);
-    const float2 found = rebuild_from_product(s[i], scores, at[i], [&](float x) { return terms.exact_exponent(x, query(i), scores); });
+  const auto order = [](int k) { return Learning<TRANSPOSED>::template order<N>(k); };
+  transform<LONG_SCORE>(s, dp, order, [&](float product, float d_kept, int i) {
+    const auto exponent = [&](float score) { return terms.exact_exponent(score, query(i), scores); };
+    const float2 found = rebuild_from_product(product, scores, at[i], exponent);
     const bool kept = !DROPOUT || scores.dropout.keeps(at[i]);
-    const float d_weight = kept ? dp[i] * scores.gain() : 0, delta = terms.delta[query(i)];
-    learning.add(scores, at[i], s[i], score_gradient(found.x, d_weight, delta));
-    s[i] = kept ? found.x : 0;
-    dp[i] = score_gradient(found.y, d_weight, delta);
-  }
+    const float d_weight = kept ? d_kept * scores.gain() : 0, delta = terms.delta[query(i)];
+    learning.add(scores, at[i], product, score_gradient(found.x, d_weight, delta));
+    return float2{kept ? found.x : 0, score_gradient(found.y, d_weight, delta)};
+  });
   learning.finish();
 }

@@ -5,15 +5,16 @@
 // gradient's sum continues in a later slab, the partial sum is kept in float32 in a carry buffer.
 #pragma once
 #include "cells.cuh"
-#include "expression.cuh"
+#include "scores.cuh"
 #include "tiles.cuh"
 
 constexpr int CELL = 128;
 // Whether a SCORE task holds S and dP at the same time: see rebuild.cuh. If not, it packs weights into 16 bits between
 // the two, which must not overflow.
-constexpr bool AT_ONCE = DROPOUT || GRADIENTS > 0 || !GENTLE;
-constexpr int SCORE_CELLS = AT_ONCE ? 1 : 2;  // the most that a SCORE task takes
-constexpr int MOST_HALVES = 128;              // that another task sums over
+constexpr bool AT_ONCE = DROPOUT || GRADIENTS > 0 || LONG_SCORE || !GENTLE;
+// The most cells of a SCORE task. Code for both one and two of them has three copies of the expressions.
+constexpr int SCORE_CELLS = AT_ONCE || SCORE_STEPS + MASK_STEPS > 32 ? 1 : 2;
+constexpr int MOST_HALVES = 128;  // that another task sums over
 
 struct Cell {
   BlockTile<64, 64> p[2][2], ds[2][2];  // [half of the queries][half of the keys]
