@@ -39,6 +39,7 @@ _EXACT_FORMS = {
     **{op: f"{op}f({{0}})" for op in ("exp", "exp2", "log", "log2", "tanh")},
     **{"mul": "__fmul_rn({all})", "div": "exact_div({all})", "sqrt": "exact_sqrt({0})"},
 }
+_LOOP = 100  # the cost of a 64-bit division. The compiler repeats its loop even where the result is the same
 _BOUNDED = {*"add sub mul neg abs minimum maximum lt le eq ne where quotient bounded".split()}
 
 
@@ -112,13 +113,14 @@ def _size(code: Code, *results: int | None) -> int:
         step = code.steps[n]
         if step.op in ("score", "row", "column") or varying.intersection(step.arguments):
             varying.add(n)
+        if n in varying or _cost(step) == _LOOP:
             size += _cost(step)
     return size
 
 
 def _cost(step: Step) -> int:
     if step.op in ("floor_divide", "remainder"):
-        return 100 if step.type == "long" else 20
+        return _LOOP if step.type == "long" else 20
     return 10 if step.op in ("pow", "erf") or (step.exact and step.op != "mul" and step.op in _EXACT_FORMS) else 1
 
 
