@@ -26,8 +26,8 @@ INTRODUCTION = """\
 
 anyattn has three backends: `hopper` ([CUDA kernels](kernels.md)), `triton` ([Triton kernels](triton.md)) and `blocked`
 ([PyTorch operations](design.md#the-blocked-backend)). A call goes to the first that takes its device, dtype, head dim
-and all its options, except that `triton` comes first for decoding. The forward and the backward pass each make their
-own choice. `anyattn explain` shows the choice for one call, with the reasons.
+and all its options, except [where `triton` is faster](api.md#explain). The forward and the backward pass each make
+their own choice. `anyattn explain` shows the choice for one call, with the reasons.
 
 The tables assume that Triton and NVRTC are installed. They say what each backend accepts, which is more than
 [has been run](../README.md#limits).

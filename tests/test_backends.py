@@ -40,7 +40,7 @@ def check_hopper(case):
     if reasons := hopper.SUPPORT.refusals(plan._problem):
         pytest.skip(reasons[0].reason)
     check(case, "hopper", "cuda")
-    if plan.forward != plan.backward:  # decoding, where the plan pairs two backends
+    if plan.forward != plan.backward:  # the plan pairs two backends
         check(case, None, "cuda")
 
 

@@ -9,7 +9,8 @@ import torch
 
 import anyattn
 from anyattn import _dispatch
-from anyattn._backends import tape
+from anyattn._backends import hopper, tape
+from anyattn._problem import Stage
 from anyattn.compat import flash_attn, sdpa
 from harness import compare
 from harness.cases import CASES, Case
@@ -100,7 +101,7 @@ def test_named_cases(name, dtype, dim, played):
 def test_named_cases_on_hopper(name, dim, played):
     case = CASES[name].at(dim=dim)
     q, k, v, options, *_ = case.draw("cuda")
-    if anyattn.explain(q, k, v, **options).backward != "hopper":
+    if hopper.refusals(anyattn.explain(q, k, v, **options)._problem, Stage.BACKWARD):
         pytest.skip("hopper refuses it")
     check_replay(case, "hopper", played)
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from . import _ops, _settings
-from ._call import split
+from ._call import Call, split
 from ._device import CARDS, describe
 from ._features import lengths
 from ._features.sequences import Sequences
@@ -81,28 +81,28 @@ def attention(
     """
     # Sequences that are marked token by token are applied to the finished call.
     marks = seqs._marks if isinstance(seqs, Sequences) else None
-    operands = (q, k, v) if marks is None else marks.with_batch(q, k, v)
-    options: dict[str, Any] = {
-        "causal": causal,
-        "window": window,
-        "seqs": seqs if marks is None else None,
-        "mask": mask,
-        "bias": bias,
-        "scale": scale,
-        "softcap": softcap,
-        "alibi": alibi,
-        "score": score,
-        "sinks": sinks,
-        "dropout": dropout,
-        "deterministic": deterministic,
-        "backend": backend,
-        "seeded": True,
-    }
-    attend = _ops.attend
-    if not (is_compiling() and _has_functions(mask, score)):
-        call = normalise(*operands, **options)
-    elif not COMPILES_FUNCTIONS or untraced(split(call := normalise(*operands, **options))[1]) is not None:
-        call, attend = outside_the_graph(normalise)(*operands, **options), outside_the_graph(attend)
+    batched = (q, k, v) if marks is None else marks.with_batch(q, k, v)
+    compiles_functions = (score is not None or isinstance(mask, Mask)) and _compiles_functions(mask, score)
+    call = (_normalise_while_compiling if compiles_functions else normalise)(
+        batched[0],
+        batched[1],
+        batched[2],
+        causal=causal,
+        window=window,
+        seqs=seqs if marks is None else None,
+        mask=mask,
+        bias=bias,
+        scale=scale,
+        softcap=softcap,
+        alibi=alibi,
+        score=score,
+        sinks=sinks,
+        dropout=dropout,
+        deterministic=deterministic,
+        backend=backend,
+        seeded=True,
+    )
+    attend = outside_the_graph(_ops.attend) if compiles_functions and not _fits_a_graph(call) else _ops.attend
     return_lse = return_lse is not False and flag("return_lse", return_lse)
     out, lse = attend(call, return_lse) if marks is None else marks.attend(call, attend, return_lse)
     if q.dim() == 3:
@@ -110,9 +110,19 @@ def attention(
     return out if lse is None else (out, lse)
 
 
-def _has_functions(mask: object, score: object) -> bool:
+def _compiles_functions(mask: object, score: object) -> bool:
     kinds = [term.kind for term in mask._terms] if isinstance(mask, Mask) else []
-    return score is not None or any([kind == "predicate" or kind in COMPOUND for kind in kinds])
+    return is_compiling() and (score is not None or any([kind == "predicate" or kind in COMPOUND for kind in kinds]))
+
+
+def _normalise_while_compiling(*operands: Tensor, **options: Any) -> Call:
+    if COMPILES_FUNCTIONS and _fits_a_graph(call := normalise(*operands, **options)):
+        return call
+    return outside_the_graph(normalise)(*operands, **options)
+
+
+def _fits_a_graph(call: Call) -> bool:
+    return COMPILES_FUNCTIONS and untraced(split(call)[1]) is None
 
 
 _OPTIONS = frozenset(inspect.signature(attention).parameters)

@@ -8,7 +8,7 @@ from typing import cast
 from .._backends import blocked, hopper, triton
 from .._backends.base import Backend
 from .._backends.errors import Refusal
-from .._problem import Problem, Stage
+from .._problem import Feature, Problem, Stage
 from .plan import Choice, Plan, explained
 
 BACKENDS = cast("dict[str, Backend]", {"hopper": hopper, "triton": triton, "blocked": blocked})
@@ -32,9 +32,15 @@ def choose(problem: Problem, stage: Stage, forced: str | None) -> Choice:
 
 
 def _fastest_first(problem: Problem, stage: Stage) -> list[str]:
-    """A few queries fill a card only if their keys are split over it, which `triton` alone does."""
-    decoding = problem.few_queries and stage is Stage.FORWARD
-    return sorted(BACKENDS, key=lambda name: not (decoding and name == "triton"))
+    return sorted(BACKENDS, key=lambda name: name != "triton") if _favours_triton(problem, stage) else list(BACKENDS)
+
+
+def _favours_triton(problem: Problem, stage: Stage) -> bool:
+    if Feature.BIAS in problem.features:  # it loads a bias tile by tile, and `hopper` element by element
+        return True
+    if stage is Stage.FORWARD:  # a few queries fill a card only if their keys are split over it
+        return problem.few_queries
+    return Feature.INTERVALS in problem.features and 128 < max(problem.dim, problem.value_dim) <= 256  # as measured
 
 
 def plan(problem: Problem, forced: str | None) -> Plan:
