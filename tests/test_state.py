@@ -177,7 +177,10 @@ def test_what_a_predicate_reads_is_fixed_at_the_call(target, kind, branches):
     read, set_width = predicates_that_read(kind, target.device)
 
     def near(read):
-        return masks.predicate(lambda b, h, i, j: i == j if branches and int(i.min()) > 1000 else (i - j).abs() <= read())
+        def visible(b, h, i, j):
+            return i == j if branches and int(i.min()) > 1000 else (i - j).abs() <= read()
+
+        return masks.predicate(visible)
 
     def two_layers(mask_of):
         x = leaf
