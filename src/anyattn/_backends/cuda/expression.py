@@ -108,7 +108,8 @@ def _members(code: Code) -> list[tuple[str, str]]:
 
 def _size(code: Code, *results: int | None) -> int:
     """Roughly, the instructions that an unrolled loop repeats for each score."""
-    varying, size = set(), 0
+    varying: set[int] = set()
+    size = 0
     for n in code.needed(*(n for n in results if n is not None)):
         step = code.steps[n]
         if step.op in ("score", "row", "column") or varying.intersection(step.arguments):
