@@ -142,7 +142,6 @@ def planned(device="h100", rows=4096, dim=128, dtype=torch.bfloat16, **options):
         ({"device": "a100"}, "triton", "triton", "not hopper: needs an sm90 card"),
         ({"device": "t4", "rows": 1}, "blocked", "blocked", "not triton: needs sm80 or later"),
     ],
-    ids=str,
 )
 def test_plans(installed, call, forward, backward, text):
     plan = planned(**call)

@@ -150,6 +150,7 @@ def test_padding_and_packing_reach_the_kernels_as_lengths(keys_only, reading, mo
         assert not any(call.q_used.any() for call in calls[1:])
 
 
+@pytest.mark.skipif(torch.__version__ < "2.4", reason="searchsorted takes no meta tensors")
 def test_explain_plans_the_part_that_takes_lengths():
     q, positions = torch.empty(4, 4096, 8, 128, dtype=torch.bfloat16, device="meta"), torch.empty(4, 4096).long()
     plan = str(anyattn.explain(q, q, q, seqs=Sequences.from_positions(positions.to("meta")), device="h100"))

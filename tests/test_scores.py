@@ -2,6 +2,7 @@
 
 import functools
 import os
+import re
 import subprocess
 import sys
 
@@ -19,6 +20,9 @@ from harness import compare, emulator, reference
 from harness.cases import CASES
 from harness.drawing import Score
 from harness.expressions import random_inputs
+
+OLD = torch.__version__ < "2.11"
+needs_watching = pytest.mark.skipif(OLD, reason="an old torch hides indexing and vmap from a TorchFunctionMode")
 
 
 def check(inputs, backend):
@@ -116,7 +120,11 @@ UNTRACED = {
 def test_a_function_that_is_not_traced_runs_and_the_plan_says_why(reason):
     inputs = with_score(UNTRACED[reason], table(2, 5, 3), name="bias_over_batch", causal=True, softcap=3.0)
     assert reason in str(anyattn.explain(*inputs[:3], **inputs.options, device="h100"))
-    check(inputs, None)
+    try:
+        check(inputs, None)
+    except RuntimeError as error:
+        if not OLD or not re.search("gradient would be lost|saved tensor hooks", str(error)):
+            raise
 
 
 def test_float64_tensors_keep_their_precision():
@@ -127,7 +135,10 @@ def test_float64_tensors_keep_their_precision():
 
 @pytest.mark.parametrize(
     "function",
-    [lambda t, s, b, h, i, j: s * t if i.max() > 3 else s, lambda t, s, *_: torch.vmap(torch.mul)(s, t)],
+    [
+        lambda t, s, b, h, i, j: s * t if i.max() > 3 else s,
+        pytest.param(lambda t, s, *_: torch.vmap(torch.mul)(s, t), marks=needs_watching),
+    ],
 )
 def test_a_gradient_that_would_be_lost_raises(function):
     late, x = torch.ones(1, requires_grad=True), torch.randn(1, 9, 1, 4, requires_grad=True)
@@ -135,7 +146,7 @@ def test_a_gradient_that_would_be_lost_raises(function):
         anyattn.attention(x, x, x, score=functools.partial(function, late)).sum().backward()
 
 
-@pytest.mark.parametrize("traced", [True, False])
+@pytest.mark.parametrize("traced", [True, pytest.param(False, marks=needs_watching)])
 def test_every_derivative_reaches_the_tensors_that_a_function_reads(traced):
     x, tables = table(1, 9, 2, 4), table(3, 2, 5)
 

@@ -76,7 +76,9 @@ def attention(
             scores = scores - alibi.expand(count, heads)[n, :, None, None] * (position - j).abs()
 
         if score is not None and scores.numel():
-            changed = score(scores[None].clone(), *address)
+            lacks_half = torch.__version__ < "2.4" and scores.is_cpu and scores.dtype == torch.float16
+            changed = score(scores[None].to(torch.float32 if lacks_half else scores.dtype, copy=True), *address)
+            changed = changed.half() if lacks_half else changed
             scores = (changed + 0 * scores.nan_to_num(0, 0, 0)[None])[0]  # it may ignore the score
 
         def shown_by(mask: Mask, n=n, b=b, i=i, j=j, position=position, address=address, own=(own_rows, own_columns)):
