@@ -43,7 +43,7 @@ struct Strip {
   DEVICE unsigned by_scores(int cell, int first, int count) const {
     unsigned found = 0;
     NO_UNROLL for (int column = lane(); column < columns(cell); column += 32) {
-#pragma unroll 8
+#pragma unroll 4
       for (int row = first; row < first + count; row++)
         found |= is_visible(given, sequence.variables(head, top + row, cell * size + column)) ? SOME_SHOWN : SOME_HIDDEN;
     }
