@@ -5,6 +5,11 @@ import pytest
 from anyattn import _ops
 
 
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request):
+    return request.param
+
+
 @pytest.fixture
 def calls(monkeypatch):
     """Each `Call` that reaches anyattn."""

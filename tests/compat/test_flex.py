@@ -26,11 +26,6 @@ pytestmark = pytest.mark.filterwarnings("ignore:flex_attention called without", 
 EVERYTHING = AuxRequest(lse=True, max_scores=True)
 
 
-@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def device(request):
-    return request.param
-
-
 @pytest.fixture(autouse=True)
 def afresh():
     torch.manual_seed(0)

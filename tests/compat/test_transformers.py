@@ -53,11 +53,6 @@ def patched():
         yield handle
 
 
-@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def device(request):
-    return request.param
-
-
 @pytest.fixture
 def calls(monkeypatch):
     """The features of each attention call. Building a dense mask fails the test."""
