@@ -41,3 +41,9 @@ def cache_folder() -> Path:
     chosen = os.environ.get("ANYATTN_CACHE_DIR")
     # A Dockerfile or a .env file leaves `~` as it is.
     return Path(os.path.expanduser(chosen or Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "anyattn")))
+
+
+def nvrtc_folder() -> Path | None:
+    """The only folder in which to look for NVRTC, if the user has chosen one."""
+    chosen = os.environ.get("ANYATTN_NVRTC_DIR")
+    return Path(os.path.expanduser(chosen)).absolute() if chosen else None

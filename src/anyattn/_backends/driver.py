@@ -124,7 +124,7 @@ def tensor_map(
         *(0, swizzle, _L2_PROMOTION_128, 0),  # no interleave, and zeros out of bounds
     )
     extent = sum((size - 1) * stride for size, stride in zip(sizes, (element, *strides))) + 1
-    if extent < 128 << 10 and _version() <= 13010:
+    if extent < 128 << 10 and version() <= 13010:
         # These drivers can set a bit that is only for larger tensors. Triton 3.7 and CUTLASS clear it too.
         c_uint64.from_address(start + 8).value &= ~(1 << 21)
     return ctypes.string_at(start, MAP_BYTES)
@@ -153,10 +153,11 @@ def _bind_context() -> None:
 
 
 @cache
-def _version() -> int:
-    version = c_int()
-    _function("cuDriverGetVersion")(byref(version))
-    return version.value
+def version() -> int:
+    """The newest CUDA that the driver takes, such as 12040 for 12.4. Raises `OSError` if there is no driver."""
+    number = c_int()
+    _function("cuDriverGetVersion")(byref(number))
+    return number.value
 
 
 @cache
