@@ -30,7 +30,7 @@ def install(tmp_path, monkeypatch):
 
     def run(*files, cuda="12.1", newest=13000):
         monkeypatch.setattr(torch.version, "cuda", cuda)
-        monkeypatch.setattr(driver, "version", lambda: newest)
+        monkeypatch.setattr(driver, "_version", lambda: newest)
         for file in map(tmp_path.joinpath, files):
             file.parent.mkdir(parents=True, exist_ok=True)
             for name in (file.name, *BYSTANDERS):

@@ -124,7 +124,7 @@ def tensor_map(
         *(0, swizzle, _L2_PROMOTION_128, 0),  # no interleave, and zeros out of bounds
     )
     extent = sum((size - 1) * stride for size, stride in zip(sizes, (element, *strides))) + 1
-    if extent < 128 << 10 and version() <= 13010:
+    if extent < 128 << 10 and _version() <= 13010:
         # These drivers can set a bit that is only for larger tensors. Triton 3.7 and CUTLASS clear it too.
         c_uint64.from_address(start + 8).value &= ~(1 << 21)
     return ctypes.string_at(start, MAP_BYTES)
@@ -143,6 +143,11 @@ def current_stream() -> int:
     return int(torch._C._cuda_getCurrentRawStream(torch._C._cuda_getDevice()))
 
 
+def newest_cuda() -> int:
+    """The newest major version that the driver takes. Raises `OSError` if there is no driver."""
+    return _version() // 1000
+
+
 def _bind_context() -> None:
     """torch gives a thread a context only when it launches something there itself."""
     context = c_void_p()
@@ -153,8 +158,7 @@ def _bind_context() -> None:
 
 
 @cache
-def version() -> int:
-    """The newest CUDA that the driver takes, such as 12040 for 12.4. Raises `OSError` if there is no driver."""
+def _version() -> int:
     number = c_int()
     _function("cuDriverGetVersion")(byref(number))
     return number.value

@@ -127,7 +127,7 @@ def _majors() -> list[int]:
     first = int((torch.version.cuda or str(_MAJORS[0])).split(".")[0])
     if first < 12:
         with contextlib.suppress(OSError):
-            first = min(12, driver.version() // 1000)
+            first = min(12, driver.newest_cuda())
     return [first, *(major for major in _MAJORS if major != first)]
 
 
