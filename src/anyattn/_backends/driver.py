@@ -25,6 +25,7 @@ _MOST_THREADS, _MOST_SHARED = 0, 8  # attributes of a function
 _PREFER_SHARED, _USUAL_SHARED = 1, 48 << 10
 _UNSIGNED = {1: 0, 2: 1, 4: 2}  # a map's element types by size. Copies need no other
 _L2_PROMOTION_128 = 2
+_RELAXED_CAPTURE = 2
 _UPDATE = "update the NVIDIA driver"
 
 
@@ -146,6 +147,12 @@ def current_stream() -> int:
 def newest_cuda() -> int:
     """The newest major version that the driver takes. Raises `OSError` if there is no driver."""
     return _version() // 1000
+
+
+def ignore_captures() -> None:
+    """Lets this thread allocate and wait, on a stream of its own, while another thread captures a CUDA graph."""
+    _bind_context()
+    _function("cuThreadExchangeStreamCaptureMode")(byref(c_int(_RELAXED_CAPTURE)))
 
 
 def _bind_context() -> None:
