@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import _settings
+from . import _proof, _settings
 from ._backends import faults, scratch
 from ._backends.errors import Unavailable
 from ._backends.tape import Recorder, Tape
@@ -23,7 +23,8 @@ from ._device import describe
 from ._features import lengths
 from ._features.autocast import autocast_for
 from ._plan import select
-from ._problem import Stage, problem_of, uses_tf32
+from ._plan.plan import Choice
+from ._problem import Problem, Stage, problem_of, uses_tf32
 from ._score.programs import untraced
 
 _CHECKED, _BIAS = Call._fields.index("checked") - NAMED, Call._fields.index("bias")
@@ -117,7 +118,7 @@ def _plan_and_run(
     while True:
         if prepared.choice is None:
             problem = problem_of(call, describe(q.device), bool(flags) and flags[0])
-            prepared.choice = select.choose(problem, stage, call.backend)
+            prepared.choice = _proved_choice(problem, stage, call)
             select.warn_once(prepared.choice)
         choice = prepared.choice
         work = getattr(select.BACKENDS[choice.backend], stage.value)
@@ -139,6 +140,14 @@ def _plan_and_run(
             found = scratch.with_less(q.device, lambda: work(call, *more, choice.config, recorder.restart()))  # noqa: B023
         served[choice.backend] += 1
         return found
+
+
+def _proved_choice(problem: Problem, stage: Stage, call: Call) -> Choice:
+    while True:
+        choice = select.choose(problem, stage, call.backend)
+        if (refusal := _proof.refusal(choice.backend, problem, stage, call.q.device)) is None:
+            return choice
+        select.record_failure(choice.backend, problem, stage, refusal)
 
 
 def _given(tensors: tuple[Any, ...], flags: tuple[bool, ...]) -> tuple[Any, ...]:
