@@ -24,6 +24,7 @@ from .tracing import is_exporting_onnx, is_plainly_eager
 
 # Kernels set scratch memory aside for each sequence, so an unknown number of documents gets only so much room.
 _TOKENS_A_DOCUMENT, _SPARE_DOCUMENTS = 64, 16
+_PLACES = {name: at for at, name in enumerate(Call._fields)}
 
 
 class Frame(NamedTuple):
@@ -65,10 +66,11 @@ class Marks:
         return [_applied(part, call) for part in self.parts(frame)]
 
     def attend(self, call: Call, run: Callable[[Call, bool], Any], return_lse: bool) -> tuple[Tensor, Tensor | None]:
-        (batch, rows, heads, _), total, total_lse = call.q.shape, None, None
+        total, total_lse = None, None
         for part in self.calls(call):
             out, lse = run(part, return_lse)
-            if part.q_packed and batch != 1:
+            if part.q_packed and call.q.shape[0] != 1:
+                batch, rows, heads, _ = call.q.shape
                 out = out.view(batch, rows, heads, out.shape[3])
                 lse = None if lse is None else lse.view(heads, batch, rows).transpose(0, 1).contiguous()
             total = out if total is None else total + out
@@ -89,10 +91,12 @@ class Marks:
         general = None
         if keep is not None and not self.keys_only:
             exact, general, fits = _of_tokens(keep, frame)
-        elif _may_use_lengths(frame, known):
-            exact, fits = _of_keys(keep, numbers, count, frame, known)
-        else:
+        elif not _may_use_lengths(frame, known):
             return [_as_terms(keep, numbers, frame, known)]
+        elif numbers is not None:
+            exact, fits = _of_documents(keep, numbers, count, frame, known)
+        else:
+            exact, fits = _of_keys(keep, frame)  # type: ignore[arg-type]
         if known and fits.all():
             return [_placed(exact, frame.device)]
         general = _as_terms(keep, numbers, frame, known) if general is None else _placed(general, frame.device)
@@ -142,8 +146,8 @@ class Settled(Marks):
         super().__init__(None, marks.positions, marks.keys_only)
         self._parts = marks.parts(frame, may_wait=True)
 
-    def parts(self, frame: Frame, may_wait: bool = False) -> list[Part]:
-        return self._parts
+    def calls(self, call: Call) -> list[Call]:
+        return [_applied(part, call) for part in self._parts]
 
     def is_trivial(self) -> bool:
         """Each row is one whole sequence."""
@@ -173,9 +177,11 @@ def _runs(keep: Tensor, offsets: Tensor) -> tuple[Tensor, Tensor, Tensor]:
 
 
 def _row_runs(keep: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    offsets = torch.arange(keep.shape[0] + 1, device=keep.device) * keep.shape[1]
-    first, end, whole = _runs(keep, offsets)
-    return first - offsets[:-1], end - offsets[:-1], whole
+    """As `_runs`, for each row and counted inside it. Each step of decoding asks, so it takes few kernels."""
+    steps = torch.arange(keep.shape[1] + 1, dtype=torch.int32, device=keep.device)
+    first = torch.where(keep, steps[:-1], steps[-1]).amin(1)
+    end = torch.where(keep, steps[1:], first[:, None]).amax(1)
+    return first, end, end - first == keep.sum(1)
 
 
 def _of_tokens(keep: Tensor, frame: Frame) -> tuple[Part, Part, Tensor]:
@@ -187,31 +193,43 @@ def _of_tokens(keep: Tensor, frame: Frame) -> tuple[Part, Part, Tensor]:
     return Part(frame.band, q, kv), Part(frame.band, q, kv, terms), whole
 
 
-def _of_keys(keep: Tensor | None, numbers: Tensor | None, count: int, frame: Frame, known: bool) -> tuple[Part, Tensor]:
+def _of_keys(keep: Tensor, frame: Frame) -> tuple[Part, Tensor]:
+    """The starts and lengths of one sequence a row, and the rows for which they are exact."""
+    first, end, whole = _row_runs(keep)
+    band, q_first, exact = _along_band(first, end, whole, 0, frame.columns, frame)
+    return Part(band, Side(MAX_TOKENS, False, q_first), Side(MAX_TOKENS, False, first, end - first)), exact
+
+
+def _of_documents(keep: Tensor | None, numbers: Tensor, count: int, frame: Frame, known: bool) -> tuple[Part, Tensor]:
     """The starts and lengths of `count` sequences, and the rows for which they are exact."""
-    band, device = frame.band, numbers.device if numbers is not None else keep.device  # type: ignore[union-attr]
-    steps = torch.arange(count + 1, device=device)
-    offsets = steps * frame.columns if numbers is None else count_up_to(numbers, steps)
-    longest = int((offsets[1:] - offsets[:-1]).max()) if known and numbers is not None else frame.columns
-    counted = None if numbers is None else numbers.view(frame.batch, -1)[:, -1] <= count
+    steps = torch.arange(count + 1, device=numbers.device)
+    offsets = count_up_to(numbers, steps)
+    longest = int((offsets[1:] - offsets[:-1]).max()) if known else frame.columns
+    counted = numbers.view(frame.batch, -1)[:, -1] <= count
     if keep is None:
         side = Side(longest, True, offsets)
-        return Part(band, side, side), counted  # type: ignore[return-value]
-    first, end, exact = _runs(keep, offsets)
-    q_first = offsets[:-1]
-    if band != NO_BAND and frame.rows == frame.columns:
-        # Counted from the first kept key, the diagonal is where it was. The queries before that must see nothing.
-        band = Band(max(band.top_low, band.bottom_low), min(band.top_high, band.bottom_high))
-        exact, q_first = exact if band.top_high <= 0 else exact & ((first == q_first) | (first == end)), first
-    elif band != NO_BAND:
-        exact = exact & (end == offsets[1:])
-    if counted is None:
-        q = Side(MAX_TOKENS, False, first - offsets[:-1]) if q_first is first else Side()
-        return Part(band, q, Side(MAX_TOKENS, False, first - offsets[:-1], end - first)), exact
+        return Part(frame.band, side, side), counted
+    first, end, whole = _runs(keep, offsets)
+    band, q_first, exact = _along_band(first, end, whole, offsets[:-1], offsets[1:], frame)
+    q_first = offsets[:-1] if q_first is None else q_first
     q = Side(longest, True, torch.cat((q_first, offsets[-1:])), offsets[1:] - q_first)
     kv = Side(longest, True, torch.cat((first, offsets[-1:])), end - first)
     inexact = steps.new_zeros(frame.batch).scatter_add(0, _rows_of(offsets, frame), (~exact).long())
     return Part(band, q, kv), counted & (inexact == 0)
+
+
+def _along_band(
+    first: Tensor, end: Tensor, whole: Tensor, slot_start: Tensor | int, slot_end: Tensor | int, frame: Frame
+) -> tuple[Band, Tensor | None, Tensor]:
+    """For sequences cut to their runs of keys: the band, where the queries start if later, and which are exact."""
+    band = frame.band
+    if band == NO_BAND:
+        return band, None, whole
+    if frame.rows != frame.columns:
+        return band, None, whole & (end == slot_end)
+    # Counted from the first kept key, the diagonal is where it was. The queries before that must see nothing.
+    band = Band(max(band.top_low, band.bottom_low), min(band.top_high, band.bottom_high))
+    return band, first, whole if band.top_high <= 0 else whole & ((first == slot_start) | (first == end))
 
 
 def _rows_of(offsets: Tensor, frame: Frame) -> Tensor:
@@ -291,5 +309,7 @@ def _applied(part: Part, call: Call) -> Call:
         changes.update({"q_packed": True, "kv_packed": True, "max_q_len": q.max_len, "max_kv_len": kv.max_len})
         if call.q.shape[0] != 1:
             changes.update({name: x.flatten(0, 1).unsqueeze(0) for name, x in zip("qkv", (call.q, call.k, call.v))})
-    values: list[Any] = [changes.get(name, value) for name, value in zip(Call._fields, call)]
+    values: list[Any] = list(call)
+    for name, value in changes.items():
+        values[_PLACES[name]] = value
     return Call(*values)  # torch.compile follows `_replace` only from 2.11 on
