@@ -9,7 +9,7 @@ import torch
 import anyattn
 from anyattn import _dispatch, _ops
 from anyattn._device import CARDS
-from anyattn._problem import problem_of
+from anyattn._problem import Feature, problem_of
 from anyattn.compat import _tally
 from anyattn.compat import transformers as adapter
 from anyattn.compat.transformers._mask import ModelMask
@@ -164,6 +164,16 @@ def test_generation(kind, cache, side, device, calls, left):
     )
     same(torch.stack(found.logits), torch.stack(right.logits))
     assert len(calls) + left()["transformers decoding calls on a CPU left to torch"] == 12
+
+
+@pytest.mark.parametrize("side", ["left", "right"])
+def test_a_padded_step_of_decoding_reaches_the_kernels_as_lengths_alone(side, device, calls):
+    ids, mask, logits = tokens(2, 12, device=device), padding(side, device), []
+    for model in pair("llama", SIZES, device):  # with gradients on, a CPU takes the same path as a GPU
+        cache = model(ids[:, :-1], attention_mask=mask[:, :-1]).past_key_values
+        logits.append(model(ids[:, -1:], attention_mask=mask, past_key_values=cache).logits)
+    same(*logits)
+    assert calls[2:] == [Feature.PADDED.value] * 2
 
 
 @pytest.mark.hopper

@@ -60,6 +60,7 @@ def lay_out(
         starts = starts | (keep & (keep.long().cumsum(1) == 1))  # chunks are counted from the first real token
 
     if aligned:
+        window = None if left is None and frame.q_len == 1 else window  # no key comes after a single query
         parts += _inside_sequences(pattern, frame, columns, starts is not None)
     elif window is not None or pattern.chunks:
         parts, window = [*parts, _by_position(pattern, frame)], None

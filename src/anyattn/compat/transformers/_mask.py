@@ -90,13 +90,15 @@ class ModelMask:
 
     def layout(self, layer: Any, kv_len: int, options: dict[str, Any], bare: bool, device: torch.device) -> Layout:
         """For a layer with these keyword arguments, which may tell of documents that the mask function never saw."""
-        offsets = positions = None
-        if self._frame.q_len > 1 and not self._is_cross:
+        frame, offsets, positions = self._frame, None, None
+        if frame.q_len > 1 and not self._is_cross:
             offsets = options.get("cu_seq_lens_q", options.get("cu_seq_lens_k"))
             positions = options.get(POSITIONS, options.get("position_ids")) if self._positions is None else None
-        own, stated = offsets is None and positions is None, {} if offsets is None else options
-        if own and bare and self._usual is not None and self._frame.kv_len == kv_len and self._frame.device == device:
+        own = offsets is None and positions is None
+        is_usual = own and bare and frame.kv_len == kv_len and frame.device == device
+        if is_usual and self._usual is not None:
             return self._usual
+        stated = {} if offsets is None else options
         if not is_plainly_eager():
             return self._laid_out(kv_len, stated, positions, bare, device)
         if not own:  # a layer's tensors may have been refilled by the time that it runs again
@@ -107,6 +109,8 @@ class ModelMask:
         key = kv_len, bare, device, id(offsets), id(positions)
         if key not in self._known:  # it holds the tensors, so that no others get their ids
             self._known[key] = self._laid_out(kv_len, stated, positions, bare, device), offsets, positions
+        if is_usual and not self._pattern.predicates:
+            self._usual = self._known[key][0]
         return self._known[key][0]
 
     def last_row(self, batch: int, kv_len: int, dtype: torch.dtype) -> tuple[slice | None, Tensor | None] | None:
