@@ -55,7 +55,9 @@ def _differentiable(spec: Spec, chain: str, tensors: Tensors) -> Sequence[Any]:
         recording = _any_requires_grad(tensors)
     if not (recording or transforming or forward_ad._current_level >= 0):
         return _below_autograd(spec, chain, tensors)
-    given = {at: x for at, x in enumerate(_snapshots(tensors) if recording and not chain else tensors) if x is not None}
+    given = {at: x for at, x in enumerate(tensors) if x is not None}
+    if recording and not chain:
+        _take_snapshots(given)
     function = TransformedPass if transforming else Pass
     return with_gaps(
         function.apply(_Form(spec, chain, list(given), len(tensors)), *given.values()), spec, chain, tensors
@@ -149,7 +151,7 @@ def _outputs(form: _Form, tensors: Sequence[Tensor]) -> tuple[Tensor, ...]:
 
 
 def _save(ctx: Any, form: _Form, tensors: Sequence[Tensor], outputs: tuple[Tensor, ...]) -> None:
-    ctx.form, ctx.spec = form, _frozen(form.spec) if form.spec[0] and not form.chain else form.spec
+    ctx.form, ctx.spec = form, _frozen(form.spec) if not form.chain and untraced(form.spec) else form.spec
     if form.chain in chains.FIRST_BACKWARD:
         tensors = tensors[: -len(chains.RESULT)]
     ctx.set_materialize_grads(False)
@@ -165,13 +167,13 @@ def _inputs(chain: str, count: int) -> dict[int, str]:
     return dict(zip((*range(len(LEARNED)), *range(first, count)), roles))
 
 
-def _snapshots(tensors: Tensors) -> Tensors:
+def _take_snapshots(given: dict[int, Tensor]) -> None:
     """The backward pass must see the lengths and masks that the forward pass saw."""
-    copies: dict[Tensor, Tensor] = {}
-    for x in tensors[_BIAS:]:
-        if x is not None and x not in copies:
-            copies[x] = snapshot(x)
-    return tensors[:_BIAS] + tuple([x if x is None else copies[x] for x in tensors[_BIAS:]]) if copies else tensors
+    copies: dict[int, Tensor] = {}
+    for at, x in list(given.items())[_BIAS:]:  # after q, k and v
+        if id(x) not in copies:
+            copies[id(x)] = snapshot(x)
+        given[at] = copies[id(x)]
 
 
 def _frozen(spec: Spec) -> Spec:
