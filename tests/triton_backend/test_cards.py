@@ -65,7 +65,8 @@ def test_kernels_fit_and_take_the_parameters_as_they_are_packed(card, name, monk
         if hasattr(facts[0], "block_kv"):  # the others hold next to nothing
             compiled = launch.build(kernel, facts, arguments, launch.target_of(device), device.shared_memory)
             used[kernel.__name__] = compiled.metadata.shared
-            Packing(compiled).check(parameter_sizes(compiled.asm["ptx"]))
+            if launch._packs(device):
+                Packing(compiled).check(parameter_sizes(compiled.asm["ptx"]))
         return lambda *_: None
 
     monkeypatch.setattr(_dispatch, "describe", lambda _: device)

@@ -23,7 +23,7 @@ from .. import driver
 from ..cache import private_folder
 from ..errors import Unavailable
 from ..tape import Recorder
-from .packing import Packing
+from . import packing
 from .records import Dims
 
 Run = Callable[[Recorder, int, tuple[Any, ...]], None]  # with the number of programs, and the arguments
@@ -76,10 +76,14 @@ def load(kernel: Any, device: torch.device, facts: tuple[Any, ...], arguments: t
         with _compiling, triton.knobs.cache.scope():
             triton.knobs.cache.dir = str(private_folder("triton") or _temporary_folder().name)
             compiled = build(kernel, facts, arguments, target_of(card), card.shared_memory)
-            return _by_driver(compiled) if card.kind == "cuda" else _by_triton(compiled, device.index)
+            return _by_driver(compiled) if _packs(card) else _by_launcher(compiled, card)
     except Exception as error:
         reason = f"Triton {triton.__version__} could not build {kernel.__name__}: {_cause(error)}"
         raise Unavailable(reason, _remedy(error, card)) from error
+
+
+def _packs(card: Device) -> bool:
+    return packing.knows(card, triton.__version__)
 
 
 def _remedy(error: Exception, card: Device) -> str:
@@ -89,7 +93,7 @@ def _remedy(error: Exception, card: Device) -> str:
             "TRITON_PTXAS_PATH at the ptxas of a CUDA toolkit that knows the card"
         )
     return (
-        f"install {'' if card.kind == 'cuda' else _FOR_LAUNCHERS}the Triton version that your torch requires, "
+        f"install {'' if _packs(card) else _FOR_LAUNCHERS}the Triton version that your torch requires, "
         "and point ANYATTN_CACHE_DIR at an empty folder on a disk with room for the cache"
     )
 
@@ -101,19 +105,23 @@ def target_of(card: Device) -> Any:
 
 
 def _by_driver(compiled: Any) -> Run:
-    packing, metadata = Packing(compiled), compiled.metadata
-    kernel = driver.Kernel(compiled.kernel, metadata.name, metadata.shared, 32 * metadata.num_warps, packing.starts)
+    packed, metadata = packing.Packing(compiled), compiled.metadata
+    kernel = driver.Kernel(compiled.kernel, metadata.name, metadata.shared, 32 * metadata.num_warps, packed.starts)
     if (sizes := kernel.parameter_sizes()) is not None:
-        packing.check(sizes)
-    return lambda recorder, programs, values: recorder.launch(kernel, programs, *packing.fields(values))
+        packed.check(sizes)
+    return lambda recorder, programs, values: recorder.launch(kernel, programs, *packed.fields(values))
 
 
-def _by_triton(compiled: Any, device: int) -> Run:
-    """Calls Triton's launcher directly, as Inductor does. `compiled[grid]` spends microseconds on profiler hooks."""
-    start, stream = compiled.run, triton.runtime.driver.active.get_current_stream  # builds the launcher
-    return lambda _, programs, values: start(
-        programs, 1, 1, stream(device), compiled.function, compiled.packed_metadata, None, None, None, *values, None
-    )
+def _by_launcher(compiled: Any, card: Device) -> Run:
+    """Through Triton's public interface. The recorder sees no launch, so the pass gets no tape."""
+    compiled[1, 1, 1]  # builds the launcher and loads the kernel, either of which may fail
+
+    def run(recorder: Recorder, programs: int, values: tuple[Any, ...]) -> None:
+        if card.kind == "cuda":
+            driver._bind_context()  # Triton describes tensors to TMA before it gives a new thread a context
+        compiled[programs, 1, 1](*values, None)  # `spec` is compiled in
+
+    return run
 
 
 @cache

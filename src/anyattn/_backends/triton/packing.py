@@ -1,7 +1,8 @@
-"""Packs a kernel's arguments into bytes for NVIDIA's driver. This avoids Triton's launcher, which needs a C compiler.
+"""Packs a kernel's arguments into bytes for NVIDIA's driver. Tapes need that, and it takes no C compiler.
 
-Triton flattens tuples and drops constants. A descriptor becomes a tensor map, its shape and its strides.
-Addresses of scratch memory follow the last argument, and are null for these kernels.
+The layout is private to Triton, so this serves only the versions in `TESTED`. They flatten tuples and drop constants.
+A descriptor becomes a tensor map, its shape and its strides. Two addresses of scratch memory follow the last argument,
+and are null for these kernels.
 """
 
 from __future__ import annotations
@@ -12,11 +13,18 @@ from typing import Any
 
 from torch import Tensor
 
+from ..._device import Device
 from ..driver import MAP_BYTES, Address, Field, Mapped, Measure, tensor_map
+
+TESTED = ("3.6",)
 
 _CODES = {"i32": "i4x", "i64": "q", "fp32": "f4x", "*": "Q"}  # 8 bytes each
 _SIZES = {"i32": 4, "i64": 8, "fp32": 4, "*": 8, "map": MAP_BYTES}
-_MOST_SCRATCH = 4  # addresses. Triton 3.4 has one, and later ones have two
+_SCRATCH = 2  # addresses
+
+
+def knows(card: Device, version: str) -> bool:
+    return card.kind == "cuda" and ".".join(version.split(".")[:2]) in TESTED
 
 
 class Packing:
@@ -27,19 +35,19 @@ class Packing:
         self._maps = getattr(metadata, "tensordesc_meta", None) or []
         if len(self._maps) != kinds.count("map"):
             raise RuntimeError("it makes no tensor maps of the kernel's descriptors")
-        if metadata.global_scratch_size or getattr(metadata, "profile_scratch_size", 0):
+        if metadata.global_scratch_size or metadata.profile_scratch_size:
             raise RuntimeError("the kernel asks for scratch memory of Triton's, as under its instrumenting profiler")
         self._sizes = [_SIZES[kind] for kind in kinds]
-        self._rest = Struct("".join(_CODES[kind] for kind in kinds if kind != "map") + f"{8 * _MOST_SCRATCH}x")
+        self._rest = Struct("".join(_CODES[kind] for kind in kinds if kind != "map") + f"{8 * _SCRATCH}x")
         self.starts: list[int] = []
         map_at, at = 0, len(self._maps) * MAP_BYTES
-        for kind in (*kinds, *"*" * _MOST_SCRATCH):
+        for kind in (*kinds, *"*" * _SCRATCH):
             self.starts.append(map_at if kind == "map" else at)
             map_at, at = (map_at + MAP_BYTES, at) if kind == "map" else (map_at, at + 8)
 
     def check(self, sizes: list[int]) -> None:
-        """Raises unless the kernel's parameters have the expected sizes. A new Triton may change their layout."""
-        if sizes not in (self._sizes + [8] * scratch for scratch in range(_MOST_SCRATCH + 1)):
+        """Raises unless the kernel's parameters have the expected sizes. A patched Triton may have another layout."""
+        if sizes != self._sizes + [8] * _SCRATCH:
             raise RuntimeError("it lays out a kernel's parameters in a way that anyattn does not know")
 
     def fields(self, arguments: tuple[Any, ...]) -> list[Field]:
