@@ -6,9 +6,13 @@ from pathlib import Path
 import pytest
 import torch
 
+from anyattn import _proof
 from anyattn._backends.cuda import nvrtc
+from anyattn._backends.errors import Refusal
 from anyattn._bench.worker import Failure
 from anyattn._cli import doctor, main, probes, versions
+from anyattn._device import CARDS, Device
+from anyattn._problem import Problem, Stage
 
 CPU = torch.device("cpu")
 
@@ -114,13 +118,48 @@ def test_a_driver_that_torch_cannot_use(monkeypatch, cuda, warning, visible, det
 
 
 @pytest.mark.parametrize("compiler, detail", [("no-such-cc", "not a program"), ("false", "cannot compile Python.h")])
-@pytest.mark.parametrize("hip, state", [("6.4", "problem"), (None, "unused")])
-def test_a_compiler_matters_only_on_rocm(monkeypatch, compiler, detail, hip, state):
+@pytest.mark.parametrize(
+    "card, triton, state",
+    [
+        (Device("MI300X", "rocm"), "3.6.0", "problem"),
+        (CARDS["h100"], "3.5.1", "problem"),
+        (CARDS["h100"], "3.6.0", "unused"),
+        (CARDS["t4"], "3.5.1", "unused"),
+        (CARDS["cpu"], "3.5.1", "unused"),
+    ],
+)
+def test_a_compiler_matters_only_for_tritons_launchers(monkeypatch, compiler, detail, card, triton, state):
     monkeypatch.setenv("CC", compiler)
-    monkeypatch.setattr(torch.version, "hip", hip)
-    on_gpu, on_cpu = (probes.Probes(torch.device(kind)).examine("compiler") for kind in ("cuda", "cpu"))
-    assert (on_gpu.state, on_cpu.state) == (state, "unused")
-    assert detail in on_gpu.detail
+    monkeypatch.setattr(probes, "describe", lambda device: card)
+    monkeypatch.setattr(versions, "installed", {"triton": triton}.get)
+    monkeypatch.setattr("anyattn._backends.triton._installation", lambda: None)
+    finding = probes.Probes(CPU).examine("compiler")
+    assert finding.state == state
+    assert detail in finding.detail
+
+
+@pytest.mark.parametrize("flags", [[], ["--json"]])
+def test_the_report_names_no_user_and_no_home(in_process, tmp_path, monkeypatch, capsys, flags):
+    for name in ("HOME", "USERPROFILE"):
+        monkeypatch.setenv(name, str(tmp_path / "Ada Byron"))
+    monkeypatch.setenv("LOGNAME", "ada")
+    monkeypatch.setenv("ANYATTN_CACHE_DIR", "/scratch/ada/nevada/kernels_ada")
+    monkeypatch.setattr(nvrtc, "version", lambda: (12, 1))
+    monkeypatch.setattr(nvrtc, "location", lambda: tmp_path / "Ada Byron/lib/libnvrtc.so.12")
+    assert main(["doctor", "--device", "cpu", *flags]) == 0
+    text = capsys.readouterr().out
+    assert "12.1 from ~/lib/libnvrtc.so.12" in text and "/scratch/<user>/nevada/kernels_<user>" in text
+    assert "Byron" not in text and "self-test" in text
+
+
+def test_the_self_tests_verdicts(monkeypatch):
+    problem, examine = Problem(CARDS["t4"], torch.float16, 64, 32), probes.Probes(CPU).examine
+    monkeypatch.setattr(_proof, "verdicts", verdicts := {})
+    assert examine("self-test").state == "unused"
+    verdicts["mma", problem, Stage.FORWARD] = None
+    assert examine("self-test")[:2] == ("ok", "passed by mma forward (float16, 64/32)")
+    verdicts["mma", problem, Stage.BACKWARD] = Refusal("dq is off")
+    assert examine("self-test")[:2] == ("problem", "mma: dq is off")
 
 
 def test_without_nvrtc(monkeypatch):

@@ -1,6 +1,7 @@
 """`anyattn doctor`: check this installation, and that attention runs on it.
 
 Give it a shape or a model's config.json to try that case. The exit status is 0 unless attention would not work.
+The report leaves out your user name and home folder, so that you can paste it into an issue.
 """
 
 from __future__ import annotations
@@ -13,12 +14,12 @@ import warnings
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from typing import Any, Callable
+from typing import Any
 
 from .._bench.worker import Failure, Worker
 from .._bench.workloads import Workload
 from .._plan.select import BACKENDS
-from . import model_config, probes, shape, tables, versions
+from . import model_config, privacy, probes, shape, tables, versions
 from .probes import Finding, Probes
 
 _MODULES = {"triton": "triton", "xformers": "xformers", "flash-attn": "flash_attn"}
@@ -40,12 +41,16 @@ def main(arguments: argparse.Namespace) -> int:
         warnings.simplefilter("ignore")  # the driver's check reports what torch says here
         device = shape.present_device(arguments.device)
     base = shape.default(gpu=device.type == "cuda")
-    small = base._replace(name="self-check", lengths=(200, 57, 1), heads=4, kv_heads=2, dim=64)
+    small = base._replace(name="small case", lengths=(200, 57, 1), heads=4, kv_heads=2, dim=64)
     works = [small]
     if arguments.config or shape.given(arguments):
         layers = model_config.layers(arguments.config, base) if arguments.config else [base]
         works = [shape.apply(arguments, work) for work in layers]
-    say: Callable[[str], None] = (lambda text: None) if arguments.json else partial(print, flush=True)
+
+    def say(text: str) -> None:
+        if not arguments.json:
+            print(privacy.scrubbed(text), flush=True)
+
     report: dict[str, Any] = {"versions": versions.versions(), "device": str(device), "checks": {}, "cases": []}
     say(f"{versions.line(report['versions'])}\n")
     slow_to_compile = ["triton backend"] if device.type == "cuda" else []
@@ -60,10 +65,13 @@ def main(arguments: argparse.Namespace) -> int:
         for work in works:
             report["cases"].append(_case(workers["ours"], work))
             say(_case_text(report["cases"][-1]))
+        finding = _examine(workers["ours"], "self-test")  # last, so that it covers the cases
+        report["checks"]["self-test"] = finding._asdict()
+        say(f"\n{_finding_text('self-test', finding)}")
     report["works"] = all(case["status"] in ("ok", "inaccurate") for case in report["cases"])
     say(f"\nAttention {'works' if report['works'] else 'DOES NOT WORK'} on {device}.")
     if arguments.json:
-        print(tables.as_json(report))
+        print(tables.as_json(privacy.scrubbed(report)))
     return int(not report["works"])
 
 

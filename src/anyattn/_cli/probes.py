@@ -16,10 +16,12 @@ from typing import Any, NamedTuple
 
 import torch
 
-from .. import _settings
+from .. import _proof, _settings
+from .._backends.base import dtype_name
 from .._backends.cache import private_folder
 from .._backends.cuda import nvrtc
 from .._backends.errors import Unavailable
+from .._backends.triton import packing
 from .._bench import peers, sampled
 from .._bench.operands import Pattern
 from .._bench.trial import Trial
@@ -27,10 +29,10 @@ from .._bench.worker import describe_error
 from .._bench.workloads import Workload
 from .._device import describe
 from .._plan.select import BACKENDS
-from .._problem import Stage
+from .._problem import Problem, Stage
 from . import versions
 
-REPORT_IT = "mend any problem above, or report this with the output of `anyattn doctor --json`"
+REPORT_IT = "mend any problem above, or report this with the output of `anyattn doctor`"
 
 
 class Finding(NamedTuple):
@@ -122,12 +124,12 @@ class Probes:
         return Finding("ok", version)
 
     def _compiler(self) -> Finding:
-        """Triton builds its launchers with the C compiler. anyattn uses those only on ROCm."""
+        """Triton builds its launchers with the C compiler."""
         compiler = os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")
-        state = "problem" if self._gpu and torch.version.hip else "unused"
+        state = "problem" if self._uses_tritons_launchers() else "unused"
         if compiler is None or shutil.which(compiler) is None:
             reason = "no gcc or clang on PATH" if compiler is None else f"CC is {compiler!r}, which is not a program"
-            return Finding(state, f"{reason}; anyattn needs one only on ROCm", "install gcc, or set CC")
+            return Finding(state, f"{reason}; only Triton's launchers need one", "install gcc, or set CC")
         command = [compiler, "-fsyntax-only", "-I", sysconfig.get_paths()["include"], "-x", "c", "-"]
         run = subprocess.run(command, input="#include <Python.h>\n", capture_output=True, text=True, errors="replace")
         if run.returncode:
@@ -135,11 +137,37 @@ class Probes:
             return Finding(state, reason, "install the Python and C headers (python3-dev and libc6-dev on Debian)")
         return Finding("ok", compiler)
 
+    def _uses_tritons_launchers(self) -> bool:
+        card = describe(self._device)
+        if BACKENDS["triton"].refusals(Problem(card, torch.float16, 64, 64), Stage.FORWARD):
+            return False
+        return not packing.knows(card, versions.installed("triton") or "")
+
     def _nvrtc(self) -> Finding:
+        nvidia = self._gpu and not torch.version.hip
         try:
-            return Finding("ok", "{}.{}".format(*nvrtc.version()))
+            path = nvrtc.location()
+            place = path if path.is_absolute() else f"{path} on the system's library path"
+            found = "{}.{} from {}".format(*nvrtc.version(), place)
+            if nvidia:
+                found += f"; compiles for {nvrtc.target(describe(self._device).capability)}"
         except Unavailable as failure:
-            return Finding("problem" if self._gpu else "unused", *failure.refusal)
+            return Finding("problem" if nvidia else "unused", *failure.refusal)
+        return Finding("ok", found)
+
+    def _self_test(self) -> Finding:
+        """The verdicts that this process has reached so far."""
+        passed, failed = [], []
+        for (name, problem, stage), refusal in _proof.verdicts.items():
+            if refusal is None:
+                passed.append(f"{name} {stage.value} ({dtype_name(problem.dtype)}, {problem.dim}/{problem.value_dim})")
+            else:
+                failed.append(f"{name}: {refusal.reason}")
+        if failed:
+            return Finding("problem", "; ".join(failed), REPORT_IT)
+        if passed:
+            return Finding("ok", f"passed by {', '.join(passed)}")
+        return Finding("unused", "no kernel that needs one has run")
 
     def _cache(self) -> Finding:
         folder = _settings.cache_folder()
