@@ -14,9 +14,11 @@ import torch
 import anyattn
 from anyattn._append import append
 from anyattn._backends import faults
-from anyattn._backends.hopper import forward_pass, fused_pass, prepare, slab_pass
+from anyattn._backends.cuda import prepare
+from anyattn._backends.hopper import forward_pass, fused_pass, slab_pass
 from anyattn._device import describe
 from anyattn._features.cache import Append, Rotary
+from harness.cards import standing_in_for
 from harness.cases import BAD_LENGTHS, CASES, with_bad_lengths
 from harness.compare import run
 from harness.drawing import Inputs
@@ -41,13 +43,24 @@ WORK = {
         CASES["paged_decode"].at(kv_lens=(1, 33, 3000)),
     ],
 }
+# For `mma`, by the card whose kernels the one at hand runs.
+CARDS = {
+    "a100": [
+        RAGGED.at(dim=128),
+        RAGGED.at(dim=320),
+        SPARSE.at(dim=320),
+        CASES["paged_decode"].at(kv_lens=(1, 33, 3000)),
+    ],
+    "t4": [RAGGED.at(dim=128, dtype=torch.float16), SPARSE, RAGGED.at(dim=512, dtype=torch.float16)],
+    "v100": [RAGGED.at(dim=40, dtype=torch.float16), RAGGED.at(dim=136, dtype=torch.float32)],
+}
+WORK["mma"] = [CASES["everything"]]
 
 
-def with_poisoned_sums(job, blank, zeros, run=prepare.run):
+def with_poisoned_sums(job, family, operands, blank, zeros, run=prepare.run):
     """initcheck misses what TMA writes. So the sums of dQ start as NaN, and a stray read shows in dq."""
-    prepared = run(job, blank, zeros)
-    if job.config.name == "backward":
-        prepared.scratch[:blank] = 0xFF
+    prepared = run(job, family, operands, blank, zeros)
+    prepared.scratch[:blank] = 0xFF
     return prepared
 
 
@@ -61,7 +74,7 @@ def hinted(backend):
     run(functools.partial(anyattn.attention, backend=backend), Inputs(q, k, v, {**options, "seqs": seqs}, *upstream))
     for name in BAD_LENGTHS:
         q, k, seqs = with_bad_lengths(name, "cuda", 64)
-        if backend == "triton" or seqs._pages is None:
+        if backend != "hopper" or seqs._pages is None:
             with mock.patch.object(faults, "raise_any"):
                 anyattn.attention(q.requires_grad_(), k, k, seqs=seqs, backend=backend).sum().backward()
             torch.cuda.synchronize()
@@ -79,10 +92,16 @@ def with_few_processors(device):
 @mock.patch.object(fused_pass, "describe", with_few_processors)
 @mock.patch.object(slab_pass, "describe", with_few_processors)
 def launch(backend):
-    for case in WORK[backend]:
-        found = run(functools.partial(anyattn.attention, backend=backend), case.draw("cuda"))
-        assert all(tensor.cpu().isfinite().all() for name, tensor in found.items() if name != "lse"), case
-        print(f"{backend}: {case}", flush=True)
+    def run_all(cases):
+        for case in cases:
+            found = run(functools.partial(anyattn.attention, backend=backend), case.draw("cuda"))
+            assert all(tensor.cpu().isfinite().all() for name, tensor in found.items() if name != "lse"), case
+            print(f"{backend}: {case}", flush=True)
+
+    for card in CARDS if backend == "mma" and torch.cuda.get_device_capability() == (9, 0) else ():
+        with standing_in_for(card):
+            run_all(CARDS[card])
+    run_all(WORK[backend])
     hinted(backend)
     if backend == "triton":
         new, caches, table = (torch.ones(shape).cuda() for shape in ((1, 2, 1, 8), (2, 1, 5, 1, 8), (5, 4)))

@@ -74,7 +74,7 @@ def attention(
         dropout: the probability of dropping a weight, drawn from torch's generator.
         deterministic: identical bits on every run. The default is torch's own switch.
         return_lse: also return each row's log-sum-exp, `[batch, heads, q_len]` or `[heads, tokens]`, with a gradient.
-        backend: "hopper", "triton" or "blocked", to raise rather than use another.
+        backend: "hopper", "mma", "triton" or "blocked", to raise rather than use another.
 
     Returns:
         A contiguous tensor in q's layout with v's last dim, or that and the LSE.

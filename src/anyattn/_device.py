@@ -8,6 +8,7 @@ from typing import NamedTuple
 import torch
 
 _GIB = 1 << 30
+_LEAST_CACHE = 4 << 20
 # Shared memory that one block may ask for. Older torch versions do not report it.
 _SHARED_KIB = {(7, 0): 96, (7, 5): 64, (8, 0): 163, (8, 7): 163, (9, 0): 227, (10, 0): 227, (10, 3): 227}
 
@@ -19,6 +20,7 @@ class Device(NamedTuple):
     shared_memory: int = 0  # bytes a block
     processors: int = 4
     memory: int = 16 * _GIB
+    cache: int = _LEAST_CACHE  # bytes of L2
 
     def __str__(self) -> str:
         return f"{self.name} (sm{self.capability[0]}{self.capability[1]})" if self.kind == "cuda" else self.name
@@ -52,4 +54,5 @@ def describe(device: torch.device) -> Device:
     capability = (card.major, card.minor)
     if torch.version.hip:
         return Device(card.name, "rocm", capability, 64 * 1024, card.multi_processor_count, card.total_memory)
-    return _nvidia(card.name, capability, card.multi_processor_count, card.total_memory)
+    cache = getattr(card, "L2_cache_size", _LEAST_CACHE)  # from torch 2.4 on
+    return _nvidia(card.name, capability, card.multi_processor_count, card.total_memory)._replace(cache=cache)

@@ -13,7 +13,7 @@ from anyattn._backends.hopper import builds, config
 from anyattn._device import CARDS
 from anyattn._problem import Problem
 
-BUILD = builds.small(config.backward(Problem(CARDS["h100"], torch.bfloat16, 64, 64)), "finish")
+BUILD = builds.finish(config.backward(Problem(CARDS["h100"], torch.bfloat16, 64, 64)))
 
 
 @pytest.fixture(scope="module")

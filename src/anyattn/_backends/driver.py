@@ -8,7 +8,6 @@ from array import array
 from collections.abc import Iterator, Sequence
 from ctypes import byref, c_int, c_size_t, c_uint32, c_uint64, c_void_p
 from functools import cache, lru_cache, partial
-from struct import Struct
 from typing import Any, Callable, NamedTuple
 
 import torch
@@ -20,7 +19,6 @@ MAP_BYTES = 128
 SWIZZLE_128 = 3
 
 _ALIGNMENT = 64  # of a tensor map, and so of a struct that holds one
-_CONFIG = Struct("7I2QI4x")  # CUlaunchConfig
 _MOST_THREADS, _MOST_SHARED = 0, 8  # attributes of a function
 _PREFER_SHARED, _USUAL_SHARED = 1, 48 << 10
 _UNSIGNED = {1: 0, 2: 1, 4: 2}  # a map's element types by size. Copies need no other
@@ -92,10 +90,10 @@ class Launch:
         self._base = base = own + -own % _ALIGNMENT
         self._data = memoryview(self._memory)[base - own : base - own + len(data)]
         self._data[:] = data
-        config = _CONFIG.pack(blocks, 1, 1, kernel.threads, 1, 1, kernel.shared, current_stream(), 0, 0)
+        config = blocks, 1, 1, kernel.threads, 1, 1, kernel.shared, c_void_p(current_stream())
         starts = array("Q", [base + start for start in kernel.starts]).tobytes()
         _bind_context()
-        self.start = partial(_function("cuLaunchKernelEx"), config, kernel.function, starts, None)
+        self.start = partial(_function("cuLaunchKernel"), kernel.function, *config, starts, None)
 
     def variables(self, fields: Sequence[Field]) -> Iterator[tuple[Address | Measure, Callable[[int], Any]]]:
         """Those of the fields that it was made from, each with a function that puts another value in its place."""

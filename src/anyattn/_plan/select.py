@@ -5,13 +5,13 @@ from __future__ import annotations
 import warnings
 from typing import cast
 
-from .._backends import blocked, hopper, triton
+from .._backends import blocked, hopper, mma, triton
 from .._backends.base import Backend
 from .._backends.errors import Refusal
 from .._problem import Feature, Problem, Stage
 from .plan import Choice, Plan, explained
 
-BACKENDS = cast("dict[str, Backend]", {"hopper": hopper, "triton": triton, "blocked": blocked})
+BACKENDS = cast("dict[str, Backend]", {"hopper": hopper, "mma": mma, "triton": triton, "blocked": blocked})
 
 _failures: dict[tuple[str, Problem, Stage], Refusal] = {}
 _warned: set[tuple[str, str]] = set()

@@ -109,6 +109,12 @@ def lower(
     return Lowered(code, writer.tensors, writer.numbers, unit, factor, frozenset(_variables(visible)))
 
 
+def reciprocal(divisor: int) -> tuple[int, int]:
+    """The multiplier and the shift of a `quotient`. The first has 32 bits, and travels as a signed number."""
+    shift = 31 + (divisor - 1).bit_length()
+    return -(-(1 << shift) // divisor) - 2 * _INT, shift
+
+
 def _sources(call: Call, final: Value, at: builtins.Place, learned: Iterable[str]) -> Iterator[tuple[str, Any, Any]]:
     """For each read of a tensor that gets a gradient: its name, the offset in that gradient, and the slope."""
     for x in in_order([final]):
@@ -210,9 +216,7 @@ class _Writer:
         dividend, divisor = x.arguments
         if divisor.op != "number" or not 0 < divisor.held < _INT or self.steps[self.write(dividend)].type != "int":
             return None
-        n, shift = self.write(dividend), 31 + (divisor.held - 1).bit_length()
-        multiplier = -(-(1 << shift) // divisor.held)  # it has 32 bits, and travels as a signed number
-        given = self.write(number(multiplier - 2 * _INT)), self.write(number(shift))
+        n, given = self.write(dividend), [self.write(number(x)) for x in reciprocal(divisor.held)]
         (low, high), quotient = self._ranges[n], Value("quotient", INTEGER)
         found = self._add(Step("quotient", "int", (n, *given)), (low // divisor.held, high // divisor.held))
         if x.op == "floor_divide":

@@ -1,4 +1,4 @@
-"""Runs the `hopper` backend on CPU tensors: its own host code, and its own CUDA source, compiled by g++.
+"""Runs the CUDA backends on CPU tensors: their own host code, and their own CUDA source, compiled by g++.
 
 Only inline PTX is replaced, by the functions of cuda.h. That checks indexing, masks, barriers and the protocol between
 warps. It says nothing of speed, of the hardware's approximations, or of races that need true concurrency.
@@ -19,11 +19,12 @@ from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
 
-from anyattn import _dispatch, _settings
-from anyattn._backends import driver, hopper, tape
-from anyattn._backends.cuda import cells
-from anyattn._backends.hopper import forward_pass, fused_pass, prepare, slab_pass
-from anyattn._device import CARDS
+from anyattn import _settings
+from anyattn._backends import driver, hopper, mma, tape
+from anyattn._backends.cuda import cells, nvrtc, prepare
+from anyattn._backends.hopper import forward_pass, fused_pass, slab_pass
+
+from ..cards import standing_in_for
 
 HERE = Path(__file__).parent
 RUNS = sys.platform == "linux" and platform.machine() in ("x86_64", "aarch64") and shutil.which("g++") is not None
@@ -32,7 +33,15 @@ RUNS = sys.platform == "linux" and platform.machine() in ("x86_64", "aarch64") a
 _INSTRUCTIONS = {
     r"^$|setmaxnreg|prefetch|nanosleep|wgmma.fence|^fence[^;]*;$|bulk.(commit|wait)_group": "nothing",
     **{"ex2": "exp2", "tanh": "tanh", "rcp": "reciprocal", "sqrt": "sqrt", "min.NaN": "at_most_zero"},
-    **{"^cvt.f32.f16": "widen", "cvt.rn": "pack", "cvt.f32.f16": "unpack", r"^sub\.": "subtract", "elect": "elect"},
+    **{"^cvt.f32.f16": "widen", "cvt.rn.f16": "pack<true>", "cvt.rn": "pack<false>", "cvt.f32.f16": "unpack"},
+    **{r"^sub\.|fma.rn.bf16": "subtract", "elect": "elect", "async.cg": "copy_run", "async.wait_all": "await_runs"},
+    **{"m16n8k16.*bf16": "multiply_16<false>", "m16n8k16": "multiply_16<true>", "m16n8k8": "multiply_8"},
+    **{
+        f"m8n8k4.{a}.{b}": f"multiply_4<{int(a == 'col')}, {int(b == 'row')}>"
+        for a in ("row", "col")
+        for b in ("row", "col")
+    },
+    r"ldmatrix.*trans": "load_transposed",
     **{
         "^red": "add",
         "red.release": "count",
@@ -61,20 +70,20 @@ extern "C" __attribute__((visibility("default"))) const char* launch(unsigned bl
 
 
 @contextlib.contextmanager
-def emulated():
-    """`backend="hopper"` then takes CPU tensors, as a card with four multiprocessors."""
-    refusals, start = hopper.refusals, tape.Recorder.__init__
+def emulated(card="h100"):
+    """The CUDA backends then take CPU tensors, and plan as for that card, with four multiprocessors."""
+    start = tape.Recorder.__init__
 
     def record(recorder, *arguments):
         start(recorder, *arguments)
         recorder.operands = tape._distinct(recorder.operands)
 
     changes = [
-        (hopper, "refusals", lambda problem, stage: refusals(problem._replace(device=CARDS["h100"]), stage)),
-        (hopper.nvrtc, "version", lambda: (13, 0)),
+        (nvrtc, "version", lambda: (13, 0)),
+        (nvrtc, "target", lambda capability: "sm_90"),
         (tape.Recorder, "__init__", record),
-        (_dispatch, "_thread", _dispatch._Thread()),  # these tapes must not outlive the emulator
-        (forward_pass, "compile_together", lambda builds: None),
+        *((module, "compile_together", lambda builds: None) for module in (forward_pass, mma.forward_pass)),
+        *((module, "loaded", _loaded) for module in (mma.forward_pass, mma.backward_pass, mma.slab_pass)),
         *((module, "loaded", _loaded) for module in (cells, forward_pass, fused_pass, prepare, slab_pass)),
         (driver, "_function", lambda name, *_: _DRIVER[name]),
         (driver, "_bind_context", lambda: None),
@@ -83,7 +92,7 @@ def emulated():
         (hopper.structs, "tensor_map", driver.tensor_map.__wrapped__),
         (hopper.structs, "_tickets", {(None, 0): driver.Address(None, ctypes.addressof(tickets := ctypes.c_uint()))}),
     ]
-    with contextlib.ExitStack() as stack:
+    with contextlib.ExitStack() as stack, standing_in_for(card):
         for change in changes:
             stack.enter_context(mock.patch.object(*change))
         yield
@@ -98,15 +107,15 @@ def _replace_address(at, address):
     ctypes.c_uint64.from_address(at).value = address
 
 
-def _launch(config, function, starts, _):
-    if fault := function(struct.unpack_from("I", config)[0], ctypes.c_void_p(*struct.unpack("Q", starts))):
+def _launch(function, blocks, *rest):
+    if fault := function(blocks, ctypes.c_void_p(*struct.unpack("Q", rest[-2]))):
         raise AssertionError(f"the emulated kernel failed: {fault.decode()}")
 
 
 _DRIVER = {
     "cuTensorMapEncodeTiled": _encode,
     "cuTensorMapReplaceAddress": _replace_address,
-    "cuLaunchKernelEx": _launch,
+    "cuLaunchKernel": _launch,
 }
 
 

@@ -1,6 +1,6 @@
 // CUDA C++'s built-in names, and the PTX instructions that the kernels use, on machine.h.
 //
-// Copies happen as early as the hardware could make them, and matrix products as late.
+// Copies spoil their target as early as the hardware could, and matrix products happen as late as it could make them.
 #pragma once
 #include <cmath>
 
@@ -20,6 +20,7 @@
 struct float2 { float x, y; };
 struct float4 { float x, y, z, w; };
 struct int2 { int x, y; };
+struct uint2 { unsigned x, y; };
 struct uint4 { unsigned x, y, z, w; };
 
 template <class To, class From>
@@ -37,6 +38,14 @@ inline float __int_as_float(int x) { return bits_as<float>(x); }
 inline float __uint_as_float(unsigned x) { return bits_as<float>(x); }
 inline int __float_as_int(float x) { return bits_as<int>(x); }
 inline int __ffs(unsigned x) { return __builtin_ffs(x); }
+inline int __clz(unsigned x) { return x ? __builtin_clz(x) : 32; }
+
+inline unsigned __byte_perm(unsigned a, unsigned b, unsigned order) {
+  unsigned found = 0;
+  for (int n = 0; n < 4; n++) found |= ((uint64_t(b) << 32 | a) >> 8 * (order >> 4 * n & 7) & 255) << 8 * n;
+  return found;
+}
+
 inline int __popc(unsigned x) { return __builtin_popcount(x); }
 inline int __clzll(unsigned long long x) { return x ? __builtin_clzll(x) : 64; }
 inline float __fmul_rn(float a, float b) { return a * b; }
@@ -63,9 +72,8 @@ T reduced(T x, Combine combine) {
   return x;
 }
 
-inline unsigned __reduce_or_sync(unsigned, unsigned x) { return reduced(x, [](unsigned a, unsigned b) { return a | b; }); }
 inline int __reduce_min_sync(unsigned, int x) { return reduced(x, min<int, int>); }
-inline unsigned __ballot_sync(unsigned, bool x) { return __reduce_or_sync(0, unsigned(x) << threadIdx.x % 32); }
+inline unsigned __ballot_sync(unsigned, bool x) { return reduced(unsigned(x) << threadIdx.x % 32, [](unsigned a, unsigned b) { return a | b; }); }
 inline bool __any_sync(unsigned, bool x) { return __ballot_sync(0, x) != 0; }
 inline bool __all_sync(unsigned, bool x) { return __ballot_sync(0, !x) == 0; }
 
@@ -79,11 +87,11 @@ T* shared(unsigned address) {
 }
 
 inline float from_half(unsigned short x) { return bits_as<_Float16>(x); }
-inline float real(unsigned short x) { return FLOAT16 ? from_half(x) : bits_as<float>(unsigned(x) << 16); }
+inline float real(unsigned short x, bool half = FLOAT16) { return half ? from_half(x) : bits_as<float>(unsigned(x) << 16); }
 
-inline unsigned rounded(float x) {
+inline unsigned rounded(float x, bool half) {
   const unsigned bits = bits_as<unsigned>(x);
-  return FLOAT16 ? bits_as<unsigned short>(_Float16(x)) : x != x ? 0x7fff : bits + 0x7fff + (bits >> 16 & 1) >> 16;
+  return half ? bits_as<unsigned short>(_Float16(x)) : x != x ? 0x7fff : bits + 0x7fff + (bits >> 16 & 1) >> 16;
 }
 
 template <class... T> void nothing(T&&...) {}
@@ -93,9 +101,9 @@ inline void reciprocal(float& x) { x = 1 / x; }
 inline void sqrt(float& x) { x = sqrtf(x); }
 inline void at_most_zero(float& x) { x = x > 0 ? 0 : x; }
 inline void widen(float& x, unsigned short half) { x = from_half(half); }
-inline void pack(unsigned& pair, float second, float first) { pair = rounded(first) | rounded(second) << 16; }
-inline void unpack(float& first, float& second, unsigned pair) { first = real(pair), second = real(pair >> 16); }
-inline void subtract(unsigned& a, unsigned b) { pack(a, real(a >> 16) - real(b >> 16), real(a) - real(b)); }
+template <bool HALF> void pack(unsigned& pair, float second, float first) { pair = rounded(first, HALF) | rounded(second, HALF) << 16; }
+inline void unpack(float& first, float& second, unsigned pair) { first = from_half(pair), second = from_half(pair >> 16); }
+inline void subtract(unsigned& a, unsigned b) { pack<FLOAT16>(a, real(a >> 16) - real(b >> 16), real(a) - real(b)); }
 inline void elect(unsigned& chosen) { chosen = threadIdx.x % 32 == 0; }
 template <class T> void add(T* sum, decltype(+*sum) x) { *sum += x; }
 inline void store(unsigned* to, unsigned x) { *to = x; }
@@ -163,6 +171,17 @@ inline void copy_to_block(unsigned to, unsigned from, unsigned barrier, int byte
   copy_bytes(to, shared(from), bytes, barrier);
 }
 
+inline void copy_run(unsigned to, const void* from, int bytes) {
+  threadIdx.runs.push_back({shared(to)});
+  memcpy(threadIdx.runs.back().bytes, from, bytes);
+  memset(shared(to), 0xff, 16);
+}
+
+inline void await_runs() {
+  for (const machine::Run& run : threadIdx.runs) memcpy(run.to, run.bytes, 16);
+  threadIdx.runs.clear();
+}
+
 inline void copy_word(unsigned to, const float* from, int bytes) { *shared<float>(to) = bytes ? *from : 0; }
 inline void send(void* to, unsigned from, int bytes) { memcpy(to, shared(from), bytes); }
 
@@ -181,6 +200,14 @@ inline void load_matrices(unsigned& a, unsigned& b, unsigned& c, unsigned& d, un
   a = *own_word(rows, 0), b = *own_word(rows, 1), c = *own_word(rows, 2), d = *own_word(rows, 3);
 }
 
+inline void load_transposed(unsigned& a, unsigned& b, unsigned& c, unsigned& d, unsigned address) {
+  const uint64_t* rows = machine::exchange(address) + threadIdx.x % 4 * 2;
+  for (unsigned* to : {&a, &b, &c, &d}) {
+    *to = shared<unsigned short>(rows[0])[threadIdx.x % 32 / 4] | shared<unsigned short>(rows[1])[threadIdx.x % 32 / 4] << 16;
+    rows += 8;
+  }
+}
+
 inline void store_matrices(unsigned address, unsigned a, unsigned b, unsigned c, unsigned d) {
   const uint64_t* rows = machine::exchange(address);
   *own_word(rows, 0) = a, *own_word(rows, 1) = b, *own_word(rows, 2) = c, *own_word(rows, 3) = d;
@@ -191,6 +218,64 @@ inline void transpose(unsigned& pair) {
   const int row = threadIdx.x % 32 / 4, column = threadIdx.x % 4 * 2;
   const auto at = [&](int i, int j) { return unsigned(all[4 * i + j / 2] >> 16 * (j % 2)) & 0xffff; };
   pair = at(column, row) | at(column + 1, row) << 16;
+}
+
+// A lane's operands of mma.sync, and its results.
+struct Lane {
+  float* sums[8];
+  unsigned a[4], b[2];
+};
+
+// The last lane to arrive calls `all` with those of the warp.
+template <class All>
+void with_warp(Lane own, All all) {
+  machine::Warp& warp = blockIdx.warps[threadIdx.x / 32];
+  uint64_t* lanes = warp.values[warp.meeting.round % 2];
+  lanes[threadIdx.x % 32] = uint64_t(&own);
+  machine::meet(warp.meeting, 32, true, [&] { all((const Lane**)lanes); });
+}
+
+inline void multiply_warp(const Lane** lanes, int terms, bool half) {
+  float a[16][16], b[8][16];
+  for (int k = 0; k < terms; k++)
+    for (int i = 0; i < 16; i++) {
+      const Lane& lane = *lanes[i % 8 * 4 + k % 8 / 2];
+      a[i][k] = real(lane.a[k / 8 * 2 + i / 8] >> 16 * (k % 2), half);
+      if (i < 8) b[i][k] = real(lane.b[k / 8] >> 16 * (k % 2), half);
+    }
+  for (int n = 0; n < 128; n++) {
+    const int lane = n / 4, e = n % 4;
+    double sum = *lanes[lane]->sums[e];
+    for (int k = 0; k < terms; k++) sum += a[lane / 4 + e / 2 * 8][k] * b[lane % 4 * 2 + e % 2][k];
+    *lanes[lane]->sums[e] = sum;
+  }
+}
+
+template <bool HALF>
+void multiply_16(float& w, float& x, float& y, float& z, unsigned a0, unsigned a1, unsigned a2, unsigned a3, unsigned b0, unsigned b1) {
+  with_warp({{&w, &x, &y, &z}, {a0, a1, a2, a3}, {b0, b1}}, [](const Lane** lanes) { multiply_warp(lanes, 16, HALF); });
+}
+
+inline void multiply_8(float& w, float& x, float& y, float& z, unsigned a0, unsigned a1, unsigned b) {
+  with_warp({{&w, &x, &y, &z}, {a0, a1}, {b}}, [](const Lane** lanes) { multiply_warp(lanes, 8, true); });
+}
+
+// A flag is set where a lane holds one term for four rows or columns, and not four terms for one.
+template <bool A_ACROSS, bool B_ACROSS>
+void multiply_4(float& s, float& t, float& u, float& v, float& w, float& x, float& y, float& z, unsigned a0, unsigned a1, unsigned b0, unsigned b1) {
+  with_warp({{&s, &t, &u, &v, &w, &x, &y, &z}, {a0, a1}, {b0, b1}}, [](const Lane** lanes) {
+    for (int n = 0; n < 256; n++) {
+      const int lane = n / 8, e = n % 8, row = (lane & 1) + (e & 2) + lane / 16 * 4, column = (e & 5) + (lane & 2);
+      const auto operand = [&](bool is_a, bool across, int i, int k) {
+        const Lane& holder = *lanes[(lane & 12) + i / 4 * 16 + (across ? k : i % 4)];
+        const int place = across ? i % 4 : k;
+        return from_half((is_a ? holder.a : holder.b)[place / 2] >> 16 * (place % 2));
+      };
+      double sum = *lanes[lane]->sums[e];
+      for (int k = 0; k < 4; k++) sum += operand(true, A_ACROSS, row, k) * operand(false, B_ACROSS, column, k);
+      *lanes[lane]->sums[e] = sum;
+    }
+  });
 }
 
 // Element (i, k) of the operand that a descriptor names, where k is summed over.

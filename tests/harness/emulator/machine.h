@@ -34,6 +34,11 @@ struct Product {
   unsigned group;
 };
 
+// A copy of 16 bytes to shared memory that has been issued.
+struct Run {
+  char *to, bytes[16];
+};
+
 struct Block;
 
 struct Thread {
@@ -43,6 +48,7 @@ struct Thread {
   bool started = false, ended = false;
   std::vector<Product> products;
   unsigned groups = 0;
+  std::vector<Run> runs;
 };
 
 struct Block {

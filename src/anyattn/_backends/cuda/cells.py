@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from ctypes import c_int, c_int64
 
 import torch
@@ -27,7 +28,7 @@ class Survey(Struct):
 
 
 def build(family: Family, lowered: Lowered) -> Build:
-    return Build(family, "survey", (("FLOAT16", 0),), Survey, expression.header(lowered.code), "given")
+    return Build(family, "survey", (("FLOAT16", 0), ("FLOAT32", 0)), Survey, expression.header(lowered.code), "given")
 
 
 def survey(call: Call, lowered: Lowered, family: Family, recorder: Recorder) -> Cells:
@@ -37,17 +38,14 @@ def survey(call: Call, lowered: Lowered, family: Family, recorder: Recorder) -> 
     layout, rows, depends = structs.layout(call), call.q.shape[1], lowered.mask_variables
     heads = call.q.shape[2] if "head" in depends else 1
     by_sequence = not layout.plain or bool(depends & {"batch", "sequence"})
-    size = _SMALLEST_CELL
-    while True:
-        slots = (
-            rows // size + layout.count if layout.packed else -(-rows // size) * (layout.count if by_sequence else 1)
-        )
-        width = -(-call.columns // size)
-        if heads * slots * width <= scratch.cap(recorder.device) // _SHARE_OF_SCRATCH or size >= max(
-            rows, call.columns
-        ):
-            break
+
+    def shape(size: int) -> tuple[int, int]:
+        return structs.slots(call, size) if by_sequence else -(-rows // size), -(-call.columns // size)
+
+    size, room = _SMALLEST_CELL, scratch.cap(recorder.device) // _SHARE_OF_SCRATCH
+    while heads * math.prod(shape(size)) > room and size < max(rows, call.columns):
         size *= 2
+    slots, width = shape(size)
     flags = recorder.buffer((heads, slots, width), torch.uint8)
     cells = Cells(flags=flags, head_step=slots * width, size=size, width=width, heads=heads, by_sequence=by_sequence)
     kernel = loaded(build(family, lowered), recorder.device.index, shared=0)

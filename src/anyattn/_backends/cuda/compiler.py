@@ -21,11 +21,16 @@ _DIGEST_BYTES = 32
 _ALL_SHARED_MEMORY = 227 << 10
 
 
+Macros = tuple[tuple[str, int], ...]
+
+
 class Family(NamedTuple):
     """Kernels for one kind of card. Their folder's files stand beside the common ones."""
 
     folder: Path
-    architecture: str
+    architecture: str  # to compile for
+    generation: int  # whose instructions they use, as in sm80
+    wgmma: bool = False
 
 
 class Build(NamedTuple):
@@ -33,14 +38,15 @@ class Build(NamedTuple):
 
     family: Family
     name: str
-    macros: tuple[tuple[str, int], ...]
+    macros: Macros
     parameters: type[Struct]
     expression: str = ""  # the text of expression.cuh
     captured: str | None = None  # the member of the parameters that is the expression's `Captured`
 
     @property
     def flags(self) -> list[str]:
-        return [f"-arch={self.family.architecture}", *_FLAGS, *(f"-D{name}={int(x)}" for name, x in self.macros)]
+        macros = (("SM", self.family.generation), ("BY_WARPGROUP", self.family.wgmma), *self.macros)
+        return [f"-arch={self.family.architecture}", *_FLAGS, *(f"-D{name}={int(x)}" for name, x in macros)]
 
     @property
     def files(self) -> dict[str, bytes]:

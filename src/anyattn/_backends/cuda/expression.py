@@ -6,6 +6,7 @@ the functions that it calls.
 
 from __future__ import annotations
 
+import math
 from ctypes import c_float, c_int, c_int64
 from functools import cache
 from typing import Any
@@ -39,6 +40,7 @@ _EXACT_FORMS = {
     **{op: f"{op}f({{0}})" for op in ("exp", "exp2", "log", "log2", "tanh")},
     **{"mul": "__fmul_rn({all})", "div": "exact_div({all})", "sqrt": "exact_sqrt({0})"},
 }
+_SIGNS = {"add": (1, 1), "sub": (1, -1), "neg": (-1,), "cast": (1,)}
 _LOOP = 100  # the cost of a 64-bit division. The compiler repeats its loop even where the result is the same
 _BOUNDED = {*"add sub mul neg abs minimum maximum lt le eq ne where quotient bounded".split()}
 
@@ -56,6 +58,8 @@ def header(code: Code) -> str:
         "MASKED_BY_ROW": code.visible is not None and _uses(code, code.needed(code.visible), "row"),
         "LEARNS_BY_ROW": _uses(code, by_gradients, "row"),
         "LEARNS_BY_COLUMN": _uses(code, by_gradients, "column"),
+        "LEARNS_BY_DISTANCE": _uses(code, by_gradients, "row")
+        and all(_is_by_distance(code, each.offset) for each in code.gradients),
     }
     sizes = {
         "SCORE_STEPS": _size(code, code.score, code.slope, *(n for each in code.gradients for n in each[1:3])),
@@ -127,6 +131,19 @@ def _cost(step: Step) -> int:
 
 def _uses(code: Code, steps: list[int], variable: str) -> bool:
     return any(code.steps[n].op == variable for n in steps)
+
+
+def _is_by_distance(code: Code, result: int) -> bool:
+    """Whether the step keeps its value when the row and the column both grow by one."""
+    growth: dict[int, float] = {}  # NaN where it is unknown
+    for n in code.needed(result):
+        step = code.steps[n]
+        given = [growth[k] for k in step.arguments]
+        if step.op in _SIGNS and step.type in ("int", "long"):
+            growth[n] = sum(sign * x for sign, x in zip(_SIGNS[step.op], given))
+        else:
+            growth[n] = math.nan if any(given) or step.op == "score" else step.op in ("row", "column")
+    return growth[result] == 0
 
 
 def _function(signature: str, lines: list[str]) -> str:

@@ -7,16 +7,19 @@ from __future__ import annotations
 
 import ctypes
 import math
-from collections.abc import Iterator
-from ctypes import c_float, c_int
+from collections.abc import Iterator, Sequence
+from ctypes import c_float, c_int, c_int64
 from typing import Any
 
+import torch
 from torch import Tensor
 
-from ..._call import Call
+from ..._call import Call, Result
 from ..._features import dropout
 from ..._score.lowering import Lowered
-from ..driver import Address, Field
+from .. import faults
+from ..driver import Address, Field, Measure
+from ..tape import Recorder
 
 
 class Pointer(ctypes.c_uint64):
@@ -40,6 +43,8 @@ class Struct(ctypes.Structure):
                 tensor, offset = address = value if isinstance(value, Address) else Address(value)
                 value = offset if tensor is None else tensor.data_ptr() + offset
                 self.variables.append((at, address))
+            elif isinstance(value, Measure):
+                self.variables.append((at, value))
             elif isinstance(value, Struct):
                 self.variables += [(at + place, variable) for place, variable in value.variables]
             setattr(self, name, value)
@@ -71,27 +76,65 @@ def assertions(kind: type[Struct], rest: str | None) -> str:
 
 
 class SideLayout(Struct):
-    _fields_ = fields(starts=Pointer, used=Pointer, size=c_int, heads=c_int)
+    _fields_ = fields(starts=Pointer, used=Pointer, size=c_int, _above_size=c_int, heads=c_int, packed=c_int)
 
 
 class Layout(Struct):
     _fields_ = (
         *fields(q=SideLayout, kv=SideLayout, top_low=c_int, top_high=c_int, bottom_low=c_int, bottom_high=c_int),
-        *fields(count=c_int, packed=c_int, group=c_int, plain=c_int),
+        *fields(count=c_int, group=c_int, plain=c_int),
     )
 
 
-def layout(call: Call) -> Layout:
-    (_, rows, heads, _), (_, columns, kv_heads, _) = call.q.shape, call.k.shape
+def layout(call: Call, columns: int | None = None) -> Layout:
+    """`columns` may be given as a `Measure`."""
+    (_, rows, heads, _), kv_heads, columns = call.q.shape, call.k.shape[2], columns or call.columns
     return Layout(
-        q=SideLayout(starts=call.q_starts, used=call.q_used, size=rows, heads=heads),
-        kv=SideLayout(starts=call.kv_starts, used=call.kv_used, size=columns, heads=kv_heads),
+        q=SideLayout(starts=call.q_starts, used=call.q_used, size=rows, heads=heads, packed=call.q_packed),
+        kv=SideLayout(starts=call.kv_starts, used=call.kv_used, size=columns, heads=kv_heads, packed=call.kv_packed),
         **call.band._asdict(),
         count=call.sequences,
-        packed=call.q_packed,
         group=heads // kv_heads,
         plain=call.q_side.plain and call.kv_side.plain,
     )
+
+
+def slots(call: Call, unit: int) -> int:
+    """As `Layout::slots`."""
+    batch, rows = call.q.shape[:2]
+    return rows // unit + call.sequences if call.q_packed else batch * -(-rows // unit)
+
+
+class Strided(Struct):
+    _fields_ = fields(data=Pointer, batch_stride=c_int64, token_stride=c_int64, head_stride=c_int64)
+
+
+def strided(tensor: Tensor, strides: Sequence[int] = ()) -> Strided:
+    batch, token, head = strides or tensor.stride()[:3]
+    return Strided(data=tensor, batch_stride=batch, token_stride=token, head_stride=head)
+
+
+class Order(Struct):
+    _fields_ = fields(sharers=c_int, cached_tokens=c_int)
+
+
+class Results(Struct):
+    _fields_ = fields(out=Pointer, shift=Pointer, log_sum=Pointer, sinks=Pointer, report=Pointer)
+
+
+def results(call: Call, recorder: Recorder) -> tuple[Result, Results]:
+    """Room for a forward pass's result, and its description."""
+    batch, rows, heads, _ = call.q.shape
+    out = recorder.buffer((batch, rows, heads, call.v.shape[3]), call.q.dtype)
+    stats = recorder.buffer((2, batch, heads, rows))
+    log_sum, report = Address(stats, 4 * batch * heads * rows), None
+    if not call.checked:
+        report = Address(None, faults.memory().data_ptr())
+    return Result(out, stats), Results(out=out, shift=stats, log_sum=log_sum, sinks=call.sinks, report=report)
+
+
+class Statistics(Struct):
+    _fields_ = fields(shift=Pointer, log_sum=Pointer, offset=Pointer, delta=Pointer)
 
 
 class Dropout(Struct):
@@ -116,7 +159,7 @@ def scores(call: Call, lowered: Lowered, d_bias: Tensor | None = None, d_capture
         unit=lowered.unit,
         unit_log2=unit_log2,
         slope_factor=lowered.slope_factor,
-        slack=_RESCALE_SLACK_LOG2 / unit_log2,
+        slack=0 if call.q.dtype == torch.float32 else _RESCALE_SLACK_LOG2 / unit_log2,
         dropout=Dropout(seed=call.seed, threshold=dropout.threshold(chance), gain=dropout.keep_scale(chance)),
         d_bias=d_bias,
         d_captured=d_captured,

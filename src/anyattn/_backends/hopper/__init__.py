@@ -6,13 +6,11 @@ import torch
 
 from ..._call import Call, Gradients, Result, Upstream
 from ..._problem import Feature, Problem, Stage
-from ..._score.lowering import lower
-from .. import sums
 from ..base import Support
-from ..cuda import nvrtc
+from ..cuda import nvrtc, passes
 from ..errors import Refusal, Unavailable
 from ..tape import Recorder
-from . import builds, config, forward_pass, fused_pass, operands, prepare, slab_pass
+from . import config, forward_pass, fused_pass, slab_pass
 from .config import Config
 
 SUPPORT = Support(
@@ -21,16 +19,16 @@ SUPPORT = Support(
     frozenset(Feature) - {Feature.PAGED},
     wider_keys=576,
 )
+_OLDEST_NVRTC, _NEWER_NVRTC = (12, 1), "use a torch that was built for CUDA 12.1 or later"
 
 
 def refusals(problem: Problem, stage: Stage) -> list[Refusal]:
     if problem.device.kind != "cuda" or problem.device.capability != (9, 0):
         return [Refusal(f"needs an sm90 card (H100, H200), not {problem.device}")]
-    found = SUPPORT.refusals(problem)
-    if stage is Stage.BACKWARD and Feature.LARGE_SUM in problem.features:
-        found.append(Refusal(f"does not fuse: {Feature.LARGE_SUM.value}"))
+    found = SUPPORT.refusals(problem) + passes.refusals(problem, stage)
     try:
-        nvrtc.version()
+        if (version := nvrtc.version()) < _OLDEST_NVRTC:
+            found.append(Refusal("needs NVRTC 12.1 or later, not {}.{}".format(*version), _NEWER_NVRTC))
     except Unavailable as failure:
         found.append(failure.refusal)
     return found
@@ -41,20 +39,9 @@ def configure(problem: Problem, stage: Stage) -> Config:
 
 
 def forward(call: Call, config: Config, recorder: Recorder) -> Result:
-    taken = operands.prepared(call)
-    result = forward_pass.run(taken, config, recorder)
-    return result if taken is call else Result(operands.trimmed(result.out, call.v), result.stats)
+    return passes.forward(forward_pass.run, call, config, recorder)
 
 
 def backward(call: Call, result: Result, upstream: Upstream, config: Config, recorder: Recorder) -> Gradients:
-    taken, out, d_out = operands.prepared(call), operands.readable(result.out), operands.readable(upstream.d_out)
-    learned = builds.learned(call, upstream.bias_needs_grad)
-    lowered = lower(taken, call.terms, True, learned)
-    totals = sums.start(call, lowered.code, learned, recorder)
-    job = prepare.Job(
-        taken, Result(out, result.stats), upstream._replace(d_out=d_out), config, lowered, totals, recorder
-    )
-    found = fused_pass.run(job) if config.name == "backward" else slab_pass.run(job)
-    dq, dk, dv = map(operands.trimmed, found[:3], call[:3])
-    d_bias, d_captured = sums.finish(call, totals, recorder)
-    return Gradients(dq, dk, dv, d_bias, d_captured, found.delta)
+    run = fused_pass.run if config.name == "backward" else slab_pass.run
+    return passes.backward(run, call, result, upstream, config, recorder)

@@ -4,11 +4,9 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-import torch
-
 from ..._problem import Feature, Problem
-
-Macros = tuple[tuple[str, int], ...]
+from ..cuda import operands
+from ..cuda.compiler import Macros
 
 # These take registers for each column of a tile, and so do masks.
 _HEAVY = {Feature.BIAS, Feature.SCORE, Feature.DROPOUT, Feature.PREDICATE}
@@ -71,11 +69,5 @@ def _panels(dim: int) -> int:
 
 
 def _config(problem: Problem, name: str, block_q: int, block_kv: int, **macros: int) -> Config:
-    operands = (
-        ("FLOAT16", problem.dtype == torch.float16),
-        ("DIM", problem.dim + -problem.dim % 8),
-        ("VALUE_DIM", problem.value_dim + -problem.value_dim % 8),
-    )
-    return Config(
-        name, block_q, block_kv, operands, (("DROPOUT", Feature.DROPOUT in problem.features), *macros.items())
-    )
+    own = (("DROPOUT", Feature.DROPOUT in problem.features), *macros.items())
+    return Config(name, block_q, block_kv, operands.macros(problem), own)

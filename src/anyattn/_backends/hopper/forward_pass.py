@@ -5,11 +5,9 @@ from __future__ import annotations
 from ..._call import Call, Result
 from ..._device import describe
 from ..._score.lowering import lower
-from .. import faults
 from ..cuda import cells, expression
 from ..cuda.compiler import compile_together, loaded
-from ..cuda.structs import layout, scores
-from ..driver import Address
+from ..cuda.structs import layout, results, scores
 from ..tape import Recorder
 from . import builds, structs
 from .config import Config
@@ -17,13 +15,12 @@ from .config import Config
 
 def run(call: Call, config: Config, recorder: Recorder) -> Result:
     q, k, v = call[:3]
-    (batch, rows, heads, dim), (_, columns, kv_heads, value_dim), device = q.shape, v.shape, q.device
+    (_, _, heads, dim), (_, columns, kv_heads, value_dim), device = q.shape, v.shape, q.device
     lowered = lower(call, call.terms)
     if q.requires_grad:
         compile_together(builds.of_step(call, config, lowered))
     kernel = loaded(builds.main(config, lowered.code), device.index)
-    out = recorder.buffer((batch, rows, heads, value_dim), q.dtype)
-    stats = recorder.buffer((2, batch, heads, rows))
+    result, described = results(call, recorder)
     blocks = describe(device).processors
     if config.name == "forward_wide":
         blocks, q_box, k_box, v_box = blocks - blocks % 2, 64, config.block_kv // 2, 32
@@ -39,12 +36,8 @@ def run(call: Call, config: Config, recorder: Recorder) -> Result:
         schedule=structs.schedule(
             recorder, 2 * (dim + value_dim), heads=heads, sharers=heads // kv_heads, query_heads=1, lists=lists
         ),
-        out=out,
-        shift=stats,
-        log_sum=Address(stats, 4 * batch * heads * rows),
-        sinks=call.sinks,
-        report=None if call.checked else Address(None, faults.memory().data_ptr()),
+        results=described,
         scores=scores(call, lowered),
     )
     recorder.launch(kernel, blocks, parameters.field(), expression.captured(lowered).field())
-    return Result(out, stats)
+    return result

@@ -7,19 +7,20 @@ import torch
 from ..._call import Gradients
 from ..._device import describe
 from .. import scratch
-from ..cuda import expression
+from ..cuda import expression, prepare
 from ..cuda.compiler import loaded
 from ..cuda.structs import scores
 from ..driver import Address
-from . import builds, prepare, structs
+from . import builds, structs
+from .config import Config
 from .slabs import CELL_BYTES, Extent
 
 
-def run(job: prepare.Job) -> Gradients:
-    call, _, upstream, config, lowered, learned, recorder = job
+def run(job: prepare.Job, config: Config) -> Gradients:
+    call, _, upstream, lowered, learned, recorder = job
     device = call.q.device
     kernel = loaded(builds.main(config, lowered.code), device.index)
-    gradients, shared, mask, counters = prepare.run(job, 0, 16)
+    gradients, shared, mask, counters = prepare.run(job, builds.FAMILY, config.operands, 0, 16)
 
     extent = Extent.of(call)
     slab = extent.slab(scratch.cap(device))

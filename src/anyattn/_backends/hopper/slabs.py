@@ -6,6 +6,7 @@ import math
 from typing import NamedTuple
 
 from ..._call import Call
+from ..cuda import structs
 
 CELL = 128
 CELL_BYTES = 4 * CELL * (CELL + 1)
@@ -46,8 +47,8 @@ class Extent(NamedTuple):
 
     @staticmethod
     def of(call: Call) -> Extent:
-        (batch, rows, heads, dim), (_, columns, kv_heads, value_dim) = call.q.shape, call.v.shape
-        slots = rows // CELL + call.sequences if call.q_packed else batch * _ceil_div(rows, CELL)
+        (_, _, heads, dim), (_, columns, kv_heads, value_dim) = call.q.shape, call.v.shape
+        slots = structs.slots(call, CELL)
         expected = max(1, _ceil_div(call.kv_side.max_len, CELL))
         blocks = expected if call.checked else _ceil_div(columns, CELL)
         reach = min(blocks, _ceil_div(call.band.width() + CELL - 1, CELL) + 1)

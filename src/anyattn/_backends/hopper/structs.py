@@ -9,7 +9,8 @@ from torch import Tensor
 
 from ..._features.snapshots import is_capturing
 from ..cuda.cells import Cells
-from ..cuda.structs import Layout, Pointer, Scores, Struct, fields
+from ..cuda.key_gradients import KeyGradients
+from ..cuda.structs import Layout, Order, Pointer, Results, Scores, Statistics, Struct, fields
 from ..driver import MAP_BYTES, SWIZZLE_128, Address, Mapped, current_stream, lasting_zero, tensor_map
 from ..tape import Recorder
 
@@ -32,28 +33,13 @@ class Lists(Struct):
 
 
 class Schedule(Struct):
-    _fields_ = fields(tickets=Pointer, heads=c_int, sharers=c_int, cached_tokens=c_int, query_heads=c_int, lists=Lists)
+    _fields_ = fields(tickets=Pointer, heads=c_int, query_heads=c_int, order=Order, lists=Lists)
 
 
 class Forward(Struct):
     _fields_ = (
         *fields(q=Source, k=Source, v=Source, layout=Layout, schedule=Schedule),
-        *fields(out=Pointer, shift=Pointer, log_sum=Pointer, sinks=Pointer, report=Pointer, scores=Scores),
-    )
-
-
-class Statistics(Struct):
-    _fields_ = fields(shift=Pointer, log_sum=Pointer, offset=Pointer, delta=Pointer)
-
-
-class Strided(Struct):
-    _fields_ = fields(data=Pointer, batch_stride=c_int64, token_stride=c_int64, head_stride=c_int64)
-
-
-class Prepare(Struct):
-    _fields_ = (
-        *fields(layout=Layout, statistics=Statistics, centres=Pointer, out=Pointer, log_sum=Pointer, d_lse=Pointer),
-        *fields(d_out=Strided, k=Strided, dq=Pointer, dk=Pointer, dv=Pointer, zeroed=Pointer, zeroed_size=c_int64),
+        *fields(results=Results, scores=Scores),
     )
 
 
@@ -64,8 +50,7 @@ class QuerySums(Struct):
 class Backward(Struct):
     _fields_ = (
         *fields(q=Source, k=Source, v=Source, d_out=Source, layout=Layout, schedule=Schedule),
-        *fields(statistics=Statistics, centres=Pointer, sums=QuerySums, dk=Pointer, dv=Pointer),
-        *fields(dk_parts=Pointer, dv_parts=Pointer, parts=c_int, heads=c_int, scores=Scores),
+        *fields(statistics=Statistics, centres=Pointer, sums=QuerySums, to=KeyGradients, scores=Scores),
     )
 
 
@@ -98,19 +83,15 @@ def source(tensor: Tensor, box_rows: int) -> Source:
     return found
 
 
-def strided(tensor: Tensor) -> Strided:
-    batch, token, head, _ = tensor.stride()
-    return Strided(data=tensor, batch_stride=batch, token_stride=token, head_stride=head)
-
-
 def lists(recorder: Recorder, cells: Cells, workers: int, blocks: int, turns: bool = False) -> Lists:
     """For so many thread blocks, whose tiles stream at most `blocks` blocks."""
     entries = recorder.buffer((workers, _QUEUE_SLOTS, blocks + 1, 2), torch.int32) if cells.size else None
     return Lists(cells=cells, entries=entries, room=blocks + 1, turns=turns)
 
 
-def schedule(recorder: Recorder, streamed_token_bytes: int, **given: object) -> Schedule:
-    return Schedule(tickets=_ticket_counter(recorder), cached_tokens=_CACHED_BYTES // streamed_token_bytes, **given)
+def schedule(recorder: Recorder, streamed_token_bytes: int, sharers: int, **given: object) -> Schedule:
+    order = Order(sharers=sharers, cached_tokens=_CACHED_BYTES // streamed_token_bytes)
+    return Schedule(tickets=_ticket_counter(recorder), order=order, **given)
 
 
 def _ticket_counter(recorder: Recorder) -> Tensor | Address:

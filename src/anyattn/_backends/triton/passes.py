@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ..._call import NO_BAND, Call, Gradients, Result, Upstream
 from ..._score.lowering import Code, lower
-from .. import scratch, sums
+from .. import pages, scratch, sums
 from ..tape import Recorder
 from .arguments import Job, Whole, operand, output, planes, prepare
 from .config import Config, Method
@@ -47,7 +47,7 @@ def run_forward(call: Call, config: Config, recorder: Recorder) -> Result:
 
 def run_backward(call: Call, result: Result, upstream: Upstream, config: Config, recorder: Recorder) -> Gradients:
     if call.pages is not None:
-        return _paged_backward(call, call.pages, result, upstream, config)
+        return pages.backward(run_backward, call, call.pages, result, upstream, config)
     # Behind a score function, the bias gets its gradient in the same way as the tensors that the function reads.
     learned = ["bias"] * (upstream.bias_needs_grad and call.score is not None) + ["captured"] * (
         call.captured is not None
@@ -199,15 +199,3 @@ def _row_bias_gradient(job: Job, result: Result, upstream: Upstream, delta: Tens
     if job.call.sinks is not None:
         found = found + delta * (job.call.sinks[:, None] - shift - log_sum).exp()
     return found.masked_fill(log_sum == -torch.inf, 0)[..., None]
-
-
-def _paged_backward(call: Call, pages: Tensor, result: Result, upstream: Upstream, config: Config) -> Gradients:
-    """Sequences may share pages, so their keys are gathered into rows, and the gradients summed back."""
-    index = pages.flatten().long().clamp(0, call.k.shape[0] - 1)
-    k, v = (x[index].view(pages.shape[0], -1, *x.shape[2:]) for x in (call.k.contiguous(), call.v.contiguous()))
-    found = run_backward(call._replace(k=k, v=v, pages=None), result, upstream, config, Recorder(k.device))
-    dk, dv = (
-        x.new_zeros(x.shape, dtype=torch.float32).index_put_((index,), rows.view(-1, *x.shape[1:]).float(), True)
-        for x, rows in ((call.k, found.dk), (call.v, found.dv))
-    )
-    return found._replace(dk=dk.to(call.k.dtype), dv=dv.to(call.v.dtype))

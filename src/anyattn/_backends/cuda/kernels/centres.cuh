@@ -19,7 +19,7 @@ struct Centres {
   static DEVICE Pair estimate(const Element* first, Offset token_stride, int length) {
     float2 x[SAMPLES];
     UNROLL for (int i = 0; i < SAMPLES; i++)
-      x[i] = unpack(*reinterpret_cast<const Pair*>(first + (2ll * i + 1) * length / (2 * SAMPLES) * token_stride));
+      x[i] = Elements<2>::at(first + (2ll * i + 1) * length / (2 * SAMPLES) * token_stride).two(0);
     const auto centre = [&](float float2::*part) {
       float sum = 0, low = INFINITY, high = -INFINITY;
       UNROLL for (const float2& pair : x) {

@@ -1,13 +1,14 @@
-// How a warpgroup holds a matrix in its registers.
+// How threads hold a matrix in their registers: a warp has 16 rows, or with BY_WARPGROUP a warpgroup 64.
 //
-// An accumulator of 64 rows and W columns is `float[W / 2]` in each thread. Element i lies in row
+// An accumulator of W columns is `float[W / 2]` in each thread. Element i lies in row
 // `thread_row() + 8 * half_of(i)` and column `thread_column() + column_of(i)`. Packed into `Pair[W / 4]` in the same
 // order, it can be the left operand of another product.
 #pragma once
 #include "ptx.cuh"
 
-DEVICE int thread_row() { return threadIdx.x % 128 / 32 * 16 + lane() / 4; }
-DEVICE int thread_column() { return lane() % 4 * 2; }
+DEVICE int warp_row() { return BY_WARPGROUP ? threadIdx.x % 128 / 32 * 16 : 0; }
+DEVICE int thread_row() { return warp_row() + quad(); }
+DEVICE int thread_column() { return lane_in_quad() * 2; }
 constexpr int half_of(int i) { return i / 2 % 2; }
 constexpr int column_of(int i) { return i / 4 * 8 + i % 2; }
 

@@ -1,5 +1,6 @@
 // Scalar and warp-level instructions. NVRTC gets no CUDA headers, so 16-bit floats are held as integers.
-// Attention kernels are compiled with FLOAT16 (else bfloat16), DIM and VALUE_DIM (multiples of 8) and DROPOUT.
+// Every kernel is compiled with SM, the generation whose instructions it may use, and BY_WARPGROUP. Attention kernels also get
+// FLOAT16 or FLOAT32 (else bfloat16), DIM and VALUE_DIM (multiples of 8) and DROPOUT.
 #pragma once
 
 #define DEVICE __device__ __forceinline__
@@ -14,8 +15,13 @@
 #define ELEMENT "bf16"
 #endif
 
+#if FLOAT32
+using Element = float;
+#else
 using Element = unsigned short;
-using Pair = unsigned;  // two elements, the first in the low half
+#endif
+
+using Pair = unsigned;  // two 16-bit floats, the first in the low half
 using Offset = long long;
 
 constexpr float LOG2E = 1.4426950408889634f, LARGEST = 3.40282347e38f;
@@ -39,15 +45,23 @@ DEVICE int running_sum(int x) {
   return x;
 }
 
-// A quad is the four lanes that share a row of an accumulator.
+// A quad is the four lanes that share a row of an accumulator. sm70 spreads them differently.
+constexpr int QUAD_STEP = SM < 75 ? 2 : 1;
+DEVICE int quad() { return lane() / (4 * QUAD_STEP) * QUAD_STEP + lane() % QUAD_STEP; }
+DEVICE int lane_in_quad() { return lane() / QUAD_STEP % 4; }
+DEVICE int lane_of(int quad, int place) { return (quad / QUAD_STEP * 4 + place) * QUAD_STEP + quad % QUAD_STEP; }
+
+template <class T>
+DEVICE T across_quad(T x, int distance) { return __shfl_xor_sync(WARP, x, distance * QUAD_STEP); }
+
 DEVICE float quad_max(float x) {
-  x = fmaxf(x, __shfl_xor_sync(WARP, x, 1));
-  return fmaxf(x, __shfl_xor_sync(WARP, x, 2));
+  x = fmaxf(x, across_quad(x, 1));
+  return fmaxf(x, across_quad(x, 2));
 }
 
 DEVICE float quad_sum(float x) {
-  x += __shfl_xor_sync(WARP, x, 1);
-  return x + __shfl_xor_sync(WARP, x, 2);
+  x += across_quad(x, 1);
+  return x + across_quad(x, 2);
 }
 
 DEVICE float fast_exp2(float x) {
@@ -56,8 +70,12 @@ DEVICE float fast_exp2(float x) {
 }
 
 DEVICE float fast_tanh(float x) {
+#if SM >= 75
   asm("tanh.approx.f32 %0, %0;" : "+f"(x));
   return x;
+#else
+  return tanhf(x);
+#endif
 }
 
 DEVICE float fast_reciprocal(float x) {
@@ -76,36 +94,90 @@ DEVICE float widen(unsigned short half) {
   return x;
 }
 
+// NaN stays NaN.
+DEVICE float at_most_zero(float x) {
+#if SM >= 80
+  asm("min.NaN.f32 %0, %0, 0f00000000;" : "+f"(x));
+  return x;
+#else
+  return x > 0 ? 0 : x;
+#endif
+}
+
 // Atomic additions that nothing waits for.
 DEVICE void add_to(float* sum, float x) { asm volatile("red.global.add.f32 [%0], %1;" ::"l"(sum), "f"(x)); }
 DEVICE void add_to(Offset* sum, Offset x) { asm volatile("red.global.add.u64 [%0], %1;" ::"l"(sum), "l"(x)); }
 
-DEVICE Pair pack(float first, float second) {
+DEVICE Pair pack_halves(float first, float second) {
   Pair pair;
-  asm("cvt.rn." ELEMENT "x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(second), "f"(first));
+#if SM >= 80
+  asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(second), "f"(first));
+#else
+  asm("{.reg .f16 a, b; cvt.rn.f16.f32 b, %1; cvt.rn.f16.f32 a, %2; mov.b32 %0, {a, b};}" : "=r"(pair) : "f"(second), "f"(first));
+#endif
   return pair;
 }
 
-DEVICE float2 unpack(Pair pair) {
-#if FLOAT16
+DEVICE float2 unpack_halves(Pair pair) {
   float2 x;
   asm("{.reg .f16 a, b; mov.b32 {a, b}, %2; cvt.f32.f16 %0, a; cvt.f32.f16 %1, b;}" : "=f"(x.x), "=f"(x.y) : "r"(pair));
   return x;
+}
+
+// These three work in float16 with FLOAT16, and else in bfloat16.
+DEVICE Pair pack(float first, float second) {
+#if FLOAT16
+  return pack_halves(first, second);
+#elif SM >= 80
+  Pair pair;
+  asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(second), "f"(first));
+  return pair;
 #else
-  return {__uint_as_float(pair << 16), __uint_as_float(pair & 0xffff0000)};
+  const auto rounded = [](float x) {
+    const unsigned bits = __float_as_int(x);
+    return x != x ? 0x7fff : bits + 0x7fff + (bits >> 16 & 1) >> 16;
+  };
+  return rounded(first) | rounded(second) << 16;
 #endif
 }
 
+DEVICE float2 unpack(Pair pair) {
+  return FLOAT16 ? unpack_halves(pair) : float2{__uint_as_float(pair << 16), __uint_as_float(pair & 0xffff0000)};
+}
+
 DEVICE Pair subtract(Pair a, Pair b) {
+#if FLOAT16 || SM >= 90
   asm("sub." ELEMENT "x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+#else
+  asm("{.reg .b32 m; mov.b32 m, 0xbf80bf80; fma.rn.bf16x2 %0, %1, m, %0;}" : "+r"(a) : "r"(b));
+#endif
   return a;
 }
 
+// Neighbouring elements that are read together.
+template <int COUNT>
+struct alignas(COUNT * sizeof(Element) < 16 ? COUNT * sizeof(Element) : 16) Elements {
+  unsigned words[COUNT * sizeof(Element) / 4];
+
+  static DEVICE Elements at(const Element* first) { return *reinterpret_cast<const Elements*>(first); }
+
+  static DEVICE Elements of(const float* x) {
+    Elements found;
+    UNROLL for (int i = 0; i < COUNT * int(sizeof(Element)) / 4; i++) found.words[i] = FLOAT32 ? __float_as_int(x[i]) : pack(x[2 * i], x[2 * i + 1]);
+    return found;
+  }
+
+  DEVICE float2 two(int i) const {
+    if constexpr (sizeof(Element) == 2) return unpack(words[i]);
+    else return {__uint_as_float(words[2 * i]), __uint_as_float(words[2 * i + 1])};
+  }
+};
+
 DEVICE unsigned shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
 
-template <class Shared>
+template <class Shared, int BYTES = 227 * 1024>
 DEVICE Shared& shared_memory() {
-  static_assert(sizeof(Shared) <= 227 * 1024, "the tiles do not fit shared memory");
+  static_assert(sizeof(Shared) <= BYTES, "the tiles do not fit shared memory");
   extern __shared__ __align__(1024) char dynamic_shared[];
   return *reinterpret_cast<Shared*>(dynamic_shared);
 }

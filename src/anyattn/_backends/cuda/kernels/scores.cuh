@@ -8,16 +8,17 @@
 
 constexpr bool LONG_SCORE = SCORE_STEPS > 64, LONG_MASK = MASK_STEPS > 64;  // too long to unroll
 
-// Where a warpgroup's accumulator lies. Its rows are queries, or with TRANSPOSED keys.
+// Where an accumulator lies. Its rows are queries, or with TRANSPOSED keys.
 template <bool TRANSPOSED>
 struct Place {
   const Sequence& sequence;
   int head, row, column;  // its first row and column, counted in the band
 
-  DEVICE Variables<int> operator[](int i) const {
-    const int down = row + thread_row() + 8 * half_of(i), across = column + thread_column() + column_of(i);
-    return TRANSPOSED ? sequence.variables(head, across, down) : sequence.variables(head, down, across);
+  DEVICE Variables<int> at(int down, int across) const {
+    return TRANSPOSED ? sequence.variables(head, column + across, row + down) : sequence.variables(head, row + down, column + across);
   }
+
+  DEVICE Variables<int> operator[](int i) const { return at(thread_row() + 8 * half_of(i), thread_column() + column_of(i)); }
 };
 
 // It must match _features/dropout.py: both hash the seed with the place of a score.

@@ -7,6 +7,16 @@ struct Tokens {
   int start, length, head, batch;
 };
 
+// q, k, v or dO.
+struct Strided {
+  const Element* data;
+  Offset batch_stride, token_stride, head_stride;
+
+  DEVICE const Element* at(int batch, int token, int head) const {
+    return data + batch * batch_stride + token * token_stride + head * head_stride;
+  }
+};
+
 struct Range {
   int start, stop;
 };
@@ -47,17 +57,20 @@ struct Sequence {
 // The tokens of q, or of k and v. `starts` and `used` may be null, and may hold anything.
 struct SideLayout {
   const int *starts, *used;
-  int size, heads;
+  int size, above_size;  // a tape writes the size as 64 bits
+  int heads, packed;
 
   DEVICE int start(int number) const { return starts ? clamp(starts[number], 0, size) : 0; }
 
-  DEVICE Range extent(int number, bool packed) const {
+  DEVICE Range extent(int number) const {
     const int first = start(number), room = max(0, (packed ? start(number + 1) : size) - first);
     return {first, first + (used ? clamp(used[number], 0, room) : room)};
   }
 
+  DEVICE int length(int number) const { return extent(number).stop - extent(number).start; }
+
   // Whether the sequence's start and length are valid, so that `extent` has nothing to clamp.
-  DEVICE bool fits(int number, bool packed) const {
+  DEVICE bool fits(int number) const {
     const int first = starts ? starts[number] : 0, stop = packed ? starts[number + 1] : size;
     return 0 <= first && first <= stop && stop <= size && (!used || (0 <= used[number] && used[number] <= stop - first));
   }
@@ -70,12 +83,12 @@ struct SideLayout {
 struct Layout {
   SideLayout q, kv;
   int top_low, top_high, bottom_low, bottom_high;
-  int count, packed, group, plain;  // plain: every batch row is one whole sequence
+  int count, group, plain;  // plain: every batch row is one whole sequence
 
-  DEVICE int batches() const { return packed ? 1 : count; }
+  DEVICE int batches() const { return q.packed ? 1 : count; }
 
   DEVICE Sequence sequence(int number) const {
-    const Range queries = q.extent(number, packed), keys = kv.extent(number, packed);
+    const Range queries = q.extent(number), keys = kv.extent(number);
     const int q_len = queries.stop - queries.start, kv_len = keys.stop - keys.start;
     const int low = clamp(max(top_low, bottom_low + kv_len - q_len), -q_len, kv_len);
     const int high = clamp(min(top_high, bottom_high + kv_len - q_len), -q_len, kv_len);
@@ -83,14 +96,19 @@ struct Layout {
     int rows = min(q_len, kv_len - low) - q_skip, columns = min(kv_len, q_len + high) - kv_skip;
     if (low > high || rows <= 0 || columns <= 0) rows = columns = 0;
     const Band band = {rows, columns, low + q_skip - kv_skip, high + q_skip - kv_skip};
-    return {band, queries.start + q_skip, keys.start + kv_skip, packed ? 0 : number, number,
+    return {band, queries.start + q_skip, keys.start + kv_skip, q.packed ? 0 : number, number,
             queries.start, keys.start, kv_len - q_len};
+  }
+
+  // As `Sequence::keys`, but also for packed queries whose keys have a row for each sequence, as pages give them.
+  DEVICE Tokens keys(const Sequence& sequence, int head) const {
+    return {sequence.kv_start, sequence.band.columns, head, kv.packed ? 0 : sequence.number};
   }
 
   // Tells the host of a sequence that does not fit, as faults.py describes.
   DEVICE void check(int thread, int threads, Offset* report) const {
     NO_UNROLL for (int number = thread; number < count; number += threads) {
-      const int what = !q.fits(number, packed) ? 1 : !kv.fits(number, packed) ? 2 : 0;
+      const int what = !q.fits(number) ? 1 : !kv.fits(number) ? 2 : 0;
       if (what) *report = 4 * (Offset)number + what;
     }
   }
@@ -110,13 +128,18 @@ struct Layout {
   // Scratch memory is divided into slots of `unit` queries, and each sequence starts a new slot. This numbering needs
   // no prefix sum over the sequences, and wastes at most one slot for each.
   DEVICE int first_slot(int number, int unit) const {
-    return packed ? q.start(number) / unit + number : number * ceil_div(q.size, unit);
+    return q.packed ? q.start(number) / unit + number : number * ceil_div(q.size, unit);
   }
 
-  DEVICE int slots(int unit) const { return packed ? q.size / unit + count : count * ceil_div(q.size, unit); }
+  DEVICE int slots(int unit) const { return q.packed ? q.size / unit + count : count * ceil_div(q.size, unit); }
 
   DEVICE int owner_of_slot(int slot, int unit) const {
-    return packed ? search(slot, [&](int number) { return first_slot(number, unit); }) : slot / ceil_div(q.size, unit);
+    return q.packed ? search(slot, [&](int number) { return first_slot(number, unit); }) : slot / ceil_div(q.size, unit);
+  }
+
+  // The sequence that a query belongs to, if any does.
+  DEVICE int owner_of_query(int batch, int token) const {
+    return q.packed ? search(token, [&](int number) { return q.start(number); }) : batch;
   }
 
   // Calls visit(batch, token, is_padding) with a whole warp for each query, or key, that is in no tile.
@@ -126,10 +149,10 @@ struct Layout {
     const SideLayout& side = KEYS ? kv : q;
     if (plain && (KEYS ? sequence(0).band.columns : sequence(0).band.rows) == side.size) return;
     const int runs = ceil_div(side.size, 32);
-    for (int run = warp; run < runs * batches(); run += warps) {
+    for (int run = warp; run < runs * (side.packed ? 1 : count); run += warps) {
       const int batch = run / runs, first = run % runs * 32, token = first + lane();
-      const int number = packed ? search(token, [&](int n) { return side.start(n); }) : batch;
-      const Range extent = side.extent(number, packed);
+      const int number = side.packed ? search(token, [&](int n) { return side.start(n); }) : batch;
+      const Range extent = side.extent(number);
       const unsigned padding = __ballot_sync(WARP, token < extent.start || token >= extent.stop);
       const Sequence found = sequence(number);
       const unsigned place = token - (KEYS ? found.kv_start : found.q_start);

@@ -3,8 +3,8 @@
 #include "scores.cuh"
 
 // Usually one fused multiply-add scales a score and subtracts the row's scaled maximum. Above this size, in log2 units,
-// that leaves too much rounding error, and a slower path subtracts the maximum first.
-constexpr float HUGE_SCORE = 2048;
+// that leaves too much rounding error, and a slower path subtracts the maximum first. In float32 it always does.
+constexpr float HUGE_SCORE = FLOAT32 ? 0 : 2048;
 
 // The state of a thread's two rows. Until `finish`, a sum covers only this thread's columns.
 struct OnlineSoftmax {

@@ -14,6 +14,10 @@ struct Survey {
 constexpr int WARPS = 16;
 constexpr unsigned BOTH = SOME_SHOWN | SOME_HIDDEN;
 
+DEVICE unsigned of_any_lane(unsigned flags) {
+  return __any_sync(WARP, flags & SOME_SHOWN) * SOME_SHOWN | __any_sync(WARP, flags & SOME_HIDDEN) * SOME_HIDDEN;
+}
+
 struct Strip {
   const Captured& given;
   const Sequence& sequence;
@@ -34,7 +38,7 @@ struct Strip {
     unsigned found = 0;
     NO_UNROLL for (int first = 0; first < rows && found != BOTH; first += 32) {
       const unsigned own = by_bounds(cell, min(first + lane(), rows - 1), 1);
-      found |= __reduce_or_sync(WARP, own);
+      found |= of_any_lane(own);
       if (found != BOTH && __any_sync(WARP, own == 0)) found |= by_scores(cell, first, min(32, rows - first));
     }
     return found;
@@ -47,7 +51,7 @@ struct Strip {
       for (int row = first; row < first + count; row++)
         found |= is_visible(given, sequence.variables(head, top + row, cell * size + column)) ? SOME_SHOWN : SOME_HIDDEN;
     }
-    return __reduce_or_sync(WARP, found);
+    return of_any_lane(found);
   }
 };
 

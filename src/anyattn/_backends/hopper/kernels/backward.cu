@@ -18,9 +18,9 @@
 #include "centres.cuh"
 #include "mask.cuh"
 #include "query_sums.cuh"
-#include "rebuild.cuh"
 #include "schedule.cuh"
 #include "store.cuh"
+#include "terms.cuh"
 
 constexpr int BLOCK_KV = 128;
 constexpr bool AT_ONCE = DROPOUT || GRADIENTS > 0 || LONG_SCORE;  // see rebuild.cuh
@@ -36,10 +36,7 @@ struct Backward {
   Statistics statistics;
   Centres centres;
   QuerySums sums;
-  Target<DIM> dk;
-  Target<VALUE_DIM> dv;
-  float *dk_parts, *dv_parts;  // [batch, tokens, kv heads, parts, dim], if there is more than one part
-  int parts, heads;            // a KV head's query heads form `parts` parts of `heads` each. Work::head counts parts
+  KeyGradients to;  // Work::head counts its parts
   Scores scores;
 };
 
@@ -60,7 +57,7 @@ struct Shared {
 };
 
 DEVICE void load_keys(const Backward& call, Shared& shared, const Work& work, unsigned number) {
-  const Tokens keys = work.sequence.keys(work.head / call.parts);
+  const Tokens keys = work.sequence.keys(work.head / call.to.parts);
   Barrier& full = shared.k_gate.await_empty(number).expect(sizeof(shared.k) + (call.centres.data ? sizeof(shared.centre) : 0));
   shared.k.load(call.k[keys], full, work.row);
   if (call.centres.data) load_bytes(shared.centre, call.centres.of(call.layout, work.sequence.number, keys.head), full);
@@ -74,16 +71,16 @@ DEVICE void load(const Backward& call, Shared& shared) {
     const unsigned first_use = use;
     Walk<BLOCK_Q> walk(call.schedule.lists, work);
     NO_UNROLL for (int left = work.blocks - 1; left >= 0; left--, walk.next()) {
-      NO_UNROLL for (int head = 0; head < call.heads; head++, use++) {
-        const Tokens queries = work.sequence.queries(work.head * call.heads + head);
+      NO_UNROLL for (int head = 0; head < call.to.heads; head++, use++) {
+        const Tokens queries = work.sequence.queries(work.head * call.to.heads + head);
         const int column = walk.column();
         Barrier& full = shared.d_out_gate.await_empty(use);
         if (elected()) shared.d_out[use].load(call.d_out[queries], full.expect(sizeof(shared.d_out[use])), column);
-        shared.terms[use].load(call.statistics, call.layout.q, full, queries, column);
+        load_terms(shared.terms[use], call.statistics, call.layout.q, full, queries, column);
         if (elected()) {
           fill(shared.q[use], shared.q_gate, use, call.q[queries], column);
           if (use == first_use) load_keys(call, shared, work, number);
-          if (left == (MASKED ? min(2, work.blocks - 1) : 0) && head == call.heads - 1) shared.queue.ask();
+          if (left == (MASKED ? min(2, work.blocks - 1) : 0) && head == call.to.heads - 1) shared.queue.ask();
         }
         __syncwarp();
       }
@@ -107,7 +104,7 @@ DEVICE void add_shares(const Backward& call, Shared& shared, int group) {
       const int slot = first_slot + start / QuerySums::SLOT;
       const int slots = MASKED && earlier < 0 ? 0 : ceil_div(min(SHARE, work.sequence.band.rows - start), QuerySums::SLOT);
       const bool stores = !MASKED && earlier == 0;
-      NO_UNROLL for (int head = work.head * call.heads; head < (work.head + 1) * call.heads; head++, use++) {
+      NO_UNROLL for (int head = work.head * call.to.heads; head < (work.head + 1) * call.to.heads; head++, use++) {
         unsigned* turn = call.sums.turn(call.layout, head, group, slot);
         if (slots > 0 && earlier > 0) await_count(turn, call.sums.in_order ? earlier : 1);
         shared.share_gates[group].await_full(use);
@@ -121,20 +118,6 @@ DEVICE void add_shares(const Backward& call, Shared& shared, int group) {
         }
       }
     }
-  }
-}
-
-template <int WIDTH, int N>
-DEVICE void store(const Backward& call, const Target<WIDTH>& target, float* parts, const float (&d)[N], float factor,
-                  const Tokens& keys, int row) {
-  if (call.parts == 1) return target.store(d, {factor, factor}, call.layout.kv, keys, row);
-  SideLayout side = call.layout.kv;
-  side.heads *= call.parts;
-  UNROLL for (int half = 0; half < 2; half++) {
-    const int own_row = row + thread_row() + 8 * half;
-    float* to = parts + side.token_major(keys.batch, keys.start + own_row, keys.head) * WIDTH + thread_column();
-    UNROLL for (int i = 2 * half; i < WIDTH / 2; i += 4)
-      if (own_row < keys.length) *reinterpret_cast<float2*>(to + column_of(i)) = {d[i] * factor, d[i + 1] * factor};
   }
 }
 
@@ -160,7 +143,7 @@ DEVICE void compute(const Backward& call, Shared& shared, int group) {
     const Band band = {uniform(own.rows), uniform(own.columns), uniform(own.low), uniform(own.high)};
     const int row = uniform(work.row) + 64 * group;
     Walk<BLOCK_Q> walk(call.schedule.lists, uniform(work.column), blocks, work.list);
-    int heads_left = call.heads;
+    int heads_left = call.to.heads;
 
     float dk[round_up(DIM, 16) / 2], dv[round_up(VALUE_DIM, 16) / 2];
     float dp[BLOCK_Q / 2], offsets[BLOCK_Q / 4], dq[SHARE / 2];
@@ -190,7 +173,7 @@ DEVICE void compute(const Backward& call, Shared& shared, int group) {
       // P', while dP' runs
       await_products<1>(s);
       if (frees_k) shared.k_gate.release_own(number);
-      const Place<true> at = {work.sequence, (work.head + 1) * call.heads - heads_left, row, walk.column()};
+      const Place<true> at = {work.sequence, (work.head + 1) * call.to.heads - heads_left, row, walk.column()};
       const QueryTerms<BLOCK_Q>& terms = shared.terms[use];
       const auto exponent = [&](float score, int i) { return terms.exact_exponent(score, query(i), call.scores); };
       const auto mask = [&] {
@@ -223,7 +206,7 @@ DEVICE void compute(const Backward& call, Shared& shared, int group) {
       }
       shared.ds[use].write(ds, 64 * group);
       if (--heads_left == 0) {
-        heads_left = call.heads;
+        heads_left = call.to.heads;
         walk.next();
       }
     };
@@ -246,7 +229,7 @@ DEVICE void compute(const Backward& call, Shared& shared, int group) {
     };
 
     // The first block of queries, which has no earlier dQ' to compute
-    const unsigned first_use = use, last_use = use + blocks * call.heads - 1;
+    const unsigned first_use = use, last_use = use + blocks * call.to.heads - 1;
     clear(dk);
     clear(dv);
     read_terms(use);
@@ -285,11 +268,11 @@ DEVICE void compute(const Backward& call, Shared& shared, int group) {
     shared.queue.release(number);
     start_dq(last_use);
     if (last_use == first_use) shared.k_gate.release_own(number);
-    store(call, call.dv, call.dv_parts, dv, call.scores.gain() / P_SCALE, keys, row);
+    call.to.store(call.to.dv, call.to.dv_parts, dv, call.scores.gain() / P_SCALE, call.layout.kv, keys, row);
     shared.share_gates[group].await_empty(last_use);
     await_products<0>(dq);
     hand_over(last_use);
-    store(call, call.dk, call.dk_parts, dk, call.scores.slope_factor, keys, row);
+    call.to.store(call.to.dk, call.to.dk_parts, dk, call.scores.slope_factor, call.layout.kv, keys, row);
   }
 }
 

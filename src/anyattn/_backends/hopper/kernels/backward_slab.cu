@@ -13,11 +13,18 @@
 // is done. The other two warpgroups compute 64 of the rows each.
 #include "centres.cuh"
 #include "mask.cuh"
-#include "rebuild.cuh"
 #include "slab_schedule.cuh"
 #include "store.cuh"
+#include "terms.cuh"
 
 constexpr int STAGES = 4;
+// Before CUDA 12.6, ptxas takes up to minutes if many product instructions write to one wide accumulator. So there, dP
+// has an array of its own, and its product is not unrolled.
+#if __CUDACC_VER_MAJOR__ == 12 && __CUDACC_VER_MINOR__ < 6
+constexpr bool OLD_PTXAS = true;
+#else
+constexpr bool OLD_PTXAS = false;
+#endif
 
 struct SlabBackward {
   Source q, k, v, d_out;  // their TMA boxes have 64 rows
@@ -123,7 +130,7 @@ DEVICE void load_terms(const SlabBackward& call, Shared& shared) {
     if (task.kind == Kind::END) return;
     Barrier& full = shared.terms_full[number % Queue<Task>::SLOTS];
     if (task.kind != Kind::SCORE) full.arrive();
-    else shared.terms[number].load(call.statistics, call.layout.q, full, task.sequence.queries(task.head), task.tile * CELL);
+    else load_terms(shared.terms[number], call.statistics, call.layout.q, full, task.sequence.queries(task.head), task.tile * CELL);
     shared.queue.release(number);
   }
 }
@@ -227,10 +234,12 @@ DEVICE void score(const SlabBackward& call, Shared& shared, unsigned number, uns
   }
 
   // dP = dO V'. Unless the score is curved, P is stored while this product runs.
-  constexpr int EACH = ceil_div(PAIRS, V_PANELS);
+  constexpr int SPREAD = CURVED || OLD_PTXAS ? 1 : V_PANELS, EACH = ceil_div(PAIRS, SPREAD);
+  float fresh[2 * PAIRS];
+  auto& dp = OLD_PTXAS ? fresh : x;
   settle(p);  // or the compiler moves the exponentials after the next product, which needs their registers, and spills
   pin(p);
-  stream<CURVED ? 1 : V_PANELS>(shared, use, x, V_PANELS, multiply(x), [&](int panel) {
+  stream<SPREAD>(shared, use, dp, V_PANELS, multiply(dp), [&](int panel) {
     UNROLL for (int i = 0; i < PAIRS; i++)
       if (!CURVED && i / EACH == panel) store(&Cell::p, i, p[i]);
   });
@@ -239,8 +248,8 @@ DEVICE void score(const SlabBackward& call, Shared& shared, unsigned number, uns
   const float delta[2] = {terms.delta[query(0)], terms.delta[query(2)]};
   UNROLL for (int i = 0; i < PAIRS; i++) {
     const float2 weights = unpack(p[i]);
-    const float first = score_gradient(weights.x, x[2 * i], delta[i % 2]);
-    const float second = score_gradient(weights.y, x[2 * i + 1], delta[i % 2]);
+    const float first = score_gradient(weights.x, dp[2 * i], delta[i % 2]);
+    const float second = score_gradient(weights.y, dp[2 * i + 1], delta[i % 2]);
     store(&Cell::ds, i, pack(first, second));
     sums[i % 2] += first + second;
   }

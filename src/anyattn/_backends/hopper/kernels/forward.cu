@@ -107,7 +107,7 @@ DEVICE void compute(const Forward& call, Shared& shared, int group) {
     call.finish(softmax, queries, row);
     await_products<0>(out);
     shared.v_gate.release(use);
-    call.out.store(out, softmax.factor, call.layout.q, queries, row);
+    call.results.out.store(out, softmax.factor, call.layout.q, queries, row);
   }
 }
 

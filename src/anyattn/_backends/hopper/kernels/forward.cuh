@@ -1,19 +1,16 @@
 // What the two forward kernels share: their parameters, and writing the results of a row.
 #pragma once
 #include "mask.cuh"
+#include "results.cuh"
 #include "schedule.cuh"
 #include "softmax.cuh"
-#include "store.cuh"
 #include "tiles.cuh"
 
 struct Forward {
   Source q, k, v;
   Layout layout;
   Schedule schedule;
-  Target<VALUE_DIM> out;
-  float *shift, *log_sum;
-  const float* sinks;  // may be null
-  Offset* report;      // pinned host memory for reporting bad lengths. Null if the host has checked them
+  Results results;
   Scores scores;
 
   // Turns a block's products into the weights that multiply V. It returns as `OnlineSoftmax::advance` does.
@@ -31,28 +28,15 @@ struct Forward {
   // Writes the statistics of a warpgroup's rows, from `row` on. Sets `softmax.factor` to normalise their output.
   DEVICE void finish(OnlineSoftmax& softmax, const Tokens& queries, int row) const {
     UNROLL for (int half = 0; half < 2; half++) {
-      const float2 stats = softmax.finish(half, scores, sinks ? sinks + queries.head : nullptr);
+      const float2 stats = softmax.finish(half, scores, results.sinks ? results.sinks + queries.head : nullptr);
       const int own_row = row + thread_row() + 8 * half;
       const Offset at = layout.q.head_major(queries.batch, queries.start + own_row, queries.head);
-      if (lane() % 4 == 0 && own_row < queries.length) {
-        shift[at] = stats.x;
-        log_sum[at] = stats.y;
-      }
+      if (lane() % 4 == 0 && own_row < queries.length) results.write(at, stats);
     }
   }
 
-  // Checks the lengths, and writes the results of padding and of queries that see no key. Run by each block's spare
-  // warps, numbered from 0.
+  // Run by each block's spare warps, numbered from 0.
   DEVICE void fill_idle_rows(int warp, int warps) const {
-    if (report) layout.check(32 * (warps * blockIdx.x + warp) + lane(), 32 * warps * gridDim.x, report);
-    layout.for_idle_tokens<false>(warps * blockIdx.x + warp, warps * gridDim.x, [&](int batch, int token, bool is_padding) {
-      out.clear(layout.q, batch, token);
-      NO_UNROLL for (int head = lane(); head < layout.q.heads; head += 32) {
-        const Offset at = layout.q.head_major(batch, token, head);
-        const bool has_sink = sinks && !is_padding && sinks[head] != -INFINITY;
-        shift[at] = has_sink ? sinks[head] : 0;
-        log_sum[at] = has_sink ? 0 : -INFINITY;
-      }
-    });
+    results.fill_idle_rows(layout, warps * blockIdx.x + warp, warps * gridDim.x);
   }
 };

@@ -192,7 +192,7 @@ DEVICE void accumulate(const Forward& call, Shared& shared, int half) {
     }
     const int row = work.row + 64 * block_rank();
     UNROLL for (int part = 0; part < PARTS; part++)
-      call.out.store(out[part], factor, call.layout.q, work.sequence.queries(work.head), row, half * HALF + 128 * part);
+      call.results.out.store(out[part], factor, call.layout.q, work.sequence.queries(work.head), row, half * HALF + 128 * part);
     shared.queue.release(number);
   }
 }

@@ -112,7 +112,7 @@ struct Queue {
 
   DEVICE void init(int releases) {
     for (int slot = 0; slot < SLOTS; slot++) {
-      full[slot].init(1);
+      full[slot].init(blockIdx.x % BLOCKS == 0 ? 32 : 1);
       empty[slot].init(releases * BLOCKS);
     }
     asked.init(1);
@@ -133,23 +133,24 @@ struct Queue {
     if (lane() == owner) reserved = item;
     __syncwarp();
     complete(reserved);
-    if (lane() == owner) send(number);
-    __syncwarp();
+    send(number);
   }
 
-  // Called by the lane that filled the reserved item.
+  // Called by the whole warp, since any lane may have written to the reserved item.
   DEVICE void send(unsigned number) {
     const int slot = number % SLOTS;
     if constexpr (BLOCKS > 1) {
       static_assert(sizeof(Item) % 16 == 0);
       publish_shared();
-      for (int rank = 1; rank < BLOCKS; rank++)
+      __syncwarp();
+      for (int rank = 1; rank < BLOCKS && lane() == 0; rank++)
         asm volatile("mbarrier.arrive.expect_tx.shared::cluster.b64 _, [%2], %3;"
                      "cp.async.bulk.shared::cluster.shared::cta.mbarrier::complete_tx::bytes [%0], [%1], %3, [%2];"
                      ::"r"(cluster_address(items + slot, rank)), "r"(shared_address(items + slot)),
                      "r"(cluster_address(full + slot, rank)), "n"(sizeof(Item)) : "memory");
     }
     full[slot].arrive();
+    __syncwarp();
   }
 
   DEVICE const Item& get(unsigned number) {

@@ -1,33 +1,20 @@
 // Shares the tiles of a call among persistent blocks.
 //
-// A block gets its next tile by adding 1 to a global counter. The number that it draws is a ticket. Tickets are ordered
-// by sequence, then by section, then from the longest tile to the shortest. A section is as many heads as can have
-// their streamed operands in the L2 cache together.
+// A block gets its next tile by adding 1 to a global counter. The number that it draws is a ticket. Tickets are in the
+// order of order.cuh.
 #pragma once
+#include "order.cuh"
 #include "pipeline.cuh"
 #include "walk.cuh"
 
 struct Schedule {
   unsigned* tickets;  // zero before the kernel and after it
   int heads;          // the range of Work::head
-  int sharers;        // how many of those heads stream the same operands
-  int cached_tokens;  // how many streamed tokens fit the cache
   int query_heads;    // for each value of Work::head
+  Order order;
   Lists lists;
 
   DEVICE int draw() const { return uniform(lane() == 0 ? atomicAdd(tickets, 1) : 0); }
-
-  // For ticket `index` among `units` heads with `tiles` tiles each: its head, and its tile's place, longest first.
-  DEVICE int2 place(int index, int units, int tiles, int streamed, int workers) const {
-    const int section = min(ceil_div(units, sharers), max(1, cached_tokens / streamed)) * sharers;
-    // The last section must be large enough for its short tiles to even out the blocks.
-    const int last = min(units, max(section, ceil_div(3 * workers, tiles)));
-    const int from_end = units - 1 - index / tiles;
-    const int stop = from_end < last ? units : units - last - (from_end - last) / section * section;
-    const int start = max(0, stop - (from_end < last ? last : section));
-    index -= start * tiles;
-    return {start + index % (stop - start), index / (stop - start)};
-  }
 
   // Run by one warp. A tile is ROWS queries that stream blocks of BLOCK keys, or with BY_KEYS the converse.
   template <bool BY_KEYS, int ROWS, int BLOCK, int BLOCKS>
@@ -54,7 +41,7 @@ struct Schedule {
           continue;
         }
         if (lane() == owner) {
-          const int2 found = place(ticket - (stop - tiles * units), units, tiles, band.columns, workers);
+          const int2 found = order.place(ticket - (stop - tiles * units), units, tiles, band.columns, workers);
           if (layout.plain) work.sequence.batch = work.sequence.number = found.x / heads;
           work.head = found.x % heads;
           work.row = (BY_KEYS ? found.y : tiles - 1 - found.y) * ROWS;

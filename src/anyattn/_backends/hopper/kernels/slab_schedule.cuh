@@ -153,9 +153,9 @@ class SlabWalk {
       if (owns) {
         await_count(slabs.counters + Slabs::PRODUCTS_DONE, SCORES ? earlier_products : products);
         if (!SCORES) await_count(slabs.counters + buffer, scores);
-        queue.send(number);
       }
       __syncwarp();
+      queue.send(number);
     }
     passed += total;
     return total;

@@ -1,17 +1,8 @@
-// Runs before either backward kernel. It finds the keys' centres, computes the statistics of each query, clears
+// Runs before the backward kernels. It finds the keys' centres, computes the statistics of each query, clears
 // scratch memory, and writes zero gradients for the tokens that no tile covers.
 #include "centres.cuh"
 #include "statistics.cuh"
 #include "store.cuh"
-
-struct Strided {
-  const Element* data;
-  Offset batch_stride, token_stride, head_stride;
-
-  DEVICE const Element* at(int batch, int token, int head) const {
-    return data + batch * batch_stride + token * token_stride + head * head_stride;
-  }
-};
 
 struct Prepare {
   Layout layout;
@@ -29,10 +20,9 @@ struct Prepare {
 
 constexpr int THREADS = 256, LANES = 8;  // that many lanes share a row
 
-DEVICE float dot(uint4 a, uint4 b, float sum) {
-  const Pair x[4] = {a.x, a.y, a.z, a.w}, y[4] = {b.x, b.y, b.z, b.w};
+DEVICE float dot(Elements<8> a, Elements<8> b, float sum) {
   UNROLL for (int i = 0; i < 4; i++) {
-    const float2 left = unpack(x[i]), right = unpack(y[i]);
+    const float2 left = a.two(i), right = b.two(i);
     sum = fmaf(left.x, right.x, fmaf(left.y, right.y, sum));
   }
   return sum;
@@ -42,7 +32,7 @@ DEVICE void find_centres(const Prepare& call, int thread, int threads) {
   const Layout& layout = call.layout;
   NO_UNROLL for (Offset i = thread; i < (Offset)layout.count * layout.kv.heads * Centres::PAIRS; i += threads) {
     const int column = i % Centres::PAIRS * 2, head = i / Centres::PAIRS % layout.kv.heads;
-    const Tokens keys = layout.sequence(i / Centres::PAIRS / layout.kv.heads).keys(head);
+    const Tokens keys = layout.keys(layout.sequence(i / Centres::PAIRS / layout.kv.heads), head);
     const Element* first = call.k.at(keys.batch, keys.start, head) + column;
     call.centres.data[i] = column < DIM && keys.length ? Centres::estimate(first, call.k.token_stride, keys.length) : 0;
   }
@@ -59,15 +49,14 @@ extern "C" __global__ void __launch_bounds__(THREADS) prepare(const __grid_const
     const Offset row = min(first + lane() / LANES, rows - 1), place = row / layout.q.heads;
     const int head = row - place * layout.q.heads, batch = place / layout.q.size;
     const int token = place - (Offset)batch * layout.q.size;
-    const uint4* out = reinterpret_cast<const uint4*>(call.out + row * VALUE_DIM);
-    const uint4* d_out = reinterpret_cast<const uint4*>(call.d_out.at(batch, token, head));
+    const Element *out = call.out + row * VALUE_DIM, *d_out = call.d_out.at(batch, token, head);
     const Offset at = layout.q.head_major(batch, token, head);
     const bool sees_nothing = call.log_sum[at] == -INFINITY;
     const float log_sum = sees_nothing ? 0 : call.log_sum[at], lse = call.statistics.shift[at] + log_sum;
     float delta = 0;
     UNROLL for (int i = 0; i < VALUE_DIM / 8; i += LANES) {
       const int run = i + lane() % LANES;
-      if (run < VALUE_DIM / 8) delta = dot(out[run], d_out[run], delta);
+      if (run < VALUE_DIM / 8) delta = dot(Elements<8>::at(out + 8 * run), Elements<8>::at(d_out + 8 * run), delta);
     }
     UNROLL for (int distance = 1; distance < LANES; distance *= 2) delta += __shfl_xor_sync(WARP, delta, distance);
     if (lane() % LANES == 0) {

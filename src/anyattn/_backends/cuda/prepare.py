@@ -1,7 +1,8 @@
-"""What comes before either backward kernel: prepare.cu, the survey of the mask, and room for the results."""
+"""What comes before the backward kernels: prepare.cu, the survey of the mask, and room for the results."""
 
 from __future__ import annotations
 
+from ctypes import c_int64
 from typing import Any, NamedTuple
 
 import torch
@@ -10,22 +11,26 @@ from torch import Tensor
 from ..._call import Call, Gradients, Result, Upstream
 from ..._device import describe
 from ..._score.lowering import Lowered
-from ..cuda import cells
-from ..cuda.compiler import loaded
-from ..cuda.structs import layout
 from ..driver import Address
 from ..tape import Recorder
-from . import builds, structs
-from .config import Config
+from . import cells, structs
+from .compiler import Build, Family, Macros, loaded
+from .structs import Layout, Pointer, Statistics, Strided, Struct, fields
 
 _ROWS_A_BLOCK, _BLOCKS_A_PROCESSOR = 32, 8
+
+
+class Prepare(Struct):
+    _fields_ = (
+        *fields(layout=Layout, statistics=Statistics, centres=Pointer, out=Pointer, log_sum=Pointer, d_lse=Pointer),
+        *fields(d_out=Strided, k=Strided, dq=Pointer, dk=Pointer, dv=Pointer, zeroed=Pointer, zeroed_size=c_int64),
+    )
 
 
 class Job(NamedTuple):
     call: Call
     result: Result
     upstream: Upstream
-    config: Config
     lowered: Lowered
     sums: list[Tensor | None]  # see `_backends/sums.py`
     recorder: Recorder
@@ -33,14 +38,18 @@ class Job(NamedTuple):
 
 class Prepared(NamedTuple):
     gradients: Gradients  # so far only delta is written, and the zeros of tokens that no tile covers
-    shared: dict[str, Any]  # the parameters that both backward kernels have in common with prepare.cu
+    shared: dict[str, Any]  # the parameters that the backward kernels have in common with prepare.cu
     mask: cells.Cells
     scratch: Tensor
 
 
-def run(job: Job, blank: int, zeros: int) -> Prepared:
+def build(family: Family, operands: Macros) -> Build:
+    return Build(family, "prepare", operands, Prepare)
+
+
+def run(job: Job, family: Family, operands: Macros, blank: int, zeros: int) -> Prepared:
     """The scratch starts with the caller's `blank` unwritten bytes and `zeros` cleared ones, both multiples of 16."""
-    call, (out, stats), upstream, config, lowered, _, recorder = job
+    call, (out, stats), upstream, lowered, _, recorder = job
     q, k, v = call[:3]
     (batch, length, heads, dim), (_, columns, kv_heads, _), device = q.shape, k.shape, q.device
     rows = batch * heads * length
@@ -51,11 +60,11 @@ def run(job: Job, blank: int, zeros: int) -> Prepared:
     delta = recorder.buffer((batch, heads, length))
     log_sum, offset = (Address(scratch, blank + zeros + centre_bytes + start) for start in (0, 4 * rows))
     shared = {
-        "layout": layout(call),
-        "statistics": structs.Statistics(shift=stats, log_sum=log_sum, offset=offset, delta=delta),
+        "layout": structs.layout(call),
+        "statistics": Statistics(shift=stats, log_sum=log_sum, offset=offset, delta=delta),
         "centres": Address(scratch, blank + zeros) if centred else None,
     }
-    parameters = structs.Prepare(
+    parameters = Prepare(
         **shared,
         out=out,
         log_sum=Address(stats, 4 * rows),
@@ -70,6 +79,6 @@ def run(job: Job, blank: int, zeros: int) -> Prepared:
     )
     most = max(rows, batch * columns * kv_heads)
     blocks = min(-(-most // _ROWS_A_BLOCK), _BLOCKS_A_PROCESSOR * describe(device).processors)
-    recorder.launch(loaded(builds.small(config, "prepare"), device.index, shared=0), blocks, parameters.field())
-    mask = cells.survey(call, lowered, builds.FAMILY, recorder)
+    recorder.launch(loaded(build(family, operands), device.index, shared=0), blocks, parameters.field())
+    mask = cells.survey(call, lowered, family, recorder)
     return Prepared(Gradients(dq, dk, dv, None, None, delta), shared, mask, scratch)

@@ -2,13 +2,26 @@
 
 from __future__ import annotations
 
+import torch
 from torch import Tensor
 
 from ..._call import Call
+from ..._problem import Problem
+from .compiler import Macros
+
+
+def macros(problem: Problem) -> Macros:
+    """What every attention kernel is told of its operands."""
+    return (
+        ("FLOAT16", problem.dtype == torch.float16),
+        ("FLOAT32", problem.dtype == torch.float32),
+        ("DIM", problem.dim + -problem.dim % 8),
+        ("VALUE_DIM", problem.value_dim + -problem.value_dim % 8),
+    )
 
 
 def readable(tensor: Tensor) -> Tensor:
-    """The tensor, or a copy padded with zeros if its rows are not aligned to 16 bytes as TMA requires."""
+    """The tensor, or a copy padded with zeros if its rows are not aligned to 16 bytes as the kernels require."""
     batch, tokens, heads, dim = tensor.shape
     if not (dim % 8 or tensor.data_ptr() % 16):
         if tensor.is_contiguous():

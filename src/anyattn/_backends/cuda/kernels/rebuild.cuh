@@ -3,29 +3,11 @@
 #include "learning.cuh"
 #include "softmax.cuh"
 #include "statistics.cuh"
-#include "tiles.cuh"
 
 // The statistics of a block of queries, in shared memory. They are zeros past the sequence.
 template <int QUERIES>
 struct alignas(16) QueryTerms {
   float shift[QUERIES], log_sum[QUERIES], offset[QUERIES], delta[QUERIES];
-
-  // Run by a whole warp. Each lane arrives at the barrier once its copies have landed.
-  DEVICE void load(const Statistics& from, const SideLayout& side, Barrier& barrier, const Tokens& queries, int row) {
-    const Offset first = side.head_major(queries.batch, queries.start, queries.head);
-    NO_UNROLL for (int i = lane(); i < QUERIES; i += 32) {
-      const Offset at = first + min(row + i, queries.length - 1);
-      const auto copy = [&](float* to, const float* array) {
-        asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;"
-                     ::"r"(shared_address(to + i)), "l"(array + at), "r"(row + i < queries.length ? 4 : 0) : "memory");
-      };
-      copy(shift, from.shift);
-      copy(log_sum, from.log_sum);
-      copy(offset, from.offset);
-      copy(delta, from.delta);
-    }
-    asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(barrier.address()) : "memory");
-  }
 
   DEVICE bool any_huge() const {
     static_assert(QUERIES <= 128);
@@ -36,9 +18,7 @@ struct alignas(16) QueryTerms {
   // The log of a probability, accurate however large the scores are: the row's largest score is rounded here exactly as
   // it was when the forward pass saved it as the shift, so the two cancel.
   DEVICE float exact_log(float x, int query, const Scores& scores) const {
-    float log = __fmul_rn(x, scores.unit) - shift[query] - log_sum[query];
-    asm("min.NaN.f32 %0, %0, 0f00000000;" : "+f"(log));
-    return log;
+    return at_most_zero(__fmul_rn(x, scores.unit) - shift[query] - log_sum[query]);
   }
 
   // The same as log2 of the scaled probability.
@@ -97,15 +77,15 @@ DEVICE void rebuild(Pair (&p)[N], float (&x)[2 * N], Exponent exponent) {
 template <int N, bool TRANSPOSED, int QUERIES, class Query>
 DEVICE void differentiate_at_once(float (&s)[N], float (&dp)[N], const Scores& scores, const Place<TRANSPOSED>& at,
                                   const QueryTerms<QUERIES>& terms, Query query) {
-  Learning<TRANSPOSED> learning;
-  const auto order = [](int k) { return Learning<TRANSPOSED>::template order<N>(k); };
+  Learning<TRANSPOSED, N> learning;
+  const auto order = [](int k) { return Learning<TRANSPOSED, N>::order(k); };
   transform<LONG_SCORE>(s, dp, order, [&](float product, float d_kept, int i) {
     const auto exponent = [&](float score) { return terms.exact_exponent(score, query(i), scores); };
     const float2 found = rebuild_from_product(product, scores, at[i], exponent);
     const bool kept = !DROPOUT || scores.dropout.keeps(at[i]);
     const float d_weight = kept ? d_kept * scores.gain() : 0, delta = terms.delta[query(i)];
-    learning.add(scores, at[i], product, score_gradient(found.x, d_weight, delta));
+    learning.add(scores, at, i, product, score_gradient(found.x, d_weight, delta));
     return float2{kept ? found.x : 0, score_gradient(found.y, d_weight, delta)};
   });
-  learning.finish();
+  learning.finish(scores, at);
 }

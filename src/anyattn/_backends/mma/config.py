@@ -1,0 +1,121 @@
+"""Chooses the kernels of a pass and their tiles: the first of a list, best first, that the card has room for."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from functools import cache
+from itertools import product
+from typing import NamedTuple
+
+import torch
+
+from ..._problem import Feature, Problem
+from ..cuda import operands
+from ..cuda.compiler import Macros
+from .tiling import Backward, Forward, Heads, SlabProducts, SlabScores, Tiling
+
+_MATRIX_REGISTERS = 200  # of a thread's 255
+# These take registers for each column of a tile.
+_HEAVY = {Feature.BIAS, Feature.SCORE, Feature.DROPOUT, Feature.PREDICATE, Feature.DENSE_MASK}
+_RESERVED = 1 << 10  # bytes of shared memory that the system takes for each block, from sm80 on
+
+
+class Kernel(NamedTuple):
+    tiling: Tiling
+    shared: int  # bytes
+    occupancy: int  # blocks that a multiprocessor runs at once
+
+
+class Config(NamedTuple):
+    generation: int
+    operands: Macros
+    options: Macros
+    kernels: tuple[Kernel, ...]  # none if the card has no room for them
+    backward: Config | None = None  # of a forward pass, so that the kernels of a step compile side by side
+
+    def __str__(self) -> str:
+        options = dict(self.operands + self.options)
+        form = ", bfloat16 as scaled float16" * (self.generation < 80 and not options["FLOAT16"])
+        if options["FLOAT32"]:
+            form = ", float32 " + ("at TF32's precision" if options["PARTS"] == 1 else "as three float16 products")
+        return f"sm{self.generation} instructions, {'; '.join(str(kernel.tiling) for kernel in self.kernels)}{form}"
+
+
+@cache
+def forward(problem: Problem) -> Config:
+    kernel = _best(_forwards(problem), problem)
+    return _config(problem, [kernel], PAGED=Feature.PAGED in problem.features)._replace(backward=backward(problem))
+
+
+@cache
+def backward(problem: Problem) -> Config:
+    """The fused kernel makes five products and the pair seven. But it adds to dQ in any order, and cannot convert."""
+    heads, widest = _heads(problem), max(problem.dim, problem.value_dim)
+    if not (problem.deterministic or heads.converted) and (fused := _first(_backwards(True, True, heads), problem)):
+        return _config(problem, [fused])
+    if all(pair := [_first(_backwards(by_keys, False, heads), problem) for by_keys in (False, True)]):
+        return _config(problem, pair)
+    products = [SlabProducts(block, min(size, widest + -widest % 32)) for size in (256, 128) for block in (64, 32)]
+    products.append(SlabProducts(16, min(128, widest + -widest % 32)))
+    return _config(problem, [_best(map(SlabScores, (64, 32, 16)), problem), _best(products, problem)])
+
+
+def _forwards(problem: Problem) -> Iterator[Forward]:
+    """Two small blocks on a multiprocessor beat one large one, since one's products overlap the other's softmax."""
+    heads = _heads(problem)
+    if problem.few_queries or max(problem.dim, problem.value_dim) <= 64:
+        yield Forward(4, 64)
+    if not problem.few_queries:
+        if heads.direct:
+            yield from (Forward(4, block, strips=2, held=False) for block in (64, 32))
+        yield from (
+            Forward(8, block, team=team, held=held) for team, block, held in product((1, 2), (64, 32), (True, False))
+        )
+    for team, block, held in product((1, 2, 4), (32, 16), (True, False)):
+        yield Forward(4 if team == 1 else 8, block, team=team, held=held)
+
+
+def _backwards(by_keys: bool, fused: bool, heads: Heads) -> Iterator[Backward]:
+    if fused:
+        yield Backward(True, True, 4, 32, strips=2)
+    # A direct copy cannot run ahead into the one stage that is in use, and a share of dQ needs K in shared memory.
+    for stages, ahead in ((2, True), (1, not heads.direct), (1, False)):
+        for block, held in product((64, 32), (1, 0) if fused else (2, 1, 0)):
+            yield Backward(by_keys, fused, 8, block, held=held, stages=stages, ahead=ahead)
+
+
+def _first(tilings: Iterable[Tiling], problem: Problem) -> Kernel | None:
+    return next((kernel for kernel, excess in _fitting(tilings, problem) if not excess), None)
+
+
+def _best(tilings: Iterable[Tiling], problem: Problem) -> Kernel | None:
+    """Where all would spill registers, the one that spills least."""
+    return min(_fitting(tilings, problem), key=lambda found: found[1], default=(None,))[0]
+
+
+def _fitting(tilings: Iterable[Tiling], problem: Problem) -> Iterator[tuple[Kernel, int]]:
+    """Those of which eight warps fit a multiprocessor's shared memory, each with the registers that it lacks."""
+    heads, room = _heads(problem), problem.device.shared_memory
+    reserved = _RESERVED * (heads.generation >= 80)
+    for tiling in tilings:
+        size, registers = tiling.shared_bytes(heads), tiling.registers(heads) + 24 * (heads.generation < 75)
+        if problem.features & _HEAVY and isinstance(tiling, (Forward, Backward)):
+            registers += tiling.strips * tiling.block // 2
+        occupancy = min((room + reserved) // (size + reserved), (16 if registers <= 80 else 8) // tiling.warps)
+        if occupancy * tiling.warps >= 8:
+            yield Kernel(tiling, size, occupancy), max(0, registers - _MATRIX_REGISTERS)
+
+
+def _heads(problem: Problem) -> Heads:
+    major, minor = problem.device.capability
+    generation, single = 80 if major >= 8 else 75 if minor >= 5 else 70, problem.dtype == torch.float32
+    converted = single or (problem.dtype == torch.bfloat16 and generation < 80)
+    return Heads(
+        problem.dim, problem.value_dim, 4 if single else 2, 1 + (single and not problem.tf32), converted, generation
+    )
+
+
+def _config(problem: Problem, kernels: list[Kernel | None], **options: int) -> Config:
+    heads, found = _heads(problem), tuple(filter(None, kernels))
+    options.update(PARTS=heads.parts, DROPOUT=Feature.DROPOUT in problem.features)
+    return Config(heads.generation, operands.macros(problem), tuple(options.items()), found if all(kernels) else ())

@@ -1,0 +1,152 @@
+// The forward pass.
+//
+// A thread block takes ROWS rows of queries and streams BLOCK keys at a time, from the last to the first. There is one
+// tile for K and one for V: V is on its way while S = Q K' runs, and the next K while O += P V does.
+#include "band.cuh"
+#include "pages.cuh"
+#include "results.cuh"
+#include "shares.cuh"
+#include "softmax.cuh"
+
+struct Forward {
+  Strided q, k, v;
+  Layout layout;
+  Grid grid;
+  Pages pages;
+  Shares shares;
+  Results results;
+  Scores scores;
+};
+
+struct Shared {
+  Tile<BLOCK, DIM> k;
+  Tile<BLOCK, VALUE_DIM> v;
+  Resident<DIM, HELD>::Room q;
+  Exchange exchange;
+  Work work;
+  const Element *first_k, *first_v;  // of the band, or with PAGED of the cache, in the tile's head
+};
+
+// Where the scores of one strip lie.
+struct Strip {
+  const Work& work;
+  const Divisor& fold;
+  int row, column;
+
+  DEVICE int token(int half) const { return fold.into(row + 8 * half); }
+  DEVICE int head(int half) const { return (work.head - token(half)) * fold.value + row + 8 * half; }
+
+  DEVICE Variables<int> operator[](int i) const {
+    return work.sequence.variables(head(half_of(i)), token(half_of(i)), column + thread_column() + column_of(i));
+  }
+};
+
+constexpr int IDLE_WRITERS = 1024;  // so many blocks also check the lengths, and write the rows that no tile covers
+
+DEVICE void find_work(const Forward& call, Shared& shared) {
+  Work work = call.grid.find<false>(call.layout, blockIdx.x / call.shares.count);
+  const Range own = call.shares.blocks(blockIdx.x % call.shares.count, work.blocks);
+  work.column += own.start * BLOCK;
+  work.blocks = own.stop - own.start;
+  const Tokens keys = call.layout.keys(work.sequence, work.head * call.grid.fold.value / call.layout.group);
+  if (lane() > 0) return;
+  shared.work = work;
+  shared.first_k = PAGED ? call.k.at(0, 0, keys.head) : call.k.at(keys.batch, keys.start, keys.head);
+  shared.first_v = PAGED ? call.v.at(0, 0, keys.head) : call.v.at(keys.batch, keys.start, keys.head);
+}
+
+DEVICE void finish(const Forward& call, const Strip& at, OnlineSoftmax& softmax, const float (&out)[8 * steps_of(VALUE_DIM)]) {
+  const Sequence& sequence = at.work.sequence;
+  const int share = blockIdx.x % call.shares.count, first = 16 * member();
+  UNROLL for (int half = 0; half < 2; half++) {
+    const bool exists = at.token(half) < sequence.band.rows, writes = exists && first + lane_in_quad() == 0;
+    const int head = at.head(half), token = sequence.q_start + at.token(half), columns = exists ? VALUE_DIM - first : 0;
+    const float2 found = softmax.finish(half, call.scores, call.results.sinks && share == 0 ? call.results.sinks + head : nullptr);
+    const Offset row = call.layout.q.token_major(sequence.batch, token, head), part = row * call.shares.count + share;
+    if (call.shares.count == 1) {
+      if (writes) call.results.write(call.layout.q.head_major(sequence.batch, token, head), found);
+      store_half<TEAM>(call.results.out.data + row * VALUE_DIM + first, columns, out, half, softmax.factor[half]);
+    } else {
+      if (writes) call.shares.statistics[part] = found;
+      store_half<TEAM>(call.shares.outputs + part * VALUE_DIM + first, found.y == -INFINITY ? 0 : columns, out, half, softmax.factor[half]);
+    }
+  }
+}
+
+extern "C" __global__ void __launch_bounds__(THREADS, OCCUPANCY) forward(const __grid_constant__ Forward call) {
+  Shared& shared = shared_memory<Shared, SHARED_ROOM>();
+  const Layout& layout = call.layout;
+  const Divisor& fold = call.grid.fold;
+  if (blockIdx.x < IDLE_WRITERS) {
+    const int warp = blockIdx.x * WARPS + threadIdx.x / 32, warps = min(gridDim.x, IDLE_WRITERS) * WARPS;
+    call.results.fill_idle_rows(layout, warp, warps);
+    if (PAGED && call.results.report) call.pages.check(layout, warp, warps, call.results.report);
+  }
+  if (threadIdx.x < 32) find_work(call, shared);
+  __syncthreads();
+  const Work& work = shared.work;
+  const Band& band = work.sequence.band;
+  if (band.rows == 0) return;
+
+  const auto start = [&](auto& copy, auto& tile, const Strided& from, const Element* first, Block block) {
+    const int count = band.columns - block.column;
+    const auto paged = [&](int row, int down) {
+      return call.pages.row(from, first, work.sequence.number, work.sequence.kv_start + block.column + min(row + down, count - 1));
+    };
+    if (PAGED) copy.start(tile, paged, count);
+    else copy.start(tile, Spaced{first + block.column * from.token_stride, from.token_stride}, count);
+  };
+  const auto strip = [&](int n, int column = 0) { return Strip{work, fold, work.row + team_row() + 16 * n + quad(), column}; };
+  Scan<false, BLOCK> scan(work);
+  Block block = call.grid.next(scan, layout, work);
+  Sums<VALUE_DIM> out = {};
+  OnlineSoftmax softmax[STRIPS];
+
+  if (block.exists()) {
+    Copy<BLOCK, DIM> k;
+    Copy<BLOCK, VALUE_DIM> v;
+    start(k, shared.k, call.k, shared.first_k, block);
+    const auto query = [&](int row, int down) {
+      const Strip at = {work, fold, work.row + row + down};
+      return call.q.at(work.sequence.batch, work.sequence.q_start + at.token(0), at.head(0));
+    };
+    const Resident<DIM, HELD> q(shared.q, query, band.rows * fold.value - work.row);
+    const Reach reach = Reach::of<false>(band, fold.into(work.row + team_row()), fold.into(work.row + team_row() + 16 * STRIPS - 1));
+
+    NO_UNROLL do {
+      // S, while V arrives
+      Products s;
+      const bool works = reach.touches(block.column, BLOCK);
+      k.land(shared.k);
+      await_tiles();
+      start(v, shared.v, call.v, shared.first_v, block);
+      if (works) {
+        inner<false>(s, q, shared.k);
+        shared.exchange.put(s);
+      }
+
+      // P and O, while the next K arrives
+      const Block next = call.grid.next(scan, layout, work);
+      v.land(shared.v);
+      await_tiles();
+      if (next.exists()) start(k, shared.k, call.k, shared.first_k, next);
+      if (works) {
+        shared.exchange.sum(s);
+        UNROLL for (int n = 0; n < STRIPS; n++) {
+          const Strip at = strip(n, block.column);
+          call.scores.change(s[n], at);
+          if (!reach.covers(block.column, BLOCK)) hide(s[n], band, block.column, [&](int half) { return at.token(half); });
+          call.scores.mask(s[n], at, block.whole);
+          if (softmax[n].advance(s[n], call.scores)) scale_rows(out[n], softmax[n].factor);
+          call.scores.drop(s[n], at);
+        }
+        Rounded p;
+        round_weights(p, s);
+        accumulate(out, p, shared.v);
+      }
+      block = next;
+    } while (block.exists());
+  }
+
+  UNROLL for (int n = 0; n < STRIPS; n++) finish(call, strip(n), softmax[n], out[n]);
+}

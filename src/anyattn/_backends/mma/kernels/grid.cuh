@@ -1,0 +1,57 @@
+// Which tile a thread block takes.
+#pragma once
+#include "order.cuh"
+#include "products.cuh"
+#include "scan.cuh"
+
+// A positive number that is known only at run time, with what divides by it quickly.
+struct Divisor {
+  int value, multiplier, shift;
+
+  DEVICE int into(int n) const { return quotient(n, multiplier, shift); }
+};
+
+struct Grid {
+  // So many heads share a tile. Its row r is then head r % fold of token r / fold, so short sequences fill it better.
+  Divisor fold;
+  int heads;        // the range of Work::head
+  int query_heads;  // for each value of Work::head
+  int workers;      // how many thread blocks run at once
+  Order order;
+  Cells cells;
+
+  // Run by a whole warp. Tiles are numbered in slots, as in `Layout::first_slot`. A slot that is no tile gets no rows.
+  template <bool OF_KEYS>
+  DEVICE Work find(const Layout& layout, int index) const {
+    const SideLayout& side = OF_KEYS ? layout.kv : layout.q;
+    const auto first_slot = [&](int number) { return side.start(number) * fold.value / ROWS + number; };
+    int number = 0, units = layout.count * heads, slots = ceil_div(side.size * fold.value, ROWS);
+    if (side.packed) {
+      number = search_together(layout.count, index / heads, first_slot);
+      units = heads;
+      slots = first_slot(number + 1) - first_slot(number);
+      index -= first_slot(number) * heads;
+      if (index < 0 || index / heads >= slots) return {};
+    }
+    const int streamed = side.packed ? (OF_KEYS ? layout.q : layout.kv).length(number) : (OF_KEYS ? layout.q : layout.kv).size;
+    const int2 found = order.place(index, units, slots, max(1, streamed), workers);
+    Work work = {layout.sequence(number + found.x / heads), found.x % heads};
+    const Band band = OF_KEYS ? work.sequence.band.transposed() : work.sequence.band;
+    const int tiles = ceil_div(band.rows * fold.value, ROWS);
+    if (found.y >= tiles) return {};
+    work.row = (OF_KEYS ? found.y : tiles - 1 - found.y) * ROWS;
+    work.top = fold.into(work.row);
+    work.height = fold.into(work.row + ROWS - 1) + 1 - work.top;
+    // Streamed queries keep to the slots of dQ, and under a mask anything streamed keeps to its cells.
+    const Range seen = band.seen(work.top, work.height);
+    const int unit = MASKED ? BLOCK : OF_KEYS ? 16 : 1;
+    work.column = seen.start / unit * unit;
+    work.blocks = ceil_div(seen.stop - work.column, BLOCK);
+    return work;
+  }
+
+  template <bool OF_KEYS>
+  DEVICE Block next(Scan<OF_KEYS, BLOCK>& scan, const Layout& layout, const Work& work) const {
+    return scan.next(layout, cells, work, work.head * query_heads, query_heads);
+  }
+};

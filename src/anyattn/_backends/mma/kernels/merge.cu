@@ -1,0 +1,52 @@
+// Joins the shares of shares.cuh. A warp takes 128 columns of one head of one query.
+#include "results.cuh"
+#include "shares.cuh"
+
+struct Merge {
+  Layout layout;
+  Shares shares;
+  Results results;
+};
+
+constexpr int WARPS = 4, SLICES = ceil_div(VALUE_DIM, 128);
+
+template <class Combine>
+DEVICE float over_warp(float x, Combine combine) {
+  UNROLL for (int distance = 1; distance < 32; distance *= 2) x = combine(x, __shfl_xor_sync(WARP, x, distance));
+  return x;
+}
+
+extern "C" __global__ void __launch_bounds__(32 * WARPS) merge(const __grid_constant__ Merge call) {
+  const Layout& layout = call.layout;
+  const unsigned warp = blockIdx.x * WARPS + threadIdx.x / 32, row = warp / SLICES, place = row / layout.q.heads;
+  const int head = row % layout.q.heads, batch = place / layout.q.size, token = place % layout.q.size, count = call.shares.count;
+  if (batch >= layout.batches()) return;
+  const Sequence sequence = layout.sequence(layout.owner_of_query(batch, token));
+  if (unsigned(token - sequence.q_start) >= sequence.band.rows) return;
+
+  // A share's weight in the row's sum, relative to the largest shift.
+  const float2* statistics = call.shares.statistics + (Offset)row * count;
+  float shift = -INFINITY, sum = 0;
+  for (int n = lane(); n < count; n += 32)
+    if (statistics[n].y != -INFINITY) shift = fmaxf(shift, statistics[n].x);
+  shift = over_warp(shift, [](float a, float b) { return fmaxf(a, b); });
+  const auto weight = [&](int n) { return statistics[n].y == -INFINITY ? 0 : __expf(statistics[n].x - shift + statistics[n].y); };
+  for (int n = lane(); n < count; n += 32) sum += weight(n);
+  sum = over_warp(sum, [](float a, float b) { return a + b; });
+
+  const int column = warp % SLICES * 128 + 4 * lane();
+  if (column >= VALUE_DIM) return;
+  const float* outputs = call.shares.outputs + (Offset)row * count * VALUE_DIM + column;
+  const float inverse = sum == 0 ? 0 : __fdividef(1, sum);
+  float4 out = {};
+#pragma unroll 8
+  for (int n = 0; n < count; n++) {
+    const float4 x = statistics[n].y == -INFINITY ? float4{} : *reinterpret_cast<const float4*>(outputs + n * VALUE_DIM);
+    const float w = weight(n) * inverse;
+    out = {fmaf(w, x.x, out.x), fmaf(w, x.y, out.y), fmaf(w, x.z, out.z), fmaf(w, x.w, out.w)};
+  }
+  Element* to = call.results.out.data + (Offset)row * VALUE_DIM + column;
+  if (FLOAT32) *reinterpret_cast<float4*>(to) = out;
+  else *reinterpret_cast<uint2*>(to) = {pack(out.x, out.y), pack(out.z, out.w)};
+  if (column == 0) call.results.write(layout.q.head_major(batch, token, head), {sum == 0 ? 0 : shift, __logf(sum)});
+}

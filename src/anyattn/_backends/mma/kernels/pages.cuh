@@ -1,0 +1,26 @@
+// A paged cache: the batch rows of k and v are pages, and a table names those of each sequence.
+#pragma once
+#include "grid.cuh"
+
+struct Pages {
+  const int* table;  // [sequences, width]
+  int width, count;  // `count` pages exist
+  Divisor size;
+
+  // `first` is the head's first row in page 0.
+  DEVICE const Element* row(const Strided& cache, const Element* first, int sequence, int token) const {
+    const int entry = size.into(token);
+    const unsigned page = min(unsigned(__ldg(table + (Offset)sequence * width + entry)), unsigned(count - 1));
+    return first + page * cache.batch_stride + (token - entry * size.value) * cache.token_stride;
+  }
+
+  // As `Layout::check`, by whole warps.
+  DEVICE void check(const Layout& layout, int warp, int warps, Offset* report) const {
+    NO_UNROLL for (int number = warp; number < layout.count; number += warps) {
+      const Range keys = layout.kv.extent(number);
+      if (keys.start == keys.stop || !layout.kv.fits(number)) continue;
+      NO_UNROLL for (int entry = size.into(keys.start) + lane(); entry <= size.into(keys.stop - 1); entry += 32)
+        if (unsigned(table[(Offset)number * width + entry]) >= count) *report = 4 * (Offset)number + 3;
+    }
+  }
+};

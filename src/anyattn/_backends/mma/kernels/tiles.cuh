@@ -1,0 +1,127 @@
+// Tiles of q, k, v and dO in shared memory, and how they get there.
+//
+// A block has WARPS warps. They form teams of TEAM, each of which shares some rows. The members of a team take turns at
+// the head dim, 16 columns each, so that a wide head fits their registers.
+#pragma once
+#include "formats.cuh"
+#include "fragment.cuh"
+#include "sequences.cuh"
+
+constexpr int THREADS = 32 * WARPS;
+
+DEVICE int team() { return threadIdx.x / (32 * TEAM); }
+DEVICE int member() { return threadIdx.x / 32 % TEAM; }
+
+// How many times a warp takes 16 columns of a head.
+constexpr int steps_of(int width) { return ceil_div(width, 16 * TEAM); }
+
+template <int ROWS, int WIDTH, bool = CONVERTED>
+struct Tile {
+  static constexpr int COLUMNS = 16 * TEAM * steps_of(WIDTH);  // zeros from WIDTH on
+  Plane<ROWS, COLUMNS> planes[PARTS];
+
+  DEVICE float size(int) const { return 1; }
+
+  // As `load_left` and `load_right`.
+  DEVICE Operand left(int row, int column, int down, int across) {
+    Operand x;
+    UNROLL for (int part = 0; part < PARTS; part++) x.part[part] = load_left<false>(planes[part], row, column, down, across);
+    return x;
+  }
+
+  template <bool BY_ROWS>
+  DEVICE Operand right(int row, int column, int down, int across) {
+    Operand x;
+    UNROLL for (int part = 0; part < PARTS; part++) x.part[part] = load_right<BY_ROWS>(planes[part], row, column, down, across);
+    return x;
+  }
+};
+
+template <int ROWS, int WIDTH>
+struct Tile<ROWS, WIDTH, true> : Tile<ROWS, WIDTH, false> {
+  float sizes[ROWS];
+
+  DEVICE float size(int row) const { return sizes[row]; }
+};
+
+// Whether copies go straight to shared memory. If not, a thread holds its part of a tile in registers on the way.
+constexpr bool DIRECT = SM >= 80 && !CONVERTED;
+
+// Waits for this thread's direct copies, and then for the block.
+DEVICE void await_tiles() {
+  if (DIRECT) asm volatile("cp.async.wait_all;" ::: "memory");
+  __syncthreads();
+}
+
+// Evenly spaced rows.
+struct Spaced {
+  const Element* first;
+  Offset stride;
+
+  DEVICE const Element* operator()(int row, int down) const { return first + row * stride + down * stride; }
+};
+
+DEVICE Spaced rows_of(const Strided& from, const Tokens& tokens, int row, int column = 0) {
+  return {from.at(tokens.batch, tokens.start + row, tokens.head) + column, from.token_stride};
+}
+
+// All threads call `start`, later `land`, and then `await_tiles`. A direct copy writes to the tile from its start on,
+// and any other only in `land`. source(row, down) is the address of row `row + down`, with `down` a constant.
+// Rows from `count` on, and columns from `width` on, are not read, and become zeros.
+template <int ROWS, int WIDTH>
+class Copy {
+  using To = Tile<ROWS, WIDTH>;
+  static constexpr int PANEL_RUNS = Plane<ROWS, To::COLUMNS>::PANEL / 8, RUNS = To::COLUMNS / 8;
+  // So many lanes share a row.
+  static constexpr int LANES = PANEL_RUNS * ROWS >= THREADS ? PANEL_RUNS : THREADS / ROWS;
+  static constexpr int DOWN = THREADS / LANES, OWN_ROWS = ceil_div(ROWS, DOWN), OWN_RUNS = ceil_div(RUNS, LANES);
+  Elements<8> held[OWN_ROWS][OWN_RUNS];
+
+  static DEVICE int row() { return threadIdx.x / LANES; }
+  static DEVICE int column() { return threadIdx.x % LANES * 8; }
+  static DEVICE bool has_row(int i) { return DOWN * (i + 1) <= ROWS || row() + DOWN * i < ROWS; }
+  static DEVICE bool is_within(int j, int columns) { return 8 * LANES * (j + 1) <= columns || column() + 8 * LANES * j < columns; }
+
+ public:
+  template <class Source>
+  DEVICE void start(To& tile, Source source, int count, int width = WIDTH) {
+    UNROLL for (int i = 0; i < OWN_ROWS; i++) {
+      const Element* from = source(row(), DOWN * i) + column();
+      UNROLL for (int j = 0; j < OWN_RUNS; j++) {
+        if (!has_row(i) || !is_within(j, To::COLUMNS)) continue;
+        const bool exists = row() < count - DOWN * i && is_within(j, width);
+        if (DIRECT)
+          asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"
+                       ::"r"(tile.planes[0].address(row(), column(), DOWN * i, 8 * LANES * j)), "l"(from + 8 * LANES * j),
+                       "r"(exists ? 16 : 0) : "memory");
+        else held[i][j] = exists ? Elements<8>::at(from + 8 * LANES * j) : Elements<8>{};
+      }
+    }
+  }
+
+  DEVICE void land(To& tile) const {
+    UNROLL for (int i = 0; i < OWN_ROWS && !DIRECT; i++) {
+      Size size;
+      if constexpr (CONVERTED) {
+        size = size_of_row(i);
+        if (has_row(i) && column() == 0) tile.sizes[row() + DOWN * i] = size.value;
+      }
+      UNROLL for (int j = 0; j < OWN_RUNS; j++)
+        UNROLL for (int part = 0; part < PARTS; part++) {
+          const auto pair = [&](int n) { return CONVERTED ? Converted(held[i][j].two(n), size).part[part] : held[i][j].words[n]; };
+          if (has_row(i) && is_within(j, To::COLUMNS))
+            tile.planes[part].template at<uint4>(row(), column(), DOWN * i, 8 * LANES * j) = {pair(0), pair(1), pair(2), pair(3)};
+        }
+    }
+  }
+
+ private:
+  DEVICE Size size_of_row(int i) const {
+    float most = 0;
+    UNROLL for (int j = 0; j < OWN_RUNS; j++)
+      UNROLL for (int n = 0; n < 4; n++)
+        if (is_within(j, WIDTH)) most = largest(most, held[i][j].two(n));
+    UNROLL for (int distance = 1; distance < LANES; distance *= 2) most = fmaxf(most, __shfl_xor_sync(WARP, most, distance));
+    return Size::of(most);
+  }
+};

@@ -1,0 +1,19 @@
+"""Lets the card at hand stand in for another: it runs the kernels and tiles that are planned for that one."""
+
+import contextlib
+from unittest import mock
+
+from anyattn import _dispatch, _proof
+from anyattn._device import CARDS
+
+
+@contextlib.contextmanager
+def standing_in_for(card):
+    with contextlib.ExitStack() as stack:
+        for change in (
+            (_dispatch, "describe", lambda device: CARDS[card]),
+            (_dispatch, "_thread", _dispatch._Thread()),
+            (_proof, "RUN_ON", {CARDS[card].capability}),
+        ):
+            stack.enter_context(mock.patch.object(*change))
+        yield
