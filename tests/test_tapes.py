@@ -30,8 +30,8 @@ class Found(NamedTuple):
 def adder(monkeypatch):
     """The kernel takes a tensor map of a, a number, and the addresses of b and their sum."""
 
-    def launch(config, function, starts, extra):
-        (start,) = struct.unpack("Q", starts)
+    def launch(*arguments):
+        (start,) = struct.unpack("Q", arguments[-2])
         assert start % 64 == 0
         a, size, b, total = struct.unpack("Q120xi4x2Q", ctypes.string_at(start, 152))
         a, b, total = ((ctypes.c_float * size).from_address(at) for at in (a, b, total))
@@ -40,7 +40,7 @@ def adder(monkeypatch):
     def replace(at, address):
         ctypes.c_uint64.from_address(at).value = address
 
-    functions = {"cuLaunchKernelEx": launch, "cuTensorMapReplaceAddress": replace}
+    functions = {"cuLaunchKernel": launch, "cuTensorMapReplaceAddress": replace}
     monkeypatch.setattr(driver, "_function", lambda name, *_: functions[name])
     monkeypatch.setattr(driver, "_bind_context", lambda: None)
     monkeypatch.setattr(driver, "current_stream", lambda: 0)

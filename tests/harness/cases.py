@@ -129,6 +129,14 @@ _LIST = [
 ]
 CASES = {case.name: case for case in _LIST}
 
+# Few queries and enough keys that a tile's keys are split.
+SPLIT = {
+    "one_long": Case("", (1,), (2100,), heads=4, kv_heads=1),
+    "ragged": Case("", (2, 1, 0, 3), (1700, 40, 600, 530), "padded", causal=True, sinks=True, heads=3, kv_heads=1),
+    "mixed": Case("", (70, 1, 1), (900, 1300, 5), "packed", window=(800, 0), heads=1, kv_heads=1),
+    "in_order": Case("", (1, 2), (1100, 700), "padded", deterministic=True, data="logits_2500", **_GROUPED),
+}
+
 # Pairs of head dim and value dim that libraries have refused or got wrong.
 HEAD_DIMS = (*((dim, dim) for dim in (1, 3, 40, 72, 96, 160, 257, 384, 512, 1024)), (192, 128), (576, 512), (64, 200))
 

@@ -8,7 +8,7 @@ import torch
 
 import anyattn
 from harness.cards import standing_in_for
-from harness.cases import CASES, HEAD_DIMS, random_case
+from harness.cases import CASES, HEAD_DIMS, SPLIT, random_case
 from harness.compare import check, run
 from harness.magnitudes import MAGNITUDES, check_magnitudes
 
@@ -51,6 +51,22 @@ def test_named_cases(name, card, dtype, dim):
 def test_head_dims(dim, value_dim, card, dtype):
     with standing_in_for(card):
         check(CASES["strides_wider"].at(dim=dim, value_dim=value_dim, dtype=DTYPES[dtype]), "mma", "cuda")
+
+
+@pytest.mark.parametrize("name", SPLIT)
+@pytest.mark.parametrize(("card", "dtype", "dim"), BUILDS)
+def test_split_keys(name, card, dtype, dim):
+    with standing_in_for(card):
+        check(SPLIT[name].at(dtype=DTYPES[dtype], dim=dim), "mma", "cuda")
+
+
+@pytest.mark.parametrize(("card", "dtype", "dim"), [BUILDS[2], ("t4", "float32", 512)])
+@pytest.mark.parametrize("changes", [{}, {"window": (300, 0)}, {"masks": ("blocks",), "block_size": (300, 90)}])
+def test_many_slabs(changes, card, dtype, dim, monkeypatch):
+    monkeypatch.setenv("ANYATTN_SCRATCH_MB", "4")
+    case = CASES["packed_full"].at(q_lens=(1500, 0, 130, 700), heads=4, kv_heads=2, **changes)
+    with standing_in_for(card):
+        check(case.at(dtype=DTYPES[dtype], dim=dim), "mma", "cuda")
 
 
 @pytest.mark.parametrize("name", MAGNITUDES)

@@ -5,6 +5,8 @@ from __future__ import annotations
 import warnings
 from typing import cast
 
+import torch
+
 from .._backends import blocked, hopper, mma, triton
 from .._backends.base import Backend
 from .._backends.errors import Refusal
@@ -12,6 +14,8 @@ from .._problem import Feature, Problem, Stage
 from .plan import Choice, Plan, explained
 
 BACKENDS = cast("dict[str, Backend]", {"hopper": hopper, "mma": mma, "triton": triton, "blocked": blocked})
+
+_WIDER_PRODUCTS = (9, 10, 11)  # generations on which Triton has faster instructions than `mma.sync`
 
 _failures: dict[tuple[str, Problem, Stage], Refusal] = {}
 _warned: set[tuple[str, str]] = set()
@@ -31,16 +35,19 @@ def choose(problem: Problem, stage: Stage, forced: str | None) -> Choice:
     raise ValueError(f"backend={forced!r} cannot run the {stage.value} of this call: {reasons}")
 
 
-def _fastest_first(problem: Problem, stage: Stage) -> list[str]:
-    return sorted(BACKENDS, key=lambda name: name != "triton") if _favours_triton(problem, stage) else list(BACKENDS)
-
-
-def _favours_triton(problem: Problem, stage: Stage) -> bool:
-    if Feature.BIAS in problem.features:  # it loads a bias tile by tile, and `hopper` element by element
-        return True
-    if stage is Stage.FORWARD:  # a few queries fill a card only if their keys are split over it
-        return problem.few_queries
-    return Feature.INTERVALS in problem.features and 128 < max(problem.dim, problem.value_dim) <= 256  # as measured
+def _fastest_first(problem: Problem, stage: Stage) -> tuple[str, ...]:
+    """As measured: docs/speed.md has the figures."""
+    if Feature.BIAS in problem.features:  # Triton loads a bias tile by tile, and the others element by element
+        return "triton", "hopper", "mma", "blocked"
+    if stage is Stage.FORWARD and problem.few_queries:  # they fill a card only if their keys are split over it
+        order = ("triton", "mma") if problem.dtype == torch.float32 else ("mma", "triton")
+        return *order, "hopper", "blocked"
+    if problem.device.capability[0] not in _WIDER_PRODUCTS:
+        return "hopper", "mma", "triton", "blocked"
+    widest = max(problem.dim, problem.value_dim)
+    if stage is Stage.BACKWARD and Feature.INTERVALS in problem.features and 128 < widest <= 256:
+        return "triton", "hopper", "mma", "blocked"
+    return "hopper", "triton", "mma", "blocked"
 
 
 def plan(problem: Problem, forced: str | None) -> Plan:

@@ -14,7 +14,7 @@ from ..cuda import operands
 from ..cuda.compiler import Macros
 from .tiling import Backward, Forward, Heads, SlabProducts, SlabScores, Tiling
 
-_MATRIX_REGISTERS = 200  # of a thread's 255
+_OCCUPANCIES = (16, 80), (12, 128)  # more warps than eight, and the most registers of matrices that each may then have
 # These take registers for each column of a tile.
 _HEAVY = {Feature.BIAS, Feature.SCORE, Feature.DROPOUT, Feature.PREDICATE, Feature.DENSE_MASK}
 _RESERVED = 1 << 10  # bytes of shared memory that the system takes for each block, from sm80 on
@@ -55,30 +55,38 @@ def backward(problem: Problem) -> Config:
         return _config(problem, [fused])
     if all(pair := [_first(_backwards(by_keys, False, heads), problem) for by_keys in (False, True)]):
         return _config(problem, pair)
-    products = [SlabProducts(block, min(size, widest + -widest % 32)) for size in (256, 128) for block in (64, 32)]
-    products.append(SlabProducts(16, min(128, widest + -widest % 32)))
-    return _config(problem, [_best(map(SlabScores, (64, 32, 16)), problem), _best(products, problem)])
+    scores = map(SlabScores, (128, 64, 32, 16))
+    products = (SlabProducts(block, min(size, widest + -widest % 32)) for block, size in ((32, 256), (32, 128), (16, 128)))
+    return _config(problem, [_best(scores, problem), _best(products, problem)])
 
 
+# Several small blocks on a multiprocessor beat one large one, since the products of one overlap the softmax of another.
 def _forwards(problem: Problem) -> Iterator[Forward]:
-    """Two small blocks on a multiprocessor beat one large one, since one's products overlap the other's softmax."""
     heads = _heads(problem)
-    if problem.few_queries or max(problem.dim, problem.value_dim) <= 64:
-        yield Forward(4, 64)
-    if not problem.few_queries:
+    if problem.few_queries:  # what counts is how many bytes are on their way
         if heads.direct:
-            yield from (Forward(4, block, strips=2, held=False) for block in (64, 32))
-        yield from (
-            Forward(8, block, team=team, held=held) for team, block, held in product((1, 2), (64, 32), (True, False))
-        )
+            yield Forward(2, 64) if Feature.PAGED in problem.features else Forward(4, 128)
+        yield from (Forward(4, 64), Forward(4, 64, team=2), Forward(4, 32), Forward(4, 32, team=2))
+    elif max(problem.dim, problem.value_dim) <= 64:
+        yield Forward(4, 64 if heads.direct else 32)
+    elif heads.direct:
+        yield from (Forward(4, block, strips=2, held=False) for block in (64, 32))
+        yield from (Forward(4, 48, held=held) for held in (False, True))
+    else:
+        yield from (Forward(8, block, held=held) for block, held in product((64, 32), (True, False)))
     for team, block, held in product((1, 2, 4), (32, 16), (True, False)):
-        yield Forward(4 if team == 1 else 8, block, team=team, held=held)
+        yield Forward(8, block, team=team, held=held)
+    if not heads.direct:
+        yield Forward(8, 16, team=4, overlaid=True)
 
 
 def _backwards(by_keys: bool, fused: bool, heads: Heads) -> Iterator[Backward]:
-    if fused:
-        yield Backward(True, True, 4, 32, strips=2)
-    # A direct copy cannot run ahead into the one stage that is in use, and a share of dQ needs K in shared memory.
+    """A share of dQ needs K in shared memory, and a direct copy cannot run ahead into the one stage that is in use."""
+    if fused and heads.direct:
+        yield Backward(True, True, 4, 32, strips=2, stages=1, ahead=False)
+        yield from (Backward(True, True, 8, 64), Backward(True, True, 4, 32, held=1, stages=1, ahead=False))
+    elif fused:
+        yield Backward(True, True, 4, 32, held=1, stages=1)
     for stages, ahead in ((2, True), (1, not heads.direct), (1, False)):
         for block, held in product((64, 32), (1, 0) if fused else (2, 1, 0)):
             yield Backward(by_keys, fused, 8, block, held=held, stages=stages, ahead=ahead)
@@ -101,9 +109,10 @@ def _fitting(tilings: Iterable[Tiling], problem: Problem) -> Iterator[tuple[Kern
         size, registers = tiling.shared_bytes(heads), tiling.registers(heads) + 24 * (heads.generation < 75)
         if problem.features & _HEAVY and isinstance(tiling, (Forward, Backward)):
             registers += tiling.strips * tiling.block // 2
-        occupancy = min((room + reserved) // (size + reserved), (16 if registers <= 80 else 8) // tiling.warps)
+        warps = next((count for count, most in _OCCUPANCIES if registers <= most), 8)
+        occupancy = min((room + reserved) // (size + reserved), warps // tiling.warps)
         if occupancy * tiling.warps >= 8:
-            yield Kernel(tiling, size, occupancy), max(0, registers - _MATRIX_REGISTERS)
+            yield Kernel(tiling, size, occupancy), max(0, registers - tiling.most_registers)
 
 
 def _heads(problem: Problem) -> Heads:

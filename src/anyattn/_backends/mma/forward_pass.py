@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+import torch
+
 from ..._call import Call, Result
 from ..._score.lowering import lower
 from .. import scratch
@@ -16,7 +18,9 @@ from . import builds, grid, structs
 from .config import Config, Kernel
 
 _LEAST_KEYS = 256  # in a share
-_INVARIANT_SHARES = 16
+_MOST_SHARES, _INVARIANT_SHARES = 127, 16
+_NOT_WORTH_A_LAUNCH = 4  # shares
+_WAVES = 4  # of tasks, where their lengths may differ
 _MERGED_COLUMNS, _MERGING_WARPS = 128, 4
 
 
@@ -30,7 +34,7 @@ def run(call: Call, config: Config, recorder: Recorder) -> Result:
     result, described = results(call, recorder)
     mask = cells.survey(call, lowered, family, recorder)
     tiles, count = grid.of(call, kernel, mask, 1 if mask.heads > 1 else heads // kv_heads)
-    shares = _shares(call, kernel, count, recorder)
+    shares, tasks = _shares(call, kernel, count, recorder)
     measures = _measures(call, recorder)
     parameters = structs.Forward(
         q=strided(q),
@@ -45,8 +49,8 @@ def run(call: Call, config: Config, recorder: Recorder) -> Result:
         results=described,
         scores=scores(call, lowered),
     )
-    recorder.launch(program, count * shares.count, parameters.field(), expression.captured(lowered).field())
-    if shares.count > 1:
+    recorder.launch(program, tasks, parameters.field(), expression.captured(lowered).field())
+    if shares.most > 1:
         warps = batch * rows * heads * -(-value_dim // _MERGED_COLUMNS)
         last = structs.Merge(layout=places, shares=shares, results=described)
         recorder.launch(
@@ -57,20 +61,26 @@ def run(call: Call, config: Config, recorder: Recorder) -> Result:
 
 def _measures(call: Call, recorder: Recorder) -> Sequence[int]:
     """Where it can, one tape serves a cache as it grows."""
-    plain = call.kv_side.plain and call.checked and call.pages is None and not call.terms and call.score is None
-    taken = call.k is recorder.operands[1] and call.v is recorder.operands[2] if recorder.measures else False
-    return recorder.variable_measures() if plain and taken else ()
+    if not recorder.measures or call.pages is not None or call.terms or call.score is not None:
+        return ()
+    return recorder.variable_measures() if call.k is recorder.operands[1] and call.v is recorder.operands[2] else ()
 
 
-def _shares(call: Call, kernel: Kernel, tiles: int, recorder: Recorder) -> structs.Shares:
-    rows, value_dim, side = call.q[..., 0].numel(), call.v.shape[3], call.kv_side
+def _shares(call: Call, kernel: Kernel, tiles: int, recorder: Recorder) -> tuple[structs.Shares, int]:
+    """With a bound on the number of tasks."""
+    rows, part_bytes, side = call.q[..., 0].numel(), 4 * call.v.shape[3] + 8, call.kv_side
     if call.batch_invariant:
-        count = _INVARIANT_SHARES
+        most, wanted, room, tasks = _INVARIANT_SHARES, 0, rows * _INVARIANT_SHARES, tiles * _INVARIANT_SHARES
     else:
-        length = 1 << side.max_len.bit_length() >> 1  # the same for all the lengths that share a tape
-        waves = 1 if side.plain else 2  # if lengths may differ, shorter shares balance better
-        count = min(waves * grid.workers(call, kernel) // tiles, min(length, call.band.width()) // _LEAST_KEYS)
-        count = max(1, min(count, scratch.cap(recorder.device) // (4 * rows * value_dim)))
-    outputs = recorder.buffer((rows * count * (value_dim + 2),)) if count > 1 else None
-    statistics = Address(outputs, 4 * rows * count * value_dim)
-    return structs.Shares(outputs=outputs, statistics=statistics, count=count, least=_LEAST_KEYS // kernel.tiling.block)
+        length = 1 << side.max_len.bit_length()  # the same for all the lengths that share a tape
+        workers, height = grid.workers(call, kernel), kernel.tiling.rows
+        wanted = workers * (1 if side.plain and 8 * tiles <= workers else _WAVES)
+        wanted = min(wanted, scratch.cap(recorder.device) // (height * part_bytes))
+        most = min(_MOST_SHARES, min(length, call.band.width()) // _LEAST_KEYS)
+        if most <= _NOT_WORTH_A_LAUNCH or (2 if side.plain else 1) * tiles > wanted:
+            most = 1
+        room, tasks = min(rows * most, wanted * height), min(tiles * most, tiles + wanted)
+    memory = recorder.buffer((room * part_bytes + 8 * rows,), torch.uint8) if most > 1 else None
+    statistics, parts = Address(memory, room * (part_bytes - 8)), Address(memory, room * part_bytes)
+    limits = {"room": room, "most": most, "least": _LEAST_KEYS, "wanted": wanted}
+    return structs.Shares(outputs=memory, statistics=statistics, parts=parts, **limits), tasks

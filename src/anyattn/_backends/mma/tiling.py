@@ -1,7 +1,7 @@
 """The shapes that each kernel can take. Their fields become its macros.
 
 `shared_bytes` is a bound on the kernel's `sizeof(Shared)`, which the compiler checks. `registers` counts those of a
-thread that hold matrices. Addresses, and operands on their way to a product, take more.
+thread that hold matrices. Beyond `most_registers`, the rest of the 255 are too few for addresses and small operands.
 """
 
 from __future__ import annotations
@@ -13,7 +13,7 @@ from ..cuda.compiler import Macros
 
 CELL = 128  # of a slab
 
-_ALIGNMENT = 128  # of a tile. So many bytes also hold the small members of any `Shared`
+_ALIGNMENT, _SMALL_MEMBERS = 128, 256  # bytes: of a tile, and for all else in a `Shared`
 
 
 class Heads(NamedTuple):
@@ -51,8 +51,10 @@ class Forward:
     strips: int = 1
     team: int = 1
     held: bool = True  # Q is in registers
+    overlaid: bool = False
 
     name: ClassVar[str] = "forward"
+    most_registers: ClassVar[int] = 216
 
     @property
     def rows(self) -> int:
@@ -60,9 +62,9 @@ class Forward:
 
     def shared_bytes(self, heads: Heads) -> int:
         dim, value_dim = heads.widths(self.team)
-        tiles = heads.tile_bytes(self.block, dim) + heads.tile_bytes(self.block, value_dim)
+        tiles = (max if self.overlaid else sum)([heads.tile_bytes(self.block, width) for width in (dim, value_dim)])
         exchange = 64 * self.warps * self.strips * self.block * (self.team > 1)
-        return tiles + heads.tile_bytes(self.rows, dim) * (not self.held) + exchange + _ALIGNMENT
+        return tiles + heads.tile_bytes(self.rows, dim) * (not self.held) + exchange + _SMALL_MEMBERS
 
     def registers(self, heads: Heads) -> int:
         dim, value_dim = heads.widths(self.team)
@@ -86,6 +88,7 @@ class Backward:
     team: int = 1
 
     name: ClassVar[str] = "backward"
+    most_registers: ClassVar[int] = 200
 
     @property
     def rows(self) -> int:
@@ -95,7 +98,7 @@ class Backward:
         stage = sum(heads.tile_bytes(self.block, width) for width in heads.widths())
         stage += 16 * self.block * self.by_keys + 2 * self.rows * self.block * self.fused
         own = sum(heads.tile_bytes(self.rows, width) for width in heads.widths()[: 2 - self.held])
-        return self.stages * stage + own + 16 * self.rows * (not self.by_keys) + _ALIGNMENT
+        return self.stages * stage + own + 16 * self.rows * (not self.by_keys) + _SMALL_MEMBERS
 
     def registers(self, heads: Heads) -> int:
         dim, value_dim = heads.widths()
@@ -117,9 +120,10 @@ class SlabScores:
     team: int = 1
 
     name: ClassVar[str] = "slab_scores"
+    most_registers: ClassVar[int] = 200
 
     def shared_bytes(self, heads: Heads) -> int:
-        return 4 * heads.tile_bytes(CELL, self.depth) + 16 * CELL + _ALIGNMENT
+        return 4 * heads.tile_bytes(CELL, self.depth) + 16 * CELL + _SMALL_MEMBERS
 
     def registers(self, heads: Heads) -> int:
         apart = 16 + 2 * heads.held_registers(self.depth)
@@ -138,9 +142,10 @@ class SlabProducts:
     team: int = 2
 
     name: ClassVar[str] = "slab_products"
+    most_registers: ClassVar[int] = 200
 
     def shared_bytes(self, heads: Heads) -> int:
-        return 2 * heads.tile_bytes(self.block, self.slice) + _ALIGNMENT
+        return 2 * heads.tile_bytes(self.block, self.slice) + _SMALL_MEMBERS
 
     def registers(self, heads: Heads) -> int:
         weights = (

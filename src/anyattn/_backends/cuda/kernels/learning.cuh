@@ -60,7 +60,7 @@ class Learning {
     UNROLL for (int n = 0; n < GRADIENTS; n++) {
       Run& run = runs[n];
       if (__all_sync(WARP, run.offset == __shfl_sync(WARP, run.offset, 0))) {
-        UNROLL for (int distance = 1; distance < 32; distance *= 2) run.sum += __shfl_xor_sync(WARP, run.sum, distance);
+        run.sum = warp_sum(run.sum);
         if (lane() > 0) run.sum = 0;
       }
       run.send();

@@ -36,6 +36,11 @@ DEVICE int lane() { return threadIdx.x % 32; }
 // Tells the compiler that a warp's lanes agree, so that what follows from the value stays in uniform registers.
 DEVICE int uniform(int x) { return __shfl_sync(WARP, x, 0); }
 
+DEVICE float warp_sum(float x) {
+  UNROLL for (int distance = 1; distance < 32; distance *= 2) x += __shfl_xor_sync(WARP, x, distance);
+  return x;
+}
+
 // The sum of x over this lane and those below it.
 DEVICE int running_sum(int x) {
   UNROLL for (int distance = 1; distance < 32; distance *= 2) {

@@ -1,7 +1,8 @@
 // The forward pass.
 //
 // A thread block takes ROWS rows of queries and streams BLOCK keys at a time, from the last to the first. There is one
-// tile for K and one for V: V is on its way while S = Q K' runs, and the next K while O += P V does.
+// tile for K and one for V: V is on its way while S = Q K' runs, and the next K while O += P V does. Where the two
+// do not fit, they are OVERLAID, and wait in registers.
 #include "band.cuh"
 #include "pages.cuh"
 #include "results.cuh"
@@ -18,12 +19,21 @@ struct Forward {
   Scores scores;
 };
 
-struct Shared {
+#if OVERLAID
+union Streamed {
+#else
+struct Streamed {
+#endif
   Tile<BLOCK, DIM> k;
   Tile<BLOCK, VALUE_DIM> v;
+};
+
+struct Shared {
+  Streamed tiles;
   Resident<DIM, HELD>::Room q;
   Exchange exchange;
   Work work;
+  int share, shares, first_part;
   const Element *first_k, *first_v;  // of the band, or with PAGED of the cache, in the tile's head
 };
 
@@ -44,31 +54,42 @@ struct Strip {
 constexpr int IDLE_WRITERS = 1024;  // so many blocks also check the lengths, and write the rows that no tile covers
 
 DEVICE void find_work(const Forward& call, Shared& shared) {
-  Work work = call.grid.find<false>(call.layout, blockIdx.x / call.shares.count);
-  const Range own = call.shares.blocks(blockIdx.x % call.shares.count, work.blocks);
-  work.column += own.start * BLOCK;
-  work.blocks = own.stop - own.start;
+  const Grid& grid = call.grid;
+  Shares::Task task = {0, 0, 0, 1};
+  Work work = {};
+  if (call.shares.most == 1) {
+    work = grid.find<false>(call.layout, blockIdx.x);
+  } else {
+    task = call.shares.find(call.layout, blockIdx.x, [&](int rows) { return grid.heads * ceil_div(rows * grid.fold.value, ROWS); });
+    if (task.number >= 0) work = grid.tile<false>(call.layout.sequence(task.number), task.index % grid.heads, task.index / grid.heads);
+    const auto edge = [&](int share) { return int(unsigned(work.blocks) * share / max(1, task.count)); };
+    work.column += edge(task.share) * BLOCK;
+    work.blocks = edge(task.share + 1) - edge(task.share);
+  }
   const Tokens keys = call.layout.keys(work.sequence, work.head * call.grid.fold.value / call.layout.group);
   if (lane() > 0) return;
   shared.work = work;
+  shared.share = task.share, shared.shares = task.count, shared.first_part = task.first_part;
   shared.first_k = PAGED ? call.k.at(0, 0, keys.head) : call.k.at(keys.batch, keys.start, keys.head);
   shared.first_v = PAGED ? call.v.at(0, 0, keys.head) : call.v.at(keys.batch, keys.start, keys.head);
 }
 
-DEVICE void finish(const Forward& call, const Strip& at, OnlineSoftmax& softmax, const float (&out)[8 * steps_of(VALUE_DIM)]) {
+DEVICE void finish(const Forward& call, const Shared& shared, const Strip& at, OnlineSoftmax& softmax, const float (&out)[8 * steps_of(VALUE_DIM)]) {
   const Sequence& sequence = at.work.sequence;
-  const int share = blockIdx.x % call.shares.count, first = 16 * member();
+  const int share = shared.share, shares = shared.shares, first = 16 * member();
   UNROLL for (int half = 0; half < 2; half++) {
     const bool exists = at.token(half) < sequence.band.rows, writes = exists && first + lane_in_quad() == 0;
     const int head = at.head(half), token = sequence.q_start + at.token(half), columns = exists ? VALUE_DIM - first : 0;
     const float2 found = softmax.finish(half, call.scores, call.results.sinks && share == 0 ? call.results.sinks + head : nullptr);
-    const Offset row = call.layout.q.token_major(sequence.batch, token, head), part = row * call.shares.count + share;
-    if (call.shares.count == 1) {
+    const Offset row = call.layout.q.token_major(sequence.batch, token, head);
+    const int part = shared.first_part + (at.token(half) * call.layout.q.heads + head) * shares + share;
+    if (writes && share == 0 && call.shares.most > 1) call.shares.parts[row] = {part, shares};
+    if (shares == 1) {
       if (writes) call.results.write(call.layout.q.head_major(sequence.batch, token, head), found);
       store_half<TEAM>(call.results.out.data + row * VALUE_DIM + first, columns, out, half, softmax.factor[half]);
     } else {
       if (writes) call.shares.statistics[part] = found;
-      store_half<TEAM>(call.shares.outputs + part * VALUE_DIM + first, found.y == -INFINITY ? 0 : columns, out, half, softmax.factor[half]);
+      store_half<TEAM>(call.shares.outputs + (Offset)part * VALUE_DIM + first, found.y == -INFINITY ? 0 : columns, out, half, softmax.factor[half]);
     }
   }
 }
@@ -88,13 +109,14 @@ extern "C" __global__ void __launch_bounds__(THREADS, OCCUPANCY) forward(const _
   const Band& band = work.sequence.band;
   if (band.rows == 0) return;
 
-  const auto start = [&](auto& copy, auto& tile, const Strided& from, const Element* first, Block block) {
-    const int count = band.columns - block.column;
-    const auto paged = [&](int row, int down) {
-      return call.pages.row(from, first, work.sequence.number, work.sequence.kv_start + block.column + min(row + down, count - 1));
-    };
-    if (PAGED) copy.start(tile, paged, count);
-    else copy.start(tile, Spaced{first + block.column * from.token_stride, from.token_stride}, count);
+  // It is found before a barrier, so that a copy can start right after.
+  const auto source = [&](const Strided& from, const Element* first, Block block) {
+#if PAGED
+    const int number = work.sequence.number, start = work.sequence.kv_start + block.column, last = work.sequence.kv_start + band.columns - 1;
+    return [=, &call, &from](int row, int down) { return call.pages.row(from, first, number, min(start + row + down, last)); };
+#else
+    return Spaced{first + block.column * from.token_stride, from.token_stride};
+#endif
   };
   const auto strip = [&](int n, int column = 0) { return Strip{work, fold, work.row + team_row() + 16 * n + quad(), column}; };
   Scan<false, BLOCK> scan(work);
@@ -105,7 +127,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, OCCUPANCY) forward(const _
   if (block.exists()) {
     Copy<BLOCK, DIM> k;
     Copy<BLOCK, VALUE_DIM> v;
-    start(k, shared.k, call.k, shared.first_k, block);
+    k.start(shared.tiles.k, source(call.k, shared.first_k, block), band.columns - block.column);
     const auto query = [&](int row, int down) {
       const Strip at = {work, fold, work.row + row + down};
       return call.q.at(work.sequence.batch, work.sequence.q_start + at.token(0), at.head(0));
@@ -117,19 +139,24 @@ extern "C" __global__ void __launch_bounds__(THREADS, OCCUPANCY) forward(const _
       // S, while V arrives
       Products s;
       const bool works = reach.touches(block.column, BLOCK);
-      k.land(shared.k);
+      const int columns = band.columns;
+      const auto values = source(call.v, shared.first_v, block);
+      if (OVERLAID) __syncthreads();
+      k.land(shared.tiles.k);
       await_tiles();
-      start(v, shared.v, call.v, shared.first_v, block);
+      v.start(shared.tiles.v, values, columns - block.column);
       if (works) {
-        inner<false>(s, q, shared.k);
+        inner<false>(s, q, shared.tiles.k);
         shared.exchange.put(s);
       }
 
       // P and O, while the next K arrives
       const Block next = call.grid.next(scan, layout, work);
-      v.land(shared.v);
+      const auto keys = source(call.k, shared.first_k, next);
+      if (OVERLAID) __syncthreads();
+      v.land(shared.tiles.v);
       await_tiles();
-      if (next.exists()) start(k, shared.k, call.k, shared.first_k, next);
+      if (next.exists()) k.start(shared.tiles.k, keys, columns - next.column);
       if (works) {
         shared.exchange.sum(s);
         UNROLL for (int n = 0; n < STRIPS; n++) {
@@ -142,11 +169,11 @@ extern "C" __global__ void __launch_bounds__(THREADS, OCCUPANCY) forward(const _
         }
         Rounded p;
         round_weights(p, s);
-        accumulate(out, p, shared.v);
+        accumulate(out, p, shared.tiles.v);
       }
       block = next;
     } while (block.exists());
   }
 
-  UNROLL for (int n = 0; n < STRIPS; n++) finish(call, strip(n), softmax[n], out[n]);
+  UNROLL for (int n = 0; n < STRIPS; n++) finish(call, shared, strip(n), softmax[n], out[n]);
 }

@@ -35,11 +35,17 @@ struct Grid {
     }
     const int streamed = side.packed ? (OF_KEYS ? layout.q : layout.kv).length(number) : (OF_KEYS ? layout.q : layout.kv).size;
     const int2 found = order.place(index, units, slots, max(1, streamed), workers);
-    Work work = {layout.sequence(number + found.x / heads), found.x % heads};
+    return tile<OF_KEYS>(layout.sequence(number + found.x / heads), found.x % heads, found.y);
+  }
+
+  // The tile that has this place among those of its head, from the longest on.
+  template <bool OF_KEYS>
+  DEVICE Work tile(const Sequence& sequence, int head, int place) const {
+    Work work = {sequence, head};
     const Band band = OF_KEYS ? work.sequence.band.transposed() : work.sequence.band;
     const int tiles = ceil_div(band.rows * fold.value, ROWS);
-    if (found.y >= tiles) return {};
-    work.row = (OF_KEYS ? found.y : tiles - 1 - found.y) * ROWS;
+    if (place >= tiles) return {};
+    work.row = (OF_KEYS ? place : tiles - 1 - place) * ROWS;
     work.top = fold.into(work.row);
     work.height = fold.into(work.row + ROWS - 1) + 1 - work.top;
     // Streamed queries keep to the slots of dQ, and under a mask anything streamed keeps to its cells.

@@ -10,33 +10,29 @@ struct Merge {
 
 constexpr int WARPS = 4, SLICES = ceil_div(VALUE_DIM, 128);
 
-template <class Combine>
-DEVICE float over_warp(float x, Combine combine) {
-  UNROLL for (int distance = 1; distance < 32; distance *= 2) x = combine(x, __shfl_xor_sync(WARP, x, distance));
-  return x;
-}
-
 extern "C" __global__ void __launch_bounds__(32 * WARPS) merge(const __grid_constant__ Merge call) {
   const Layout& layout = call.layout;
   const unsigned warp = blockIdx.x * WARPS + threadIdx.x / 32, row = warp / SLICES, place = row / layout.q.heads;
-  const int head = row % layout.q.heads, batch = place / layout.q.size, token = place % layout.q.size, count = call.shares.count;
+  const int head = row % layout.q.heads, batch = place / layout.q.size, token = place % layout.q.size;
   if (batch >= layout.batches()) return;
   const Sequence sequence = layout.sequence(layout.owner_of_query(batch, token));
   if (unsigned(token - sequence.q_start) >= sequence.band.rows) return;
+  const int first = call.shares.parts[row].x, count = call.shares.parts[row].y;
+  if (count < 2 || first < 0 || count > call.shares.room - first) return;
 
   // A share's weight in the row's sum, relative to the largest shift.
-  const float2* statistics = call.shares.statistics + (Offset)row * count;
+  const float2* statistics = call.shares.statistics + first;
   float shift = -INFINITY, sum = 0;
   for (int n = lane(); n < count; n += 32)
     if (statistics[n].y != -INFINITY) shift = fmaxf(shift, statistics[n].x);
-  shift = over_warp(shift, [](float a, float b) { return fmaxf(a, b); });
+  UNROLL for (int distance = 1; distance < 32; distance *= 2) shift = fmaxf(shift, __shfl_xor_sync(WARP, shift, distance));
   const auto weight = [&](int n) { return statistics[n].y == -INFINITY ? 0 : __expf(statistics[n].x - shift + statistics[n].y); };
   for (int n = lane(); n < count; n += 32) sum += weight(n);
-  sum = over_warp(sum, [](float a, float b) { return a + b; });
+  sum = warp_sum(sum);
 
   const int column = warp % SLICES * 128 + 4 * lane();
   if (column >= VALUE_DIM) return;
-  const float* outputs = call.shares.outputs + (Offset)row * count * VALUE_DIM + column;
+  const float* outputs = call.shares.outputs + (Offset)first * VALUE_DIM + column;
   const float inverse = sum == 0 ? 0 : __fdividef(1, sum);
   float4 out = {};
 #pragma unroll 8

@@ -1,16 +1,52 @@
-// With too few tiles to fill the card, each tile's keys are split into shares. Every share gives an output and
-// statistics of its own, and merge.cu joins them.
+// With too few tiles to fill the card, the keys of a tile are split into shares, and merge.cu joins their results.
+//
+// A sequence gets shares in proportion to its part of the call's work. Only the device knows that, so each thread block
+// goes through the lengths to find its own task. The host launches as many blocks as there can be tasks.
 #pragma once
 #include "sequences.cuh"
 
 struct Shares {
-  float* outputs;      // [batch, tokens, heads, count, VALUE_DIM], unwritten for a share that has no keys
-  float2* statistics;  // [batch, tokens, heads, count]
-  int count, least;    // a share has at least so many blocks of keys, so a short sequence leaves its last shares empty
+  // A part is what one share gives for one head of one query. The parts of such a row lie together.
+  float* outputs;      // [part][VALUE_DIM], unwritten for a share that sees no key
+  float2* statistics;  // [part]
+  int2* parts;         // [batch, tokens, heads]: a row's first part, and how many it has
+  int room;            // in parts
+  int most, least;     // the most shares of a tile, and the fewest keys of a share
+  int wanted;          // tasks in all. With 0, each sequence gets as many as it can, whatever the others are
 
-  // Of a tile's blocks.
-  DEVICE Range blocks(int share, int total) const {
-    const int each = max(least, ceil_div(total, count));
-    return {min(total, share * each), min(total, (share + 1) * each)};
+  struct Task {
+    int number, index;  // a sequence, and one of its tiles. `number` is negative if there is no task
+    int share, count, first_part;
+  };
+
+  // Run by a whole warp. A sequence of so many queries has tiles(queries) tiles.
+  template <class Tiles>
+  DEVICE Task find(const Layout& layout, int task, Tiles tiles) const {
+    const auto band_of = [&](int number) { return number < layout.count ? layout.sequence(number).band : Band{}; };
+    const auto keys = [](const Band& band) { return min(band.columns, band.high - band.low + 1); };
+    float work = 0;
+    NO_UNROLL for (int first = 0; first < layout.count && wanted; first += 32) {
+      const Band band = band_of(first + lane());
+      work += float(tiles(band.rows)) * keys(band);
+    }
+    const float density = wanted ? __fdividef(wanted, warp_sum(work)) : 1;
+
+    int first_part = 0;
+    NO_UNROLL for (int first = 0; first < layout.count; first += 32) {
+      const Band band = band_of(first + lane());
+      const int count = max(1, min(min(most, keys(band) / least), int(keys(band) * density)));
+      const int own_tiles = tiles(band.rows), own_parts = count > 1 ? band.rows * layout.q.heads * count : 0;
+      const int stop = running_sum(own_tiles * count), parts_stop = first_part + running_sum(own_parts);
+      if (const unsigned reached = __ballot_sync(WARP, task < stop)) {
+        const auto of_owner = [&](int x) { return __shfl_sync(WARP, x, __ffs(reached) - 1); };
+        const int index = task - of_owner(stop - own_tiles * count), each = of_owner(own_tiles);
+        // Only invalid lengths can leave a sequence without room.
+        const bool fits = unsigned(of_owner(parts_stop)) <= room && of_owner(parts_stop - own_parts) >= 0;
+        return {fits ? first + __ffs(reached) - 1 : -1, index % each, index / each, of_owner(count), of_owner(parts_stop - own_parts)};
+      }
+      task -= __shfl_sync(WARP, stop, 31);
+      first_part = __shfl_sync(WARP, parts_stop, 31);
+    }
+    return {-1};
   }
 };

@@ -1,0 +1,44 @@
+"""The `mma` kernels against float64, on a CPU."""
+
+import pytest
+import torch
+
+from harness import emulator
+from harness.cases import CASES, SPLIT
+from harness.compare import check
+from harness.hostile import hostile_memory
+from harness.magnitudes import check_magnitudes
+
+pytestmark = pytest.mark.skipif(not emulator.RUNS, reason="needs g++ on Linux")
+
+# These share their builds.
+_PLAIN = ("packed_window", "padded_unequal", "sinks_without_keys", "large_logits")
+
+
+@pytest.fixture(autouse=True)
+def hostile():
+    with hostile_memory("cpu"):
+        yield
+
+
+@pytest.mark.parametrize(
+    ("card", "dtype", "dim"), [("a100", torch.bfloat16, 40), ("v100", torch.float16, 24), ("t4", torch.float32, 16)]
+)
+def test_each_instruction_set(card, dtype, dim):
+    with emulator.emulated(card):
+        for name in _PLAIN:
+            check(CASES[name].at(dim=dim, dtype=dtype), "mma")
+        if dtype == torch.float32:
+            check_magnitudes("uneven_values", dtype, dim, "cpu")
+
+
+def test_split_keys():
+    with emulator.emulated("a100"):
+        for case in SPLIT.values():
+            check(case.at(dim=40), "mma")
+
+
+def test_a_mask_over_many_slabs(monkeypatch):
+    monkeypatch.setattr(emulator.mma.slab_pass.scratch, "cap", lambda device: 1 << 18)
+    with emulator.emulated("l4"):
+        check(CASES["blocks"].at(q_lens=(300, 130), storage="packed", block_size=(128, 128), dim=168), "mma")
