@@ -69,6 +69,7 @@ class Forward:
     def registers(self, heads: Heads) -> int:
         dim, value_dim = heads.widths(self.team)
         strip = (value_dim // 2 + heads.held_registers(dim) * self.held) // self.team + self.block // 2 * heads.parts
+        strip += self.block // 2 * (heads.generation < 75)  # P as a left operand is larger there
         return self.strips * strip + heads.copy_registers(self.block * max(dim, value_dim), self.warps)
 
     def __str__(self) -> str:

@@ -11,7 +11,8 @@ struct Reach {
   template <bool WHOLE_ROWS>
   static DEVICE Reach of(const Band& band, int top, int bottom) {
     const int stop = WHOLE_ROWS && bottom >= band.rows ? 0 : min(band.columns, top + band.high + 1);
-    return {top < band.rows ? band.seen(top, bottom + 1 - top) : Range{}, {bottom + band.low, stop}};
+    const Range some = top < band.rows ? band.seen(top, bottom + 1 - top) : Range{};
+    return {{uniform(some.start), uniform(some.stop)}, {uniform(bottom + band.low), uniform(stop)}};
   }
 
   DEVICE bool touches(int column, int count) const { return column < of_some.stop && of_some.start < column + count; }

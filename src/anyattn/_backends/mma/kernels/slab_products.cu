@@ -79,7 +79,7 @@ struct Step {
 // Adds the tile's part of the slab to its sums, for the columns from `first` on.
 template <bool OF_KEYS, int WIDTH>
 DEVICE void multiply_slab(Sums<Slices<WIDTH>::COLUMNS>& sums, RowSums& row_sums, const SlabBackward& call, Shared& shared,
-                          Weights Cell::*kind, const Strided& operand, int first) {
+                          bool of_dv, const Strided& operand, int first) {
   constexpr int COLUMNS = Slices<WIDTH>::COLUMNS;
   auto* const tiles = reinterpret_cast<Tile<BLOCK, COLUMNS>*>(shared.room);
   const Layout& layout = call.layout;
@@ -97,7 +97,7 @@ DEVICE void multiply_slab(Sums<Slices<WIDTH>::COLUMNS>& sums, RowSums& row_sums,
     const Tokens tokens = OF_KEYS ? sequence.queries(head) : layout.keys(sequence, head / layout.group);
     const int slot = layout.first_slot(sequence.number, CELL) + (OF_KEYS ? block.column : work.row) / CELL;
     const Cell& cell = call.slab.cell(layout, head, slot, OF_KEYS ? work.row : block.column);
-    return Step{rows_of(operand, tokens, block.column, first).first, WeightsCopy<OF_KEYS>::first(cell.*kind), head,
+    return Step{rows_of(operand, tokens, block.column, first).first, WeightsCopy<OF_KEYS>::first(of_dv ? cell.p : cell.ds), head,
                 min(CELL, tokens.length - block.column)};
   };
   Copy<BLOCK, COLUMNS> copy;
@@ -138,7 +138,7 @@ DEVICE void make_dq(const SlabBackward& call, Shared& shared, int task) {
   const int first = task % Slices<DIM>::COUNT * COLUMNS;
   Sums<COLUMNS> dq = {};
   RowSums row_sums;
-  multiply_slab<false, DIM>(dq, row_sums, call, shared, &Cell::ds, call.k, first);
+  multiply_slab<false, DIM>(dq, row_sums, call, shared, false, call.k, first);
   if (call.centres.data) row_sums.centre<COLUMNS>(dq, call.centres.of(layout, work.sequence.number, work.head / layout.group), first);
   const float factor = call.scores.slope_factor;
   UNROLL for (int n = 0; n < STRIPS; n++)
@@ -165,27 +165,31 @@ DEVICE void find_keys(const SlabBackward& call, Shared& shared, int slot, int he
 }
 
 template <int WIDTH>
-DEVICE void make_dk_or_dv(const SlabBackward& call, Shared& shared, Weights Cell::*kind, const Strided& operand,
+DEVICE void make_dk_or_dv(const SlabBackward& call, Shared& shared, bool of_dv, const Strided& operand,
                           const Target<WIDTH>& target, float factor, int slice, float4* carry) {
   constexpr int COLUMNS = Slices<WIDTH>::COLUMNS, QUADS = 2 * steps_of(COLUMNS);
-  Sums<COLUMNS> sums;
-  const auto for_quads = [&](auto visit) {
-    UNROLL for (int i = 0; i < STRIPS * QUADS; i++) visit(sums[i / QUADS] + i % QUADS * 4, carry[i * THREADS + threadIdx.x]);
-  };
-  for_quads([&](float* x, const float4& kept) {
-    const float4 found = shared.continues ? kept : float4{};
-    x[0] = found.x, x[1] = found.y, x[2] = found.z, x[3] = found.w;
-  });
+  Sums<Slices<WIDTH>::COLUMNS> sums;  // NVRTC 12.1 and older crash on the local name here
+  UNROLL for (int i = 0; i < STRIPS * QUADS; i++) {
+    const float4 kept = shared.continues ? carry[i * THREADS] : float4{};
+    float* x = sums[i / QUADS] + i % QUADS * 4;
+    x[0] = kept.x, x[1] = kept.y, x[2] = kept.z, x[3] = kept.w;
+  }
   RowSums unused;
-  multiply_slab<true, WIDTH>(sums, unused, call, shared, kind, operand, slice * COLUMNS);
-  if (shared.goes_on) return for_quads([](float* x, float4& kept) { kept = {x[0], x[1], x[2], x[3]}; });
+  multiply_slab<true, WIDTH>(sums, unused, call, shared, of_dv, operand, slice * COLUMNS);
+  if (shared.goes_on) {
+    UNROLL for (int i = 0; i < STRIPS * QUADS; i++) {
+      const float* x = sums[i / QUADS] + i % QUADS * 4;
+      carry[i * THREADS] = {x[0], x[1], x[2], x[3]};
+    }
+    return;
+  }
   const Work& work = shared.work;
   UNROLL for (int n = 0; n < STRIPS; n++)
     target.template store<TEAM>(sums[n], {factor, factor}, call.layout.kv, call.layout.keys(work.sequence, work.head),
                                 work.row + team_row() + 16 * n, slice * COLUMNS + 16 * member());
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS, 1) slab_products(const __grid_constant__ SlabBackward call) {
+extern "C" __global__ void __launch_bounds__(THREADS, OCCUPANCY) slab_products(const __grid_constant__ SlabBackward call) {
   Shared& shared = shared_memory<Shared, SHARED_ROOM>();
   const Layout& layout = call.layout;
   const Slab& slab = call.slab;
@@ -201,8 +205,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) slab_products(const __g
     if (threadIdx.x < 32) find_keys(call, shared, slot, head);
     __syncthreads();
     if (shared.work.blocks <= 0) continue;
-    float4* carry = slab.carry + ((Offset)slot * KEY_TASKS + task) * (CELL * SLICE / 4);
-    if (task < Slices<DIM>::COUNT) make_dk_or_dv(call, shared, &Cell::ds, call.q, call.dk, call.scores.slope_factor, task, carry);
-    else make_dk_or_dv(call, shared, &Cell::p, call.d_out, call.dv, call.scores.gain() / P_SCALE, task - Slices<DIM>::COUNT, carry);
+    float4* carry = slab.carry + ((Offset)slot * KEY_TASKS + task) * (CELL * SLICE / 4) + threadIdx.x;
+    if (task < Slices<DIM>::COUNT) make_dk_or_dv(call, shared, false, call.q, call.dk, call.scores.slope_factor, task, carry);
+    else make_dk_or_dv(call, shared, true, call.d_out, call.dv, call.scores.gain() / P_SCALE, task - Slices<DIM>::COUNT, carry);
   }
 }
