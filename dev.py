@@ -49,6 +49,7 @@ def set_up_tests() -> None:
     require("clients.txt")
     require("bare-clients.txt", "--no-deps")
     require("originals.txt", "--no-deps", "--upgrade", "--target", VENV / "originals")
+    require("old-compiler.txt", "--no-deps", "--upgrade", "--target", VENV / "old-compiler")
 
 
 def main(task: str, *arguments: str) -> None:
