@@ -86,8 +86,8 @@ class Learning<TRANSPOSED, N, true> {
 
   DEVICE void finish(const Scores& scores, const Place<TRANSPOSED>& at) {
     UNROLL for (int first = 0; first < ENTRIES; first += 4) {
-      const int diagonal = 8 * (first + lane_in_quad() - 2) + quad();
-      for_gradients(scores.given, at.at(warp_row(), diagonal), 0, [&](int n, int target, bool in_any_order, GradientOffset offset, float) {
+      const Variables<int> on_diagonal = at.at(warp_row(), 8 * (first + lane_in_quad() - 2) + quad());
+      for_gradients(scores.given, on_diagonal, 0, [&](int n, int target, bool in_any_order, GradientOffset offset, float) {
         // Quad q gathers the diagonals 8 (m - 2) + q. Then each of its lanes sums one of four.
         float x[4] = {};
         UNROLL for (int m = first; m < first + 4 && m < N / 4 + 2; m++)

@@ -118,7 +118,8 @@ DEVICE Pair pack_halves(float first, float second) {
 #if SM >= 80
   asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(second), "f"(first));
 #else
-  asm("{.reg .f16 a, b; cvt.rn.f16.f32 b, %1; cvt.rn.f16.f32 a, %2; mov.b32 %0, {a, b};}" : "=r"(pair) : "f"(second), "f"(first));
+  asm("{.reg .f16 a, b; cvt.rn.f16.f32 b, %1; cvt.rn.f16.f32 a, %2; mov.b32 %0, {a, b};}"
+      : "=r"(pair) : "f"(second), "f"(first));
 #endif
   return pair;
 }
@@ -168,7 +169,8 @@ struct alignas(COUNT * sizeof(Element) < 16 ? COUNT * sizeof(Element) : 16) Elem
 
   static DEVICE Elements of(const float* x) {
     Elements found;
-    UNROLL for (int i = 0; i < COUNT * int(sizeof(Element)) / 4; i++) found.words[i] = FLOAT32 ? __float_as_int(x[i]) : pack(x[2 * i], x[2 * i + 1]);
+    UNROLL for (int i = 0; i < COUNT * int(sizeof(Element)) / 4; i++)
+      found.words[i] = FLOAT32 ? __float_as_int(x[i]) : pack(x[2 * i], x[2 * i + 1]);
     return found;
   }
 

@@ -8,6 +8,8 @@ struct Results {
   const float* sinks;  // may be null
   Offset* report;      // pinned host memory for reporting bad lengths. Null if the host has checked them
 
+  DEVICE const float* sink(int head) const { return sinks ? sinks + head : nullptr; }
+
   DEVICE void write(Offset at, float2 statistics) const {
     shift[at] = statistics.x;
     log_sum[at] = statistics.y;

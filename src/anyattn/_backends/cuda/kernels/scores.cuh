@@ -15,7 +15,8 @@ struct Place {
   int head, row, column;  // its first row and column, counted in the band
 
   DEVICE Variables<int> at(int down, int across) const {
-    return TRANSPOSED ? sequence.variables(head, column + across, row + down) : sequence.variables(head, row + down, column + across);
+    down += row, across += column;
+    return TRANSPOSED ? sequence.variables(head, across, down) : sequence.variables(head, down, across);
   }
 
   DEVICE Variables<int> operator[](int i) const { return at(thread_row() + 8 * half_of(i), thread_column() + column_of(i)); }

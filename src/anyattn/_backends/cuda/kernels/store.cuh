@@ -33,7 +33,9 @@ DEVICE void store_row(unsigned short* row, int columns, Pairs pair) {
 // Stores one of a thread's two rows of an accumulator, times a factor.
 template <int SPREAD = 1, int N>
 DEVICE void store_half(unsigned short* row, int columns, const float (&d)[N], int half, float factor) {
-  store_row<2 * N, SPREAD>(row, columns, [&](int j) { return pack(d[4 * j + 2 * half] * factor, d[4 * j + 2 * half + 1] * factor); });
+  store_row<2 * N, SPREAD>(row, columns, [&](int j) {
+    return pack(d[4 * j + 2 * half] * factor, d[4 * j + 2 * half + 1] * factor);
+  });
 }
 
 template <int SPREAD = 1, int N>

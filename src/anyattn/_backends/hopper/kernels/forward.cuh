@@ -28,7 +28,7 @@ struct Forward {
   // Writes the statistics of a warpgroup's rows, from `row` on. Sets `softmax.factor` to normalise their output.
   DEVICE void finish(OnlineSoftmax& softmax, const Tokens& queries, int row) const {
     UNROLL for (int half = 0; half < 2; half++) {
-      const float2 stats = softmax.finish(half, scores, results.sinks ? results.sinks + queries.head : nullptr);
+      const float2 stats = softmax.finish(half, scores, results.sink(queries.head));
       const int own_row = row + thread_row() + 8 * half;
       const Offset at = layout.q.head_major(queries.batch, queries.start + own_row, queries.head);
       if (lane() % 4 == 0 && own_row < queries.length) results.write(at, stats);

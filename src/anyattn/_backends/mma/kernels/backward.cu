@@ -66,9 +66,10 @@ extern "C" __global__ void __launch_bounds__(THREADS, OCCUPANCY) backward(const 
   // What the block keeps
   const int heads = call.grid.query_heads, first_head = work.head * heads;
   const Tokens keys = layout.keys(sequence, first_head / layout.group), own = BY_KEYS ? keys : sequence.queries(first_head);
-  const Resident<DIM, (HELD > 1)> own_near(shared.own_near, rows_of(BY_KEYS ? call.k : call.q, own, work.row), own.length - work.row);
-  const Resident<VALUE_DIM, (HELD > 0)> own_far(shared.own_far, rows_of(BY_KEYS ? call.v : call.d_out, own, work.row), own.length - work.row);
-  const auto centre = [&] { return call.centres.data ? call.centres.of(layout, sequence.number, first_head / layout.group) : nullptr; };
+  const int rows = own.length - work.row;
+  const Resident<DIM, (HELD > 1)> own_near(shared.own_near, rows_of(BY_KEYS ? call.k : call.q, own, work.row), rows);
+  const Resident<VALUE_DIM, (HELD > 0)> own_far(shared.own_far, rows_of(BY_KEYS ? call.v : call.d_out, own, work.row), rows);
+  const auto centre = [&] { return call.centres.data ? call.centres.of(layout, sequence.number, keys.head) : nullptr; };
   const int top = work.row + team_row();
   const Reach reach = Reach::of<true>(BY_KEYS ? sequence.band.transposed() : sequence.band, top, top + 16 * STRIPS - 1);
   TermsCopy<QUERIES> terms;
@@ -89,7 +90,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, OCCUPANCY) backward(const 
   };
   Scan<BY_KEYS, BLOCK> scan(work);
   const auto after = [&](Step step) {
-    return BY_KEYS && step.head + 1 < first_head + heads ? Step{step.block, step.head + 1} : Step{call.grid.next(scan, layout, work), first_head};
+    if (BY_KEYS && step.head + 1 < first_head + heads) return Step{step.block, step.head + 1};
+    return Step{call.grid.next(scan, layout, work), first_head};
   };
 
 #if FUSED

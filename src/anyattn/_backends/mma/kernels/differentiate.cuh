@@ -27,8 +27,8 @@ class TermsCopy {
 
 // Turns a strip's products into P, and its dP into dS. Its first query is number `first` of the terms.
 template <bool TRANSPOSED, int N, int QUERIES>
-DEVICE void differentiate(float (&s)[N], float (&dp)[N], const Scores& scores, const Place<TRANSPOSED>& at, bool on_edge, bool whole,
-                          const QueryTerms<QUERIES>& terms, int first) {
+DEVICE void differentiate(float (&s)[N], float (&dp)[N], const Scores& scores, const Place<TRANSPOSED>& at, bool on_edge,
+                          bool whole, const QueryTerms<QUERIES>& terms, int first) {
   constexpr bool AT_ONCE = DROPOUT || GRADIENTS > 0 || LONG_SCORE || CURVED || FLOAT32;  // see rebuild.cuh
   const auto query = [&](int i) { return first + (TRANSPOSED ? thread_column() + column_of(i) : quad() + 8 * half_of(i)); };
   if (!AT_ONCE) scores.change(s, at);

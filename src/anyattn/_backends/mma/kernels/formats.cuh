@@ -76,7 +76,8 @@ struct Left {
       size[half] = Size::of(quad_max(most));
       factor[half] = size[half].on_the_left();
     }
-    UNROLL for (int part = 0; part < PARTS; part++) take([&](int i) { return Converted(two(i), size[i % 2]).part[part]; }, part);
+    UNROLL for (int part = 0; part < PARTS; part++)
+      take([&](int i) { return Converted(two(i), size[i % 2]).part[part]; }, part);
   }
 
   // pair(i) is pair i of a packed accumulator.

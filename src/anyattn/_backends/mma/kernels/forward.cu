@@ -60,8 +60,10 @@ DEVICE void find_work(const Forward& call, Shared& shared) {
   if (call.shares.most == 1) {
     work = grid.find<false>(call.layout, blockIdx.x);
   } else {
-    task = call.shares.find(call.layout, blockIdx.x, [&](int rows) { return grid.heads * ceil_div(rows * grid.fold.value, ROWS); });
-    if (task.number >= 0) work = grid.tile<false>(call.layout.sequence(task.number), task.index % grid.heads, task.index / grid.heads);
+    const auto tiles = [&](int queries) { return grid.heads * ceil_div(queries * grid.fold.value, ROWS); };
+    task = call.shares.find(call.layout, blockIdx.x, tiles);
+    if (task.number >= 0)
+      work = grid.tile<false>(call.layout.sequence(task.number), task.index % grid.heads, task.index / grid.heads);
     const auto edge = [&](int share) { return int(unsigned(work.blocks) * share / max(1, task.count)); };
     work.column += edge(task.share) * BLOCK;
     work.blocks = edge(task.share + 1) - edge(task.share);
@@ -74,13 +76,14 @@ DEVICE void find_work(const Forward& call, Shared& shared) {
   shared.first_v = PAGED ? call.v.at(0, 0, keys.head) : call.v.at(keys.batch, keys.start, keys.head);
 }
 
-DEVICE void finish(const Forward& call, const Shared& shared, const Strip& at, OnlineSoftmax& softmax, const float (&out)[8 * steps_of(VALUE_DIM)]) {
+DEVICE void finish(const Forward& call, const Shared& shared, const Strip& at, OnlineSoftmax& softmax,
+                   const float (&out)[8 * steps_of(VALUE_DIM)]) {
   const Sequence& sequence = at.work.sequence;
   const int share = shared.share, shares = shared.shares, first = 16 * member();
   UNROLL for (int half = 0; half < 2; half++) {
     const bool exists = at.token(half) < sequence.band.rows, writes = exists && first + lane_in_quad() == 0;
     const int head = at.head(half), token = sequence.q_start + at.token(half), columns = exists ? VALUE_DIM - first : 0;
-    const float2 found = softmax.finish(half, call.scores, call.results.sinks && share == 0 ? call.results.sinks + head : nullptr);
+    const float2 found = softmax.finish(half, call.scores, share == 0 ? call.results.sink(head) : nullptr);
     const Offset row = call.layout.q.token_major(sequence.batch, token, head);
     const int part = shared.first_part + (at.token(half) * call.layout.q.heads + head) * shares + share;
     if (writes && share == 0 && call.shares.most > 1) call.shares.parts[row] = {part, shares};
@@ -89,7 +92,8 @@ DEVICE void finish(const Forward& call, const Shared& shared, const Strip& at, O
       store_half<TEAM>(call.results.out.data + row * VALUE_DIM + first, columns, out, half, softmax.factor[half]);
     } else {
       if (writes) call.shares.statistics[part] = found;
-      store_half<TEAM>(call.shares.outputs + (Offset)part * VALUE_DIM + first, found.y == -INFINITY ? 0 : columns, out, half, softmax.factor[half]);
+      float* to = call.shares.outputs + (Offset)part * VALUE_DIM + first;
+      store_half<TEAM>(to, found.y == -INFINITY ? 0 : columns, out, half, softmax.factor[half]);
     }
   }
 }
@@ -112,7 +116,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, OCCUPANCY) forward(const _
   // It is found before a barrier, so that a copy can start right after.
   const auto source = [&](const Strided& from, const Element* first, Block block) {
 #if PAGED
-    const int number = work.sequence.number, start = work.sequence.kv_start + block.column, last = work.sequence.kv_start + band.columns - 1;
+    const int number = work.sequence.number, start = work.sequence.kv_start + block.column;
+    const int last = work.sequence.kv_start + band.columns - 1;
     return [=, &call, &from](int row, int down) { return call.pages.row(from, first, number, min(start + row + down, last)); };
 #else
     return Spaced{first + block.column * from.token_stride, from.token_stride};
@@ -133,7 +138,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, OCCUPANCY) forward(const _
       return call.q.at(work.sequence.batch, work.sequence.q_start + at.token(0), at.head(0));
     };
     const Resident<DIM, HELD> q(shared.q, query, band.rows * fold.value - work.row);
-    const Reach reach = Reach::of<false>(band, fold.into(work.row + team_row()), fold.into(work.row + team_row() + 16 * STRIPS - 1));
+    const int top = work.row + team_row();
+    const Reach reach = Reach::of<false>(band, fold.into(top), fold.into(top + 16 * STRIPS - 1));
 
     NO_UNROLL do {
       // S, while V arrives

@@ -13,7 +13,8 @@ struct Fragment {
 
 template <class Plane>
 DEVICE Fragment load_row(Plane& plane, int row, int column, int down, int across) {
-  const uint4 a = plane.template at<uint4>(row, column, down, across), b = plane.template at<uint4>(row, column, down, across + 8);
+  const uint4 a = plane.template at<uint4>(row, column, down, across);
+  const uint4 b = plane.template at<uint4>(row, column, down, across + 8);
   return {a.x, a.y, a.z, a.w, b.x, b.y, b.z, b.w};
 }
 

@@ -26,7 +26,9 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS) merge(const __grid_cons
   for (int n = lane(); n < count; n += 32)
     if (statistics[n].y != -INFINITY) shift = fmaxf(shift, statistics[n].x);
   UNROLL for (int distance = 1; distance < 32; distance *= 2) shift = fmaxf(shift, __shfl_xor_sync(WARP, shift, distance));
-  const auto weight = [&](int n) { return statistics[n].y == -INFINITY ? 0 : __expf(statistics[n].x - shift + statistics[n].y); };
+  const auto weight = [&](int n) {
+    return statistics[n].y == -INFINITY ? 0 : __expf(statistics[n].x - shift + statistics[n].y);
+  };
   for (int n = lane(); n < count; n += 32) sum += weight(n);
   sum = warp_sum(sum);
 

@@ -26,7 +26,8 @@ DEVICE void round_weights(Packed& to, const Products& from) {
 }
 
 DEVICE void round_weights(Products& to, const Products& from) {
-  UNROLL for (int i = 0; i < STRIPS * BLOCK / 2; i++) to[i / (BLOCK / 2)][i % (BLOCK / 2)] = from[i / (BLOCK / 2)][i % (BLOCK / 2)];
+  UNROLL for (int strip = 0; strip < STRIPS; strip++)
+    UNROLL for (int i = 0; i < BLOCK / 2; i++) to[strip][i] = from[strip][i];
 }
 
 template <int WIDTH>
@@ -49,7 +50,7 @@ class Resident {
   }
 
   DEVICE Operand operand(int strip, int k) const { return tile.left(team_row(), 16 * member(), 16 * strip, 16 * TEAM * k); }
-  DEVICE float factor(int strip, int half) const { return Size{tile.size(team_row() + 16 * strip + 8 * half + quad())}.on_the_left(); }
+  DEVICE float factor(int strip, int half) const { return tile.left_factor(team_row() + 16 * strip + 8 * half + quad()); }
 };
 
 struct Nothing {};

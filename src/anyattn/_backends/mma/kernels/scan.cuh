@@ -40,7 +40,8 @@ class Scan {
     left -= 32;
     const int n = left + 31 - lane(), column = work.column + n * SIZE;
     unsigned flags = 0;
-    if (n >= 0) flags = OF_KEYS ? map.under(column, SIZE, work.top, work.height) : map.under(work.top, work.height, column, SIZE);
+    if (n >= 0)
+      flags = OF_KEYS ? map.under(column, SIZE, work.top, work.height) : map.under(work.top, work.height, column, SIZE);
     shown = __ballot_sync(WARP, flags & SOME_SHOWN);
     whole = __ballot_sync(WARP, flags == SOME_SHOWN);
   }

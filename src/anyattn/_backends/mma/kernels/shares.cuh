@@ -40,9 +40,10 @@ struct Shares {
       if (const unsigned reached = __ballot_sync(WARP, task < stop)) {
         const auto of_owner = [&](int x) { return __shfl_sync(WARP, x, __ffs(reached) - 1); };
         const int index = task - of_owner(stop - own_tiles * count), each = of_owner(own_tiles);
+        const int own_first = of_owner(parts_stop - own_parts);
         // Only invalid lengths can leave a sequence without room.
-        const bool fits = unsigned(of_owner(parts_stop)) <= room && of_owner(parts_stop - own_parts) >= 0;
-        return {fits ? first + __ffs(reached) - 1 : -1, index % each, index / each, of_owner(count), of_owner(parts_stop - own_parts)};
+        const bool fits = unsigned(of_owner(parts_stop)) <= room && own_first >= 0;
+        return {fits ? first + __ffs(reached) - 1 : -1, index % each, index / each, of_owner(count), own_first};
       }
       task -= __shfl_sync(WARP, stop, 31);
       first_part = __shfl_sync(WARP, parts_stop, 31);

@@ -85,7 +85,8 @@ DEVICE void multiply_slab(Sums<Slices<WIDTH>::COLUMNS>& sums, RowSums& row_sums,
   const Layout& layout = call.layout;
   const Work& work = shared.work;
   const Sequence& sequence = work.sequence;
-  const int first_head = OF_KEYS ? work.head * layout.group : work.head, last_head = OF_KEYS ? first_head + layout.group - 1 : work.head;
+  const int first_head = OF_KEYS ? work.head * layout.group : work.head;
+  const int last_head = OF_KEYS ? first_head + layout.group - 1 : work.head;
 
   Scan<OF_KEYS, CELL> scan(work);
   const auto next_cell = [&](int head) {
@@ -97,13 +98,14 @@ DEVICE void multiply_slab(Sums<Slices<WIDTH>::COLUMNS>& sums, RowSums& row_sums,
     const Tokens tokens = OF_KEYS ? sequence.queries(head) : layout.keys(sequence, head / layout.group);
     const int slot = layout.first_slot(sequence.number, CELL) + (OF_KEYS ? block.column : work.row) / CELL;
     const Cell& cell = call.slab.cell(layout, head, slot, OF_KEYS ? work.row : block.column);
-    return Step{rows_of(operand, tokens, block.column, first).first, WeightsCopy<OF_KEYS>::first(of_dv ? cell.p : cell.ds), head,
-                min(CELL, tokens.length - block.column)};
+    return Step{rows_of(operand, tokens, block.column).first + first, WeightsCopy<OF_KEYS>::first(of_dv ? cell.p : cell.ds),
+                head, min(CELL, tokens.length - block.column)};
   };
   Copy<BLOCK, COLUMNS> copy;
   WeightsCopy<OF_KEYS> weights;
   const auto start = [&](const Step& step, int stage) {
-    copy.start(tiles[stage], Spaced{step.operand, operand.token_stride}, step.tokens, WIDTH % COLUMNS ? WIDTH - first : COLUMNS);
+    const int width = WIDTH % COLUMNS ? WIDTH - first : COLUMNS;
+    copy.start(tiles[stage], Spaced{step.operand, operand.token_stride}, step.tokens, width);
     weights.start(step.weights);
   };
 
@@ -114,7 +116,9 @@ DEVICE void multiply_slab(Sums<Slices<WIDTH>::COLUMNS>& sums, RowSums& row_sums,
     weights.land(x);
     copy.land(tiles[stage]);
     await_tiles();
-    step = {step.operand + BLOCK * operand.token_stride, step.weights + BLOCK / 16 * weights.ACROSS, step.head, step.tokens - BLOCK};
+    step.operand += BLOCK * operand.token_stride;
+    step.weights += BLOCK / 16 * weights.ACROSS;
+    step.tokens -= BLOCK;
     if (step.tokens <= 0) step = next_cell(step.head);
     if (step.tokens > 0) start(step, stage ^ 1);
     if (!OF_KEYS) row_sums.add(x);
@@ -139,10 +143,12 @@ DEVICE void make_dq(const SlabBackward& call, Shared& shared, int task) {
   Sums<COLUMNS> dq = {};
   RowSums row_sums;
   multiply_slab<false, DIM>(dq, row_sums, call, shared, false, call.k, first);
-  if (call.centres.data) row_sums.centre<COLUMNS>(dq, call.centres.of(layout, work.sequence.number, work.head / layout.group), first);
+  if (call.centres.data)
+    row_sums.centre<COLUMNS>(dq, call.centres.of(layout, work.sequence.number, work.head / layout.group), first);
   const float factor = call.scores.slope_factor;
   UNROLL for (int n = 0; n < STRIPS; n++)
-    call.dq.store<TEAM>(dq[n], {factor, factor}, layout.q, work.sequence.queries(work.head), work.row + team_row() + 16 * n, first + 16 * member());
+    call.dq.store<TEAM>(dq[n], {factor, factor}, layout.q, work.sequence.queries(work.head),
+                        work.row + team_row() + 16 * n, first + 16 * member());
 }
 
 // Slots of keys are numbered as those of queries are.
@@ -153,8 +159,9 @@ DEVICE int first_key_slot(const Layout& layout, int number) {
 // Run by a whole warp. Finds the queries of the slab that see a slot of keys.
 DEVICE void find_keys(const SlabBackward& call, Shared& shared, int slot, int head) {
   const Layout& layout = call.layout;
-  const Sequence sequence = layout.sequence(search_together(layout.count, slot, [&](int n) { return first_key_slot(layout, n); }));
-  const int tile = slot - first_key_slot(layout, sequence.number), origin = call.slab.first_slot - layout.first_slot(sequence.number, CELL);
+  const int number = search_together(layout.count, slot, [&](int n) { return first_key_slot(layout, n); });
+  const Sequence sequence = layout.sequence(number);
+  const int tile = slot - first_key_slot(layout, number), origin = call.slab.first_slot - layout.first_slot(number, CELL);
   const bool exists = tile >= 0 && tile < ceil_div(sequence.band.columns, CELL);
   const Range all = exists ? sequence.band.transposed().blocks_seen(tile * CELL, CELL, CELL) : Range{};
   const Range here = {max(all.start, origin), min(all.stop, origin + call.slab.slots)};
@@ -197,7 +204,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, OCCUPANCY) slab_products(c
   if (blockIdx.x < query_tasks) return make_dq(call, shared, blockIdx.x);
 
   // The other blocks share the keys of the slab's sequences. The host has guessed how many those are.
-  const int index = blockIdx.x - query_tasks, task = index % KEY_TASKS, head = slab.first_head + index / KEY_TASKS % slab.kv_heads;
+  const int index = blockIdx.x - query_tasks, task = index % KEY_TASKS;
+  const int head = slab.first_head + index / KEY_TASKS % slab.kv_heads;
   const int each = KEY_TASKS * slab.kv_heads, start = first_key_slot(layout, Slab::owner(layout, slab.first_slot));
   const int stop = first_key_slot(layout, Slab::owner(layout, slab.first_slot + slab.slots - 1) + 1);
   NO_UNROLL for (int slot = start + index / each; slot < stop; slot += (gridDim.x - query_tasks) / each) {

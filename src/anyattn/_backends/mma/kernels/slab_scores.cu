@@ -34,14 +34,15 @@ DEVICE void add_panel(Part& s, Panel& keys, Panel& queries) {
       }
       UNROLL for (int strip = 0; strip < HEIGHT / 16 && CONVERTED; strip++)
         UNROLL for (int i = 0; i < 8; i++)
-          s[strip][8 * n + i] += own[strip][i] * Size{keys.size(own_key() + 16 * strip + 8 * half_of(i) + quad())}.on_the_left() *
+          s[strip][8 * n + i] += own[strip][i] * keys.left_factor(own_key() + 16 * strip + 8 * half_of(i) + quad()) *
                                  queries.size(own_query() + thread_column() + column_of(8 * n + i));
     }
   }
 }
 
 DEVICE void write(Weights& to, int strip, const float (&x)[WIDTH / 2]) {
-  UNROLL for (int n = 0; n < WIDTH / 16; n++) to[own_key() / 16 + strip][own_query() / 16 + n][lane()] = Elements<8>::of(x + 8 * n);
+  UNROLL for (int n = 0; n < WIDTH / 16; n++)
+    to[own_key() / 16 + strip][own_query() / 16 + n][lane()] = Elements<8>::of(x + 8 * n);
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS, 1) slab_scores(const __grid_constant__ SlabBackward call) {
@@ -76,9 +77,9 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) slab_scores(const __gri
   };
   Copy<CELL, DEPTH> keys, queries;
   int stage = 0;
-  const auto start = [&](const Heads& from, int column) {
-    keys.start(shared.keys[stage], Spaced{from.keys.first + column, from.keys.stride}, from.key_count, from.width - column);
-    queries.start(shared.queries[stage], Spaced{from.queries.first + column, from.queries.stride}, from.query_count, from.width - column);
+  const auto start = [&](const Heads& heads, int column) {
+    keys.start(shared.keys[stage], heads.keys.from(column), heads.key_count, heads.width - column);
+    queries.start(shared.queries[stage], heads.queries.from(column), heads.query_count, heads.width - column);
   };
   // `then` starts the first panel of the next sum.
   const auto multiply_heads = [&](Part& s, const Heads& heads, auto then) {

@@ -21,6 +21,7 @@ struct Tile {
   Plane<ROWS, COLUMNS> planes[PARTS];
 
   DEVICE float size(int) const { return 1; }
+  DEVICE float left_factor(int) const { return 1; }
 
   // As `load_left` and `load_right`.
   DEVICE Operand left(int row, int column, int down, int across) {
@@ -42,6 +43,7 @@ struct Tile<ROWS, WIDTH, true> : Tile<ROWS, WIDTH, false> {
   float sizes[ROWS];
 
   DEVICE float size(int row) const { return sizes[row]; }
+  DEVICE float left_factor(int row) const { return Size{sizes[row]}.on_the_left(); }
 };
 
 // Whether copies go straight to shared memory. If not, a thread holds its part of a tile in registers on the way.
@@ -59,10 +61,11 @@ struct Spaced {
   Offset stride;
 
   DEVICE const Element* operator()(int row, int down) const { return first + row * stride + down * stride; }
+  DEVICE Spaced from(int column) const { return {first + column, stride}; }
 };
 
-DEVICE Spaced rows_of(const Strided& from, const Tokens& tokens, int row, int column = 0) {
-  return {from.at(tokens.batch, tokens.start + row, tokens.head) + column, from.token_stride};
+DEVICE Spaced rows_of(const Strided& from, const Tokens& tokens, int row) {
+  return {from.at(tokens.batch, tokens.start + row, tokens.head), from.token_stride};
 }
 
 // All threads call `start`, later `land`, and then `await_tiles`. A direct copy writes to the tile from its start on,
@@ -80,7 +83,7 @@ class Copy {
   static DEVICE int row() { return threadIdx.x / LANES; }
   static DEVICE int column() { return threadIdx.x % LANES * 8; }
   static DEVICE bool has_row(int i) { return DOWN * (i + 1) <= ROWS || row() + DOWN * i < ROWS; }
-  static DEVICE bool is_within(int j, int columns) { return 8 * LANES * (j + 1) <= columns || column() + 8 * LANES * j < columns; }
+  static DEVICE bool is_within(int j, int width) { return 8 * LANES * (j + 1) <= width || column() + 8 * LANES * j < width; }
 
  public:
   template <class Source>
@@ -108,9 +111,11 @@ class Copy {
       }
       UNROLL for (int j = 0; j < OWN_RUNS; j++)
         UNROLL for (int part = 0; part < PARTS; part++) {
-          const auto pair = [&](int n) { return CONVERTED ? Converted(held[i][j].two(n), size).part[part] : held[i][j].words[n]; };
+          const Elements<8>& x = held[i][j];
+          const auto pair = [&](int n) { return CONVERTED ? Converted(x.two(n), size).part[part] : x.words[n]; };
+          const uint4 run = {pair(0), pair(1), pair(2), pair(3)};
           if (has_row(i) && is_within(j, To::COLUMNS))
-            tile.planes[part].template at<uint4>(row(), column(), DOWN * i, 8 * LANES * j) = {pair(0), pair(1), pair(2), pair(3)};
+            tile.planes[part].template at<uint4>(row(), column(), DOWN * i, 8 * LANES * j) = run;
         }
     }
   }
