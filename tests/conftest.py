@@ -87,6 +87,7 @@ GPU_TARGETS = [
     pytest.param(Target("blocked", "cuda", 64), id="blocked_gpu", marks=pytest.mark.gpu),
     pytest.param(Target("triton", "cuda", 64), id="triton_64", marks=pytest.mark.gpu),
     pytest.param(Target("triton", "cuda", 512), id="triton_512", marks=pytest.mark.gpu),
+    pytest.param(Target("mma", "cuda", 64), id="mma_64", marks=pytest.mark.gpu),
     pytest.param(Target(None, "cuda", 128), id="hopper_128", marks=pytest.mark.hopper),
     pytest.param(Target(None, "cuda", 512), id="hopper_512", marks=pytest.mark.hopper),
 ]

@@ -3,15 +3,18 @@
 import pickle
 import re
 import sys
+import warnings
 
 import pytest
 import torch
 
 import anyattn
 from anyattn import Sequences, masks
-from anyattn._backends import hopper, triton
-from anyattn._backends.errors import Refusal
+from anyattn._backends import triton
+from anyattn._backends.cuda import nvrtc
+from anyattn._backends.errors import Unavailable
 from anyattn._call import MAX_TOKENS
+from anyattn._plan import select
 
 X = torch.zeros(2, 5, 4, 8)
 PACKED = dict.fromkeys("qkv", X[0])
@@ -114,10 +117,18 @@ def test_past_a_limit_it_refuses_before_allocating(shape, message):
 @pytest.fixture
 def installed(monkeypatch):
     """Plans as on a machine that has both compilers."""
-    refusals = hopper.refusals
     monkeypatch.setattr(triton, "_installation", lambda: None)
-    monkeypatch.setattr(hopper, "refusals", lambda *call: [r for r in refusals(*call) if r.remedy is None])
-    yield
+    monkeypatch.setattr(nvrtc, "version", lambda: (12, 1))
+
+
+@pytest.fixture
+def only_nvrtc(monkeypatch):
+    """Triton and cuda-bindings do not import."""
+    for name in ("triton", "cuda", "cuda.bindings"):
+        monkeypatch.setitem(sys.modules, name, None)
+    monkeypatch.setattr(triton, "_installation", triton._installation.__wrapped__)
+    monkeypatch.setattr(nvrtc, "version", lambda: (12, 1))
+    monkeypatch.setattr(select, "_warned", set())
 
 
 def planned(device="h100", rows=4096, dim=128, dtype=torch.bfloat16, **options):
@@ -129,7 +140,9 @@ def planned(device="h100", rows=4096, dim=128, dtype=torch.bfloat16, **options):
     ("call", "forward", "backward", "text"),
     [
         ({"dim": 512}, "hopper", "hopper", "H100 (sm90): bfloat16; head dim 512"),
-        ({"rows": 1}, "triton", "hopper", "decoding"),
+        ({"rows": 1}, "mma", "hopper", "decoding"),
+        ({"rows": 1, "dtype": torch.float32}, "triton", "triton", "decoding"),
+        ({"rows": 1, "dim": 1024}, "triton", "triton", "not mma forward: takes head dims 8 to 512"),
         ({"rows": 1, "backend": "hopper"}, "hopper", "hopper", "decoding"),
         ({"rows": 17}, "hopper", "hopper", ""),
         ({"dtype": torch.float32}, "triton", "triton", "not hopper: takes float16, bfloat16, not float32"),
@@ -139,8 +152,13 @@ def planned(device="h100", rows=4096, dim=128, dtype=torch.bfloat16, **options):
         ({"mask": masks.prefix(9), "dim": 512}, "hopper", "hopper", "prefix"),
         ({"score": lambda s, *_: s.cumsum(-1)}, "blocked", "blocked", "not triton: cannot trace the score function"),
         ({"dim": 1025}, "blocked", "blocked", "not triton: takes head dims 1 to 1024, not 1025"),
-        ({"device": "a100"}, "triton", "triton", "not hopper: needs an sm90 card"),
-        ({"device": "t4", "rows": 1}, "blocked", "blocked", "not triton: needs sm80 or later"),
+        ({"device": "a100"}, "mma", "mma", "not hopper: needs an sm90 card"),
+        ({"device": "a100", "bias": torch.empty(4096, device="meta")}, "triton", "triton", "bias"),
+        ({"device": "rtx5090"}, "mma", "mma", "sm80 instructions"),
+        ({"device": "b200"}, "triton", "triton", "not hopper: needs an sm90 card"),
+        ({"device": "t4", "rows": 1}, "mma", "mma", "bfloat16 as scaled float16"),
+        ({"device": "v100", "bias": torch.empty(4096, device="meta")}, "mma", "mma", "not triton: needs sm80 or later"),
+        ({"device": "t4", "dim": 1024}, "blocked", "blocked", "not mma: takes head dims 8 to 512"),
     ],
 )
 def test_plans(installed, call, forward, backward, text):
@@ -148,10 +166,52 @@ def test_plans(installed, call, forward, backward, text):
     assert (plan.forward, plan.backward) == (forward, backward) and text in str(plan)
 
 
-def test_decoding_without_triton_runs_on_hopper(installed, monkeypatch):
-    monkeypatch.setattr(triton, "_installation", lambda: Refusal("Triton is not installed", "install it"))
+def warnings_of(plan):
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        select.warn_once(plan._forward)
+        select.warn_once(plan._backward)
+    return [str(warning.message) for warning in caught]
+
+
+@pytest.mark.parametrize(
+    ("card", "dtype", "dim", "backend"),
+    [
+        ("a100", torch.float16, 128, "mma"),
+        ("a100", torch.float32, 128, "mma"),
+        ("a100", torch.bfloat16, 512, "mma"),
+        *((card, dtype, 128, "mma") for card in ("l4", "t4", "v100") for dtype in (torch.float16, torch.bfloat16)),
+        ("h100", torch.bfloat16, 128, "hopper"),
+    ],
+    ids=str,
+)
+def test_every_card_gets_cuda_kernels_and_no_warning_without_triton(only_nvrtc, card, dtype, dim, backend):
+    plan = planned(card, dtype=dtype, dim=dim, causal=True)
+    assert (plan.forward, plan.backward) == (backend, backend)
+    assert not warnings_of(plan) and "Remedy" not in str(plan)
+
+
+@pytest.mark.parametrize("card", ["v100", "t4", "a100", "l4", "h100"])
+def test_so_does_decoding(only_nvrtc, card):
+    plan = planned(card, rows=1)
+    assert plan.forward == "mma" and not warnings_of(plan)
+
+
+@pytest.mark.parametrize(("card", "warns"), [("a100", True), ("t4", False)])
+def test_a_bias_asks_for_triton_only_on_a_card_that_could_run_it(only_nvrtc, card, warns):
+    plan = planned(card, bias=torch.empty(4096, device="meta"))
+    assert (plan.forward, plan.backward) == ("mma", "mma")
+    causes = [text.partition(". Remedy: ")[0] for text in warnings_of(plan)]
+    assert causes == ["anyattn uses mma, not triton: Triton is not installed"] * warns
+
+
+def test_decoding_without_nvrtc_runs_on_triton(installed, monkeypatch):
+    def absent():
+        raise Unavailable("NVRTC does not load", "install it")
+
+    monkeypatch.setattr(nvrtc, "version", absent)
     plan = planned(rows=1)
-    assert plan.forward == "hopper" and "not triton forward: Triton is not installed. Remedy: install it" in str(plan)
+    assert plan.forward == "triton" and "not mma forward: NVRTC does not load. Remedy: install it" in str(plan)
 
 
 @pytest.mark.parametrize(

@@ -116,6 +116,11 @@ def test_cancelling_terms_on_gpu(name, backend):
     check(CANCELLING[name], backend, "cuda")
 
 
+@pytest.mark.gpu
+def test_cancelling_terms_on_mma():
+    check(CANCELLING["one_key"], "mma", "cuda")
+
+
 @pytest.mark.hopper
 @named
 @pytest.mark.parametrize(("dtype", "dim"), [("bfloat16", 64), ("float16", 128), ("float16", 256), ("bfloat16", 512)])

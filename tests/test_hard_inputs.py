@@ -298,18 +298,17 @@ def test_tensors_on_another_device(kernels):
     ("card", "dtype"), [*itertools.product(["v100", "t4"], [torch.float16, torch.bfloat16])], ids=str
 )
 @pytest.mark.parametrize("name", ["causal", "packed_window", "softcap", "bias", "offset_keys", "large_logits"])
-def test_old_cards(device, card, dtype, name, monkeypatch):
-    """The plan for such a card, run on the device at hand. Neither card multiplies bfloat16."""
+def test_blocked_on_old_cards(device, card, dtype, name, monkeypatch):
+    """Its plan for such a card, run on the device at hand. Neither card multiplies bfloat16."""
     case = CASES[name].at(dtype=dtype, dim=128)
     q, k, v, options, *_ = case.draw(device)
-    plan = anyattn.explain(q, k, v, device=card, **options)
-    assert (plan.forward, plan.backward) == ("blocked", "blocked")
+    plan = anyattn.explain(q, k, v, device=card, backend="blocked", **options)
     assert plan._forward.config.operands == (torch.float16 if dtype == torch.float16 else torch.float32)
     assert plan._forward.config.fused != torch.bfloat16
     if device == "cpu" and dtype == torch.float16 and torch.__version__ < "2.2":
         pytest.skip("this torch multiplies no float16 on a CPU")
     monkeypatch.setattr(_dispatch, "describe", lambda _: CARDS[card])
-    check(case, None, device)
+    check(case, "blocked", device)
 
 
 def test_hostile_memory_notices():

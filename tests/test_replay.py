@@ -12,7 +12,7 @@ from anyattn import _dispatch
 from anyattn._backends import hopper, tape
 from anyattn._problem import Stage
 from anyattn.compat import flash_attn, sdpa
-from harness import compare
+from harness import compare, reference
 from harness.cases import CASES, Case
 
 pytestmark = pytest.mark.gpu
@@ -27,6 +27,13 @@ TAPED = {
         Case("gradient of a row of bias", (24, 24), bias="k", **ONE_HEAD),
         Case("decoding", (1,), (300,), storage="padded", **ONE_HEAD),
     ],
+    "mma": [
+        Case("pair", (90, 200), causal=True, sinks=True, lse_grad=True, storage="gaps", heads=1, kv_heads=1, dim=64),
+        Case("split group", (200,), causal=True, heads=4, kv_heads=1, dim=64),
+        Case("wide", (200,), causal=True, heads=2, kv_heads=1, dim=512),
+        Case("split keys", (1,), (3000,), storage="padded", heads=2, kv_heads=1, dim=64),
+        Case("pages", (2, 2), (5, 300), storage="paged", heads=2, kv_heads=1, dim=64),
+    ],
     "hopper": [
         Case("narrow", (90, 200), causal=True, sinks=True, lse_grad=True, storage="gaps", heads=1, kv_heads=1, dim=128),
         Case("split group", (200,), causal=True, heads=4, kv_heads=1, dim=128),
@@ -35,7 +42,7 @@ TAPED = {
 }
 
 
-@pytest.fixture(params=["triton", pytest.param("hopper", marks=HOPPER)])
+@pytest.fixture(params=["mma", "triton", pytest.param("hopper", marks=HOPPER)])
 def attention(request):
     return functools.partial(anyattn.attention, backend=request.param, deterministic=True)
 
@@ -57,7 +64,7 @@ def normal(seed):
 
 def check_replay(case, backend, played):
     """The tapes are made from other tensors, which are still alive and hold other values."""
-    attention = functools.partial(anyattn.attention, backend=backend, deterministic=backend == "hopper")
+    attention = functools.partial(anyattn.attention, backend=backend, deterministic=backend != "triton")
     inputs, others = case.draw("cuda"), case.draw("cuda")
     for tensor in (others.q, others.k, others.v):
         last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride()))
@@ -128,29 +135,48 @@ def test_a_tape_serves_no_call_that_differs_in_more_than_addresses(attention, pl
     assert len(set(played)) == len(calls) - 3  # the first three differ only in addresses
 
 
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
-@pytest.mark.parametrize("window", [None, (300, 0)])
-def test_one_tape_serves_a_growing_cache(dtype, window, played):
+def check_growing_cache(backend, dtype, shortest, played, **options):
+    """The lengths are from `shortest` to just under its double, and each cache has strides of its own."""
+    torch.manual_seed(0)
+    attention = functools.partial(anyattn.attention, backend=backend, causal=True, return_lse=True, **options)
     q = torch.randn(2, 2, 4, 64, device="cuda", dtype=dtype)
     caches = [
         [torch.randn(2, 2, n + spare, 64, device="cuda", dtype=dtype)[:, :, :n].transpose(1, 2) for spare in (0, n % 3)]
-        for n in (600, 601, 1023, 512, 777)
+        for n in (shortest + more for more in (88, 89, shortest - 1, 0, 265))
     ]
-    found = [anyattn.attention(q, k, v, causal=True, window=window, return_lse=True) for k, v in caches]
+    found = [attention(q, k, v) for k, v in caches]
     assert len(played) == len(caches) - 1 and len(set(played)) == 1
     for (k, v), each in zip(caches, found):
         forget()
-        planned = anyattn.attention(q, k, v, causal=True, window=window, return_lse=True)
-        torch.testing.assert_close(each, planned, rtol=0, atol=0)
+        torch.testing.assert_close(each, attention(q, k, v), rtol=0, atol=0)
+        exact = reference.attention(q.double(), k.double(), v.double(), causal=True, return_lse=True, **options)
+        for ours, right in zip(each, exact):
+            assert (ours - right).norm() <= (4e-3 if dtype == torch.bfloat16 else 5e-6) * right.norm()
 
 
-def test_a_tape_with_fixed_lengths_serves_no_others(attention):
+@pytest.mark.parametrize("backend", ["mma", "triton"])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+@pytest.mark.parametrize("window", [None, (300, 0)])
+@pytest.mark.parametrize("shortest", [512, 2048], ids=["short", "split keys"])
+def test_one_tape_serves_a_growing_cache(backend, dtype, window, shortest, played):
+    check_growing_cache(backend, dtype, shortest, played, window=window)
+
+
+@pytest.mark.parametrize("deterministic", [False, True])
+@pytest.mark.parametrize("shortest", [512, 2048], ids=["short", "split keys"])
+def test_one_tape_of_mma_serves_a_growing_cache_with_left_padding(shortest, deterministic, played):
+    seqs = anyattn.Sequences.from_padding(kv_starts=torch.tensor([0, 301], dtype=torch.int32, device="cuda"))
+    check_growing_cache("mma", torch.bfloat16, shortest, played, seqs=seqs, deterministic=deterministic)
+
+
+@pytest.mark.parametrize("mask", [None, anyattn.masks.chunks(16)], ids=["padded", "masked"])
+def test_a_tape_with_fixed_lengths_serves_no_others(attention, mask):
     q, cache = normal(0)[:, :2], normal(1)
     seqs = anyattn.Sequences.from_padding(kv_starts=torch.tensor([3], dtype=torch.int32, device="cuda"))
-    found = {n: attention(q, cache[:, :n], cache[:, :n], seqs=seqs) for n in (17, 20)}
+    found = {n: attention(q, cache[:, :n], cache[:, :n], seqs=seqs, mask=mask) for n in (17, 20)}
     for n, each in found.items():
         forget()
-        assert torch.equal(each, attention(q, cache[:, :n], cache[:, :n], seqs=seqs))
+        assert torch.equal(each, attention(q, cache[:, :n], cache[:, :n], seqs=seqs, mask=mask))
 
 
 @pytest.mark.plain_memory
@@ -159,7 +185,7 @@ def test_a_tape_keeps_no_tensor_alive(attention, played):
     outs = [attention(q, q, q) for _ in range(3)]
     watched = [weakref.ref(x) for x in (q, *outs)]
     del q, outs
-    assert played and not any(reference() is not None for reference in watched)
+    assert played and not any(each() is not None for each in watched)
 
 
 def test_a_tape_without_room_leaves_the_call_to_the_backend(attention, played):

@@ -76,7 +76,7 @@ def test_random_expressions_in_tritons_interpreter():
 @pytest.mark.parametrize(
     ("backend", "seed"),
     [
-        *((backend, seed) for backend in ("blocked", "triton") for seed in range(4)),
+        *((backend, seed) for backend in ("blocked", "mma", "triton") for seed in range(4)),
         *(pytest.param("hopper", seed, marks=pytest.mark.hopper) for seed in range(8)),
     ],
 )

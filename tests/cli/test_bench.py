@@ -1,10 +1,12 @@
 import json
 
 import pytest
+import torch
 
 from anyattn._bench import workloads
 from anyattn._bench.workloads import Kind, Workload
-from anyattn._cli import main, tables
+from anyattn._cli import bench, main, tables
+from anyattn._device import CARDS
 
 # Stands in for FlashAttention 4, with a fault at each of three lengths.
 FAULTY_PEER = """
@@ -81,13 +83,15 @@ def test_the_summary_takes_the_fastest_peer_of_each_pass():
         ("nothing", "no workload matches 'nothing'"),
         ("--peers fa9", "the peers are cudnn, "),
         ("--peers sdpa=nothing", "no workload matches"),
-        ("--backend cuda", "auto or one of hopper, triton, blocked"),
+        ("--backend cuda", "auto or one of hopper, mma, triton, blocked"),
         ("--device abacus", "--device abacus cannot be used"),
         ("--heads 6/4", "6 query heads are not a multiple of 4"),
         ("--tokens 0", "'0' is not a whole number from 1"),
         ("--tokens 5,,6", "'' is not a whole number"),
         ("--tokens 5,6 --batch 2", "use one of them"),
         ("--tokens 5,6 --queries 1", "decoding needs one length"),
+        ("cards --device cpu", "a100-packed-128: cpu cannot stand in for the A100 (sm80): it is not an NVIDIA GPU"),
+        ("bert-padded --window 3", "bert-padded takes one length, and no --mask, --window"),
         ("--dtype int8", "invalid choice"),
         ("--softcap nan", "not a positive number"),
         ("--dim 8 --json no/such/folder.json", "cannot be written"),
@@ -98,6 +102,19 @@ def test_bad_flags_are_named(flags, message, capsys):
         main(["bench", *flags.split()])
     assert stop.value.code == 2
     assert message in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("words", [[], ["cards", "bert-dropout"]])
+def test_stand_ins_run_only_if_named_and_say_what_they_are(words, monkeypatch, capsys):
+    chosen = {}
+    monkeypatch.setattr(bench.shape, "present_device", lambda name: torch.device("cuda"))
+    for module in ("anyattn._cli.bench", "anyattn._bench.race"):
+        monkeypatch.setattr(f"{module}.describe", lambda device: CARDS["h200"])
+    monkeypatch.setattr(bench.report, "run", lambda entries, *_: chosen.update(entries))
+    main(["bench", *words])
+    assert workloads.WORKLOADS["bert-dropout"] in chosen
+    assert sum("stand-in for the" in str(work) for work in chosen) == (18 if words else 0)
+    assert ("Stand-in: H200 (sm90) ran the kernels" in capsys.readouterr().out) == bool(words)
 
 
 def test_list(capsys):

@@ -3,6 +3,7 @@ import sys
 
 import pytest
 
+from anyattn._backends.cuda import nvrtc
 from anyattn._cli import main, model_config, shape
 
 TWO = {"num_hidden_layers": 2}
@@ -109,20 +110,26 @@ def test_dropout_on_an_h200(capsys):
     assert call.endswith("dropout 0.1") and "H200 (sm90)" in plan and "dropout" in plan
 
 
+@pytest.fixture
+def with_nvrtc(monkeypatch):
+    monkeypatch.setattr(nvrtc, "version", lambda: (12, 1))
+
+
 @pytest.mark.parametrize("card", ["v100", "T4"])
-def test_old_cards_get_blocked_and_the_reason(card, capsys):
-    assert main(["explain", "--device", card, *"--tokens 1024K --heads 64/8 --dim 512 --bias".split()]) == 0
+@pytest.mark.parametrize(("dim", "backend"), [(512, "mma"), (1024, "blocked")])
+def test_old_cards_get_no_triton_and_the_reason(with_nvrtc, card, dim, backend, capsys):
+    assert main(["explain", "--device", card, *f"--tokens 1024K --heads 64/8 --dim {dim} --bias".split()]) == 0
     text = capsys.readouterr().out
     assert f"{card.upper()} (sm7" in text
-    assert "forward:  blocked" in text
+    assert f"forward:  {backend}" in text
     assert "not triton: " in text
 
 
-@pytest.mark.parametrize("card", ["a100", "l4", "b200"])
-def test_later_cards_get_triton(card, capsys):
+@pytest.mark.parametrize(("card", "backend"), [("a100", "mma"), ("l4", "mma"), ("b200", "triton")])
+def test_later_cards(with_nvrtc, card, backend, capsys):
     pytest.importorskip("triton")
     assert main(["explain", "--device", card]) == 0
-    assert "backward: triton" in capsys.readouterr().out
+    assert f"backward: {backend}" in capsys.readouterr().out
 
 
 def test_a_forced_backend_that_cannot_run(capsys):

@@ -320,7 +320,8 @@ HALF, SMALL, LARGE = torch.bfloat16, (2, 4, 128, 128), (1, 32, 4096, 128)
         (LARGE, HALF, {}, "a100", True),
         (LARGE, HALF, {"dropout_p": 0.1}, "h100", False),
         (LARGE, torch.float32, {}, "a100", False),
-        (LARGE, torch.float32, {}, "v100", True),
+        (LARGE, torch.float32, {}, "v100", False),
+        ((1, 8, 4096, 1024), torch.float32, {}, "v100", True),
         (LARGE[1:], torch.float16, {}, "v100", False),
     ],
 )

@@ -12,8 +12,8 @@ import torch
 
 import anyattn
 from anyattn import _dispatch
-from anyattn._device import CARDS
 from harness import reference
+from harness.cards import standing_in_for
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*sdp_kernel:FutureWarning")
 
@@ -108,20 +108,24 @@ def test_at_the_reported_size(name, monkeypatch):
     check(name, monkeypatch)
 
 
-@pytest.mark.gpu
+@pytest.mark.hopper
 def test_infllm_with_the_plan_of_a_v100(monkeypatch):
-    monkeypatch.setattr(_dispatch, "describe", lambda device: CARDS["v100"])
-    check("infllm_stages", monkeypatch)
+    before = _dispatch.served.copy()
+    with standing_in_for("v100"):
+        check("infllm_stages", monkeypatch)
+    assert set(_dispatch.served - before) == {"mma"}
 
 
 def test_the_triton_of_mistral_finetune_is_refused_with_a_remedy(tmp_path):
+    """With a bias, for which an A100 would take Triton."""
     (tmp_path / "triton.py").write_text("raise SystemExit('it was imported')")
     (tmp_path / "triton-2.2.0.dist-info").mkdir()
     (tmp_path / "triton-2.2.0.dist-info/METADATA").write_text("Name: triton\nVersion: 2.2.0\n")
-    command = [sys.executable, *"-m anyattn explain --device a100 --dtype float16".split()]
+    command = [sys.executable, *"-m anyattn explain --device a100 --dtype float16 --bias".split()]
     environment = {**os.environ, "PYTHONPATH": os.pathsep.join(map(str, (tmp_path, Path(anyattn.__file__).parents[1])))}
     done = subprocess.run(command, env=environment, capture_output=True, text=True)
-    assert "forward:  blocked" in done.stdout and "not 2.2.0. Remedy: use torch" in done.stdout, done.stderr
+    assert "not 2.2.0. Remedy: use torch" in done.stdout, done.stderr
+    assert f"forward:  {'blocked' if 'not mma: NVRTC' in done.stdout else 'mma'}" in done.stdout
 
 
 def test_the_command_in_the_docs():

@@ -18,7 +18,9 @@ import anyattn  # noqa: E402
 from harness.cases import CASES  # noqa: E402
 from harness.compare import check  # noqa: E402
 
-case = CASES["causal"].at(dim=32, dtype=torch.float32 if kind == "triton" else torch.bfloat16)
+# Triton is every card's first choice for a bias, and `hopper` takes no float32.
+for_triton = {"dtype": torch.float32, "bias": "qk", "bias_grad": False}
+case = CASES["causal"].at(dim=32, **for_triton if kind == "triton" else {"dtype": torch.bfloat16})
 torch.zeros(1, device=device)
 
 if "no_nvrtc" in faults:

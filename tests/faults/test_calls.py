@@ -144,7 +144,7 @@ def leave_free():
 
 @pytest.mark.gpu
 @pytest.mark.plain_memory
-@pytest.mark.parametrize("backend", ["triton", "blocked", pytest.param("hopper", marks=pytest.mark.hopper)])
+@pytest.mark.parametrize("backend", ["mma", "triton", "blocked", pytest.param("hopper", marks=pytest.mark.hopper)])
 def test_a_nearly_full_card(backend, leave_free):
     """With room for the results and little scratch the step is right. With none it raises, and the next one works."""
     torch.manual_seed(0)

@@ -72,10 +72,17 @@ def test_triton_needs_no_c_compiler(tmp_path):
     ],
     ids=["no_triton", "full_disk"],
 )
-def test_without_what_triton_needs_blocked_serves_and_warns_once(faults, cause, tmp_path):
+def test_without_what_triton_needs_mma_serves_and_warns_once(faults, cause, tmp_path):
     backends, warnings = afflicted("triton", *faults, **cache_variables(tmp_path))
-    assert backends == ["blocked"]
+    assert backends == ["mma"]
     assert len(warnings) == 1 and cause in warnings[0] and "Remedy: " in warnings[0]
+
+
+@pytest.mark.gpu
+def test_without_either_compiler_blocked_serves_and_names_both():
+    backends, warnings = afflicted("triton", "no_triton", "no_nvrtc")
+    assert backends == ["blocked"] and len(warnings) == 2
+    assert "not triton: Triton is not installed" in warnings[0] and "not mma: NVRTC" in warnings[1]
 
 
 @pytest.mark.hopper
