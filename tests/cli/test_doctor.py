@@ -10,8 +10,9 @@ from anyattn import _proof
 from anyattn._backends.cuda import nvrtc
 from anyattn._backends.errors import Refusal
 from anyattn._bench.worker import Failure
-from anyattn._cli import doctor, main, probes, versions
+from anyattn._cli import doctor, main, probes, shape, versions
 from anyattn._device import CARDS, Device
+from anyattn._plan import select
 from anyattn._problem import Problem, Stage
 
 CPU = torch.device("cpu")
@@ -67,7 +68,7 @@ def test_broken_packages_are_named_with_their_remedy_and_attention_still_works(t
     assert "undefined symbol" in checks["flash-attn"]["detail"]
     assert "libtriton.so" in checks["triton"]["detail"]
     assert checks["triton"]["remedy"].startswith("pip install")
-    assert [checks[f"{name} backend"]["state"] for name in ("hopper", "blocked")] == ["unused", "ok"]
+    assert [checks[f"{name} backend"]["state"] for name in ("hopper", "mma", "blocked")] == ["unused", "unused", "ok"]
     assert 0 < report["cases"][0]["errors"]["dk"]["found"] < 5e-6
 
 
@@ -160,6 +161,18 @@ def test_the_self_tests_verdicts(monkeypatch):
     assert examine("self-test")[:2] == ("ok", "passed by mma forward (float16, 64/32)")
     verdicts["mma", problem, Stage.BACKWARD] = Refusal("dq is off")
     assert examine("self-test")[:2] == ("problem", "mma: dq is off")
+
+
+@pytest.mark.parametrize(("card", "state"), [("a100", "unused"), ("h100", "unused"), ("b200", "problem")])
+def test_a_missing_triton_is_a_problem_only_where_it_would_be_the_first_choice(monkeypatch, card, state):
+    plan = probes.Pattern.plan
+    monkeypatch.setattr(nvrtc, "version", lambda: (12, 8))
+    monkeypatch.setattr("anyattn._backends.triton._installation", lambda: Refusal("it is absent", "install it"))
+    monkeypatch.setattr(
+        probes.Pattern, "plan", lambda self: select.plan(plan(self)._problem._replace(device=CARDS[card]), None)
+    )
+    finding = probes.Probes(CPU).backend("triton", shape.default(gpu=True)._replace(lengths=(200,), dim=64))
+    assert finding[:2] == (state, "it is absent")
 
 
 def test_without_nvrtc(monkeypatch):

@@ -70,8 +70,9 @@ class Probes:
         return getattr(self, "_" + subject.replace("-", "_"))()
 
     def backend(self, name: str, work: Workload) -> Finding:
-        problem = Pattern(work, self._device).plan()._problem
-        refusals = dict.fromkeys(found for stage in Stage for found in BACKENDS[name].refusals(problem, stage))
+        """One that the user could mend is a problem only if the plan would prefer it."""
+        plan = Pattern(work, self._device).plan()
+        refusals = dict.fromkeys(found for stage in Stage for found in BACKENDS[name].refusals(plan._problem, stage))
         if not refusals:
             case = self.case(work, name)
             worst = max(error["found"] for error in case["errors"].values())
@@ -79,9 +80,9 @@ class Probes:
                 return Finding("ok", f"forward and backward are {worst:.0e} from float64")
             return Finding("problem", f"is {worst:.0e} from float64 on {work}", REPORT_IT)
         reasons, remedies = "; ".join(refusal.reason for refusal in refusals), [refusal.remedy for refusal in refusals]
-        return (
-            Finding("problem", reasons, "; ".join(map(str, remedies))) if all(remedies) else Finding("unused", reasons)
-        )
+        if all(remedies) and name in dict(plan._forward.refusals + plan._backward.refusals):
+            return Finding("problem", reasons, "; ".join(map(str, remedies)))
+        return Finding("unused", reasons)
 
     def case(self, work: Workload, backend: str | None = None) -> dict[str, Any]:
         trial = Trial(peers.ours(backend), work, self._device)
