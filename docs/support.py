@@ -24,13 +24,36 @@ INTRODUCTION = """\
 
 <!-- Written by docs/support.py from what the backends declare. -->
 
-anyattn has three backends: `hopper` ([CUDA kernels](kernels.md)), `triton` ([Triton kernels](triton.md)) and `blocked`
-([PyTorch operations](design.md#the-blocked-backend)). A call goes to the first that takes its device, dtype, head dim
-and all its options, except [where `triton` is faster](api.md#explain). The forward and the backward pass each make
-their own choice. `anyattn explain` shows the choice for one call, with the reasons.
+anyattn has four backends: `hopper` ([CUDA kernels for the H100 and H200](kernels.md)), `mma` ([CUDA kernels for every
+NVIDIA card](mma.md)), `triton` ([Triton kernels](triton.md)) and `blocked` ([PyTorch
+operations](design.md#the-blocked-backend)). A call goes to [the fastest](api.md#explain) that takes its device, dtype,
+head dim and all its options. The forward and the backward pass each make their own choice. `anyattn explain` shows the
+choice for one call, with the reasons.
 
-The tables assume that Triton and NVRTC are installed. They say what each backend accepts, which is more than
-[has been run](../README.md#limits).
+The tables assume that Triton and NVRTC are installed. `mma` needs NVRTC 11.7 or later, and on a V100 none later than
+12. `hopper` needs 12.1 or later. The tables say what each backend accepts, which is more than [has been
+run](#what-has-been-run).
+"""
+
+EVIDENCE = """\
+## What has been run
+
+| Card | Run on it | Run in its stead | Only compiled for it |
+| --- | --- | --- | --- |
+| H100, H200 | All four backends | | |
+| A100 | Nothing | Its `mma` kernels on an H200: tested and timed | `mma` and `triton`, for sm80 |
+| L4 | Nothing | Its `mma` kernels on an H200: tested and timed | `mma` and `triton`, for sm89 |
+| T4 | Nothing | Its `mma` kernels on an H200: tested and timed | `mma`, for sm75 |
+| V100 | Nothing | Its `mma` kernels on an H200: tested, not timed | `mma`, for sm70, with NVRTC 12 |
+| A10, RTX 5090 | Nothing | The L4's `mma` kernels, which are theirs too | `mma` and `triton`, for sm86 and sm120 |
+| B200 | Nothing | The H100's `mma` kernels, which are its own too | `mma` and `triton`, for sm100 |
+| AMD (ROCm) | Nothing | Nothing | `triton` at head dim 512, for gfx942 |
+| Apple GPU | Nothing | `blocked`, on a CPU and on a Hopper card | |
+
+A card's `mma` kernels are those with its instructions, tiles and limit on shared memory. *Tested* means the accuracy
+tests, repeated runs and compute-sanitizer. An H200 only emulates the V100's instruction, so neither its speed nor its
+rounding on a V100 is known. On every card but an H100 or H200, `mma` must pass a
+[self-test](troubleshooting.md#a-backend-fails-its-self-test) before it is used.
 """
 
 
@@ -58,19 +81,22 @@ def table(title: str, rows: Iterable[Sequence[str]]) -> str:
 
 
 def page() -> str:
-    options = [row(feature.value, USUAL._replace(features=frozenset({feature}))) for feature in Feature]
+    options = [
+        row(feature.value.replace("|", r"\|"), USUAL._replace(features=frozenset({feature}))) for feature in Feature
+    ]
     options += [
         row("v with another head dim than k", USUAL._replace(dim=192)),
         row("head dim 576 with value dim 512", USUAL._replace(dim=576, value_dim=512)),
         row("deterministic", USUAL._replace(deterministic=True)),
         row("decoding (at most 16 queries)", USUAL._replace(few_queries=True)),
     ]
-    tables = (
+    sections = (
         table("Devices", (row(str(device), USUAL._replace(device=device)) for device in DEVICES)),
+        EVIDENCE,
         table("Head dims", ([dtype_name(dtype), *(head_dims(name, dtype) for name in BACKENDS)] for dtype in DTYPES)),
         table("Options", options),
     )
-    return "\n".join((INTRODUCTION, *tables))
+    return "\n".join((INTRODUCTION, *sections))
 
 
 if __name__ == "__main__":
