@@ -19,6 +19,8 @@ SMALL = [
     Workload("prefix", (90, 200), 2, 1, 8, "float32", "prefix"),
     Workload("nearby", (1000,), 2, 1, 8, "float32", "nearby"),
     Workload("one-key", (1,), 2, 1, 8, "float32"),
+    Workload("padded", (40,) * 5, 2, 2, 8, "float32", "full", padded=True),
+    Workload("dropout", (40,) * 5, 2, 2, 8, "float32", "full", padded=True, dropout=0.1),
     Workload("decode", (100,) * 3, 4, 2, 8, "float32", queries=4, alibi=True, kind=Kind.DECODE),
     Workload("paged", (100,) * 3, 4, 2, 8, "float32", queries=1, page_size=16, window=50, kind=Kind.DECODE),
 ]
@@ -56,8 +58,20 @@ def test_a_fault_in_any_result_is_caught(spoilt, factor, verdict):
 
 @pytest.mark.parametrize("work", SMALL, ids=by_name)
 def test_only_visible_scores_are_counted(work):
-    visible = Pattern(work, CPU).visibility()(torch.arange(work.rows)[:, None], torch.arange(work.columns))
-    assert forward_flop(work) == 2 * (work.dim + work.out_dim) * work.heads * work.batch * int(visible.sum())
+    pattern = Pattern(work, CPU)
+    visible = pattern.visibility()(torch.arange(work.rows)[:, None], torch.arange(work.columns))
+    visible = visible.expand(work.batch, 1, -1, -1) & (pattern.unpadded if work.padded else True)
+    assert forward_flop(work) == 2 * (work.dim + work.out_dim) * work.heads * int(visible.sum())
+
+
+@pytest.mark.parametrize("factor, reason", [(1.0, "did not change"), (torch.nan, "not finite")])
+def test_a_fault_that_only_dropout_shows_is_caught(factor, reason, monkeypatch):
+    def attention(q, k, v, dropout=0.0, **options):
+        return (q + k + v) * (factor if dropout else 1)
+
+    monkeypatch.setattr(peers, "attention", attention)
+    with pytest.raises(ValueError, match=reason):
+        Trial("anyattn", Workload("dropout", (4,), 1, 1, 8, "float32", dropout=0.1), CPU).answer()
 
 
 @pytest.mark.parametrize("work", [work for work in SMALL if work.trains and work.columns > BLOCK], ids=by_name)

@@ -67,6 +67,10 @@ class Pattern:
         self.slopes = (2 ** (-8 * torch.arange(1, work.heads + 1) / work.heads)).to(device)
         if work.packed:
             self.document = torch.repeat_interleave(lengths).int().to(device)
+        self.unpadded = None  # [batch, 1, 1, keys]
+        if work.padded:
+            used = torch.randint((work.columns + 1) // 2, work.columns + 1, (work.batch, 1, 1, 1), generator=generator)
+            self.unpadded = (torch.arange(work.columns) < used).to(device)
         if work.mask == "spans":
             stored = torch.arange(work.columns)
             inside = (stored % _SPAN_PERIOD >= _SPAN_START) & (stored % _SPAN_PERIOD < _SPAN_STOP)
@@ -99,10 +103,12 @@ class Pattern:
             options["mask"] = masks.prefix(work.columns // 4 - first)
         if work.mask == "nearby":
             options["mask"] = masks.predicate(lambda batch, head, row, column: _nearby(row, column))
+        if work.padded:
+            options["mask"] = self.unpadded
         if work.alibi:
             options["alibi"] = self.slopes
         options.update(
-            {name: value for name in ("softcap", "scale", "deterministic") if (value := getattr(work, name))}
+            {name: value for name in ("softcap", "scale", "deterministic", "dropout") if (value := getattr(work, name))}
         )
         return options
 
@@ -110,11 +116,11 @@ class Pattern:
         """anyattn's plan, on this device or on a card that is absent. It allocates no operands."""
         one = self.lengths.new_zeros((), dtype=self.work.torch_dtype).requires_grad_(self.work.trains)
         q, k, v, *bias = (one.expand(shape) for shape in _shapes(self.work))
-        options = {**self.options(), "bias": bias[0] if bias else None, "dropout": dropout}
+        options = {"dropout": dropout, **self.options(), "bias": bias[0] if bias else None}
         return explain(q, k, v, **options, backend=backend, device=card)
 
     def visibility(self) -> Callable[[Tensor, Tensor], Tensor]:
-        """(row, column) -> whether that stored query sees that stored key. It is simple enough to compile."""
+        """(row, column) -> whether that stored query sees that stored key, padding aside. It can be compiled."""
         mask, window, shift = self.work.mask, self.work.window, self.work.columns - self.work.rows
         prefix = self.work.columns // 4
         document, span, layout = (getattr(self, name, None) for name in ("document", "span", "layout"))
@@ -151,7 +157,10 @@ class Pattern:
 
 def forward_flop(work: Workload) -> int:
     """The FLOPs of the forward pass, counting only visible scores. A training step counts 3.5 times as many."""
-    if work.mask in PATTERNS:
+    if work.padded:
+        unpadded: Any = Pattern(work, torch.device("cpu")).unpadded
+        scores = work.rows * int(unpadded.sum())
+    elif work.mask in PATTERNS:
         visible, columns = Pattern(work, torch.device("cpu")).visibility(), torch.arange(work.columns)
         slabs = torch.arange(work.rows).split(BLOCK)
         scores = work.batch * sum(int(visible(rows[:, None], columns).sum()) for rows in slabs)

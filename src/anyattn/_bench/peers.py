@@ -16,6 +16,8 @@ from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
 from .._api import attention
+from .._device import CARDS
+from . import efficient, stand_in
 from .operands import BLOCK, Attend, Pattern
 from .workloads import PATTERNS, Workload
 
@@ -56,6 +58,7 @@ def compile_seconds(contender: str) -> float:
 def build(contender: str, pattern: Pattern) -> Attend:
     if not is_ours(contender):
         return PEERS[contender].build(pattern)
+    stand_in.require(pattern.work.card)
     call: Any = partial(attention, **pattern.options(), backend=contender.partition(":")[2] or None)
     return (lambda q, k, v, bias: call(q, k, v, bias=bias)) if pattern.work.bias else call
 
@@ -66,6 +69,12 @@ def refusal(contender: str, work: Workload) -> str | None:
         [] if is_ours(contender) else [need for need in _needs(work) if need not in PEERS[contender].takes.split()]
     )
     return "does not take: " + ", ".join(missing) if missing else None
+
+
+def of_generation(work: Workload) -> list[str]:
+    """The peers of a workload with a card: those that use no newer instructions than the A100's."""
+    names = "flash", "efficient-varlen" if work.packed or work.window is not None else "efficient"
+    return [name for name in names if PEERS[name].installed and refusal(name, work) is None]
 
 
 def _needs(work: Workload) -> list[str]:
@@ -82,6 +91,10 @@ def _needs(work: Workload) -> list[str]:
         "deterministic": work.deterministic,
         "pages": work.page_size is not None,
         "queries>1": (work.queries or 1) > 1,
+        "padding": work.padded,
+        "dropout": work.dropout > 0,
+        "stand-ins": work.card is not None,
+        "cards<sm80": work.card is not None and CARDS[work.card].capability < (8, 0),
     }
     return [need for need, present in used.items() if present]
 
@@ -106,6 +119,7 @@ def _torch(pattern: Pattern, kernel: str | None = None, one_call: bool = False) 
     options: dict[str, Any] = {} if work.scale is None or prescaled else {"scale": work.scale}
     if group > 1 and kernel in ("CUDNN_ATTENTION", "FLASH_ATTENTION"):  # the others are quadratic on grouped heads
         options["enable_gqa"], group = True, 1
+    options["dropout_p"] = work.dropout
     looped = work.packed and not one_call
     mask = None
     if one_call or work.window is not None or work.mask in PATTERNS or (work.queries or 1) > 1:
@@ -119,7 +133,7 @@ def _torch(pattern: Pattern, kernel: str | None = None, one_call: bool = False) 
             k, v = k.repeat_interleave(group, 1), v.repeat_interleave(group, 1)
         if prescaled:
             q = q * (work.scale * work.dim**0.5)
-        keep = None if mask is None else mask[: q.shape[2], : k.shape[2]]
+        keep = pattern.unpadded if mask is None else mask[: q.shape[2], : k.shape[2]]
         return scaled_dot_product_attention(q, k, v, keep, is_causal=causal, **options)
 
     attend = adapted = _heads_first(work, call)
@@ -247,13 +261,19 @@ def _copy(pattern: Pattern) -> Attend:
 
 
 _ANY = "16-bit float32 float64 dim<=256 dim>256"
+_ANY_CARD = "stand-ins cards<sm80"
 PEERS = {
-    "cudnn": Peer(partial(_torch, kernel="CUDNN_ATTENTION"), "step decode 16-bit dim<=256", "torch.nn.attention"),
-    "flash": Peer(_torch_flash, "step decode 16-bit dim<=256 packed window", "torch.nn.attention"),
+    "cudnn": Peer(
+        partial(_torch, kernel="CUDNN_ATTENTION"), "step decode 16-bit dim<=256 padding dropout", "torch.nn.attention"
+    ),
+    "flash": Peer(_torch_flash, "step decode 16-bit dim<=256 packed window stand-ins", "torch.nn.attention"),
     "efficient": Peer(
         partial(_torch, kernel="EFFICIENT_ATTENTION"),
-        "step 16-bit float32 dim<=256 dim>256 packed",
+        f"step 16-bit float32 dim<=256 dim>256 packed padding dropout {_ANY_CARD}",
         "torch.nn.attention",
+    ),
+    "efficient-varlen": Peer(
+        efficient.varlen, f"step 16-bit float32 dim<=256 dim>256 packed window {_ANY_CARD}", "torch.nn.attention"
     ),
     "flex": Peer(
         _flex,
@@ -268,9 +288,9 @@ PEERS = {
         compile_s=25,
     ),
     "ffpa": Peer(_ffpa, "step 16-bit dim>256 packed", "ffpa_attn", compile_s=45),
-    "sdpa": Peer(_torch, f"step decode host {_ANY} packed window queries>1"),
+    "sdpa": Peer(_torch, f"step decode host {_ANY} packed window queries>1 padding dropout"),
     "sdpa-mask": Peer(partial(_torch, one_call=True), f"step {_ANY} packed window spans blocks prefix nearby"),
-    "copy": Peer(_copy, f"decode {_ANY} window softcap alibi bias deterministic pages queries>1"),
+    "copy": Peer(_copy, f"decode {_ANY} window softcap alibi bias deterministic pages queries>1 {_ANY_CARD}"),
 }
 GPU_PEERS = ("cudnn", "flash", "efficient", "flex", "fa4", "ffpa")
 CPU_PEERS = ("sdpa", "sdpa-mask")

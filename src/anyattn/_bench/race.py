@@ -10,18 +10,19 @@ import warnings
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from typing import Any, Callable, NamedTuple
+from typing import Any, Callable, NamedTuple, Optional
 
 import torch
 
 from .._device import describe
-from . import peers, sampled, timing
+from . import peers, sampled, stand_in, timing
 from .operands import forward_flop
 from .trial import Trial
 from .worker import Failure, Fatal, Worker, describe_error
 from .workloads import Kind, Workload
 
 Cell = dict[str, Any]  # what is known of one contender on one workload, as JSON
+Team = tuple[str, Optional[str]]  # a contender and the card that it plans for. No process serves two teams
 
 _MEMORY_A_JOB = 4 << 30  # of the card, while all compile at once
 _NOT_TIMED = ("skipped", "failed", "wrong")
@@ -44,7 +45,9 @@ class Rules(NamedTuple):
 class Lane:
     """The object in a worker process. It runs one contender on its workloads."""
 
-    def __init__(self, contender: str, device: torch.device) -> None:
+    def __init__(self, contender: str, card: str | None, device: torch.device) -> None:
+        if card is not None:
+            stand_in.begin(card)
         self._contender, self._device = contender, device
         self._trials: dict[Workload, Trial] = {}
         if device.type == "cuda" and device.index is not None:
@@ -106,19 +109,20 @@ class _Heats:
         self._stopped = False
 
     def prepare(self, entries: dict[Workload, list[str]], threads: ThreadPoolExecutor) -> None:
-        queues: dict[str, list[Workload]] = {}
+        queues: dict[Team, list[Workload]] = {}
         tasks: list[Callable[[], None]] = []
         for work, contenders in entries.items():
             for contender in contenders:
+                team = contender, work.card if peers.is_ours(contender) else None
                 if work.kind is Kind.FIRST:
-                    self._workers[work, contender] = workers = self._sharing_an_empty_cache(contender)
+                    self._workers[work, contender] = workers = self._sharing_an_empty_cache(team)
                     tasks += [partial(self._start, worker) for worker in workers]
                 elif peers.refusal(contender, work) is None:
-                    queues.setdefault(contender, []).append(work)
+                    queues.setdefault(team, []).append(work)
         self._total = sum(map(len, queues.values()))
-        for contender, count in _shares(queues, self._rules.jobs).items():
+        for team, count in _shares(queues, self._rules.jobs).items():
             for lane in range(count):
-                worker, works = self._worker(contender), queues[contender][lane::count]
+                contender, worker, works = team[0], self._worker(team), queues[team][lane::count]
                 self._workers.update({(work, contender): [worker] for work in works})
                 tasks.insert(0, partial(self._answer_all, worker, contender, works))
         self._scope.callback(setattr, self, "_stopped", True)
@@ -167,16 +171,16 @@ class _Heats:
         except Failure as failure:
             return {**cell, "status": "failed", "reason": str(failure)}
 
-    def _worker(self, contender: str, environment: dict[str, str] | None = None) -> Worker:
+    def _worker(self, team: Team, environment: dict[str, str] | None = None) -> Worker:
         # Inductor's pool of compilers in each of many processes would only slow their start.
         environment = {"TORCHINDUCTOR_COMPILE_THREADS": "1", **(environment or {})}
-        worker = Worker(partial(Lane, contender, self._rules.device), self._rules.timeout, environment)
+        worker = Worker(partial(Lane, *team, self._rules.device), self._rules.timeout, environment)
         self._scope.callback(worker.close)
         return worker
 
-    def _sharing_an_empty_cache(self, contender: str) -> list[Worker]:
+    def _sharing_an_empty_cache(self, team: Team) -> list[Worker]:
         folder = self._scope.enter_context(tempfile.TemporaryDirectory(prefix="anyattn-bench-"))
-        return [self._worker(contender, cache_variables(folder)) for _ in range(2)]
+        return [self._worker(team, cache_variables(folder)) for _ in range(2)]
 
     def _start(self, worker: Worker) -> None:
         with contextlib.suppress(Failure):  # it fails again at its turn, and is reported then
@@ -211,13 +215,13 @@ def cache_variables(folder: str | os.PathLike[str]) -> dict[str, str]:
     return {name: os.path.join(folder, name) for name in ("ANYATTN_CACHE_DIR", "TRITON_CACHE_DIR", "CUDA_CACHE_PATH")}
 
 
-def _shares(queues: dict[str, list[Workload]], jobs: int) -> dict[str, int]:
-    """Processes for each contender: one, and the spare ones to those with the most to compile."""
+def _shares(queues: dict[Team, list[Workload]], jobs: int) -> dict[Team, int]:
+    """Processes for each team: one, and the spare ones to those with the most to compile."""
     shares = dict.fromkeys(queues, 1)
-    seconds = {name: peers.compile_seconds(name) * len(queues[name]) for name in queues}
-    slow = [name for name in queues if seconds[name]]
-    while sum(shares.values()) < jobs and (slow := [name for name in slow if shares[name] < len(queues[name])]):
-        shares[max(slow, key=lambda name: seconds[name] / shares[name])] += 1
+    seconds = {team: peers.compile_seconds(team[0]) * len(queues[team]) for team in queues}
+    slow = [team for team in queues if seconds[team]]
+    while sum(shares.values()) < jobs and (slow := [team for team in slow if shares[team] < len(queues[team])]):
+        shares[max(slow, key=lambda team: seconds[team] / shares[team])] += 1
     return shares
 
 

@@ -120,7 +120,7 @@ class _Plain:
                 for slab in self._slabs(rows, work.heads, columns):
                     q = self.q[batch, slab].to(self.dtype).requires_grad_(work.trains)
                     bias = [] if self.bias is None else [self.bias[:, slab, columns].to(self.dtype).requires_grad_()]
-                    outs.append(self._attend(q, k, v, heads, slab, columns, *bias))
+                    outs.append(self._attend(q, k, v, batch, heads, slab, columns, *bias))
                     if work.trains:
                         dq, *rest = torch.autograd.grad(outs[-1], [q, *bias], self.d_out[batch, slab].to(self.dtype))
                         dqs.append(dq)
@@ -142,22 +142,31 @@ class _Plain:
                 q, d_out = (tensor[-1, rows, heads].to(self.dtype) for tensor in (self.q, self.d_out))
                 leaves = [tensor[columns].requires_grad_() for tensor in (k, v)]
                 bias = None if self.bias is None else self.bias[heads, rows, columns].to(self.dtype)
-                out = self._attend(q, leaves[0], leaves[1], heads, slab, columns, bias)
+                out = self._attend(q, leaves[0], leaves[1], -1, heads, slab, columns, bias)
                 for total, part in zip((dk, dv), torch.autograd.grad(out, leaves, d_out)):
                     total[columns] += part[:, 0]
         return {"dk": dk[self.tokens], "dv": dv[self.tokens]}
 
     def _attend(
-        self, q: Tensor, k: Tensor, v: Tensor, heads: slice, rows: list[int], columns: slice, bias: Tensor | None = None
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        batch: int,
+        heads: slice,
+        rows: list[int],
+        columns: slice,
+        bias: Tensor | None = None,
     ) -> Tensor:
         head, column = (torch.arange(part.start, part.stop, device=self.device) for part in (heads, columns))
         row = torch.tensor(rows, device=self.device)[:, None]
         scale = self.work.dim**-0.5 if self.work.scale is None else self.work.scale
         scores = torch.einsum("rkgd,ckd->kgrc", q.unflatten(1, (k.shape[1], -1)), k).flatten(0, 1) * scale
         scores = self.pattern.score_steps()(scores, head[:, None, None], row, column)
-        scores = (scores if bias is None else scores + bias).masked_fill(
-            ~self.pattern.visibility()(row, column), -math.inf
-        )
+        visible = self.pattern.visibility()(row, column)
+        if self.pattern.unpadded is not None:
+            visible = visible & self.pattern.unpadded[batch, 0, :, columns]
+        scores = (scores if bias is None else scores + bias).masked_fill(~visible, -math.inf)
         return torch.einsum("kgrc,ckd->rkgd", scores.softmax(-1).unflatten(0, (k.shape[1], -1)), v).flatten(1, 2)
 
     def _sequences(self) -> Iterator[tuple[slice, list[int]]]:

@@ -31,10 +31,12 @@ class Trial:
         results = self._step(inputs, d_out)
         timing.synchronize(self._device)
         found: dict[str, Any] = {"first_s": time.perf_counter() - start}
+        if self._work.dropout:
+            results = self._without_dropout(inputs, d_out, results)
         if self._contender != "copy":
             found["samples"] = sampled.take(self._work, results)
         if peers.is_ours(self._contender):
-            plan = self._pattern.plan(self._contender.partition(":")[2] or None)
+            plan = self._pattern.plan(self._contender.partition(":")[2] or None, self._work.card)
             found.update(plan=str(plan), backends=[plan.forward, plan.backward][: 1 + self._work.trains])
         return found
 
@@ -54,6 +56,15 @@ class Trial:
     def memory(self) -> dict[str, float]:
         """The peak of a step in MiB, in all and beyond the inputs, the output and their gradients."""
         return self._memory(*draw(self._work, self._device))
+
+    def _without_dropout(self, inputs: Sequence[Tensor], d_out: Tensor, found: Sequence[Tensor]) -> tuple[Tensor, ...]:
+        """Each library drops other weights, so the same call without dropout is the one that can be judged."""
+        results = Trial(self._contender, self._work._replace(dropout=0.0), self._device)._step(inputs, d_out)
+        if not all(tensor.isfinite().all() for tensor in found):
+            raise ValueError("a result with dropout is not finite")
+        if torch.equal(found[0], results[0]):
+            raise ValueError("dropout did not change the output")
+        return results
 
     def _memory(self, inputs: Sequence[Tensor], d_out: Tensor) -> dict[str, float]:
         peak = timing.peak_memory(lambda: self._step(inputs, d_out), self._device)

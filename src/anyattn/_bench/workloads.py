@@ -9,6 +9,8 @@ from typing import NamedTuple
 
 import torch
 
+from .._device import CARDS
+
 PATTERNS = ("spans", "blocks", "prefix", "nearby")  # the masks that are more than a band
 MASKS = ("causal", "full", *PATTERNS)
 
@@ -39,6 +41,9 @@ class Workload(NamedTuple):
     queries: int | None = None  # of each sequence, when decoding
     page_size: int | None = None
     kind: Kind = Kind.STEP
+    padded: bool = False  # a bool mask hides up to half of each sequence's keys, at its end
+    dropout: float = 0.0
+    card: str | None = None  # of CARDS: anyattn plans for it, and the card at hand stands in
 
     @property
     def packed(self) -> bool:
@@ -82,7 +87,11 @@ class Workload(NamedTuple):
         for name in ("window", "softcap", "scale", "queries", "page_size"):
             if (value := getattr(self, name)) is not None:
                 facts.append(f"{name.replace('_', ' ')} {value}")
-        facts += [name for name in ("alibi", "bias", "deterministic", "normalised") if getattr(self, name)]
+        facts += [name for name in ("alibi", "bias", "deterministic", "normalised", "padded") if getattr(self, name)]
+        if self.dropout:
+            facts.append(f"dropout {self.dropout}")
+        if self.card:
+            facts.append(f"stand-in for the {CARDS[self.card]}")
         return ", ".join(facts)
 
 
@@ -131,6 +140,8 @@ _OPTIONS = (
     Workload("nearby", (8192,) * 2, 16, 16, 128, mask="nearby"),
     Workload("spans-256", (8192,) * 2, 16, 8, 256, mask="spans", window=1023),
     Workload("t5-bias", (1024,) * 16, 12, 12, 64, mask="full", bias=True),
+    Workload("bert-padded", (512,) * 64, 12, 12, 64, mask="full", padded=True),
+    Workload("bert-dropout", (512,) * 64, 12, 12, 64, mask="full", padded=True, dropout=0.1),
 )
 # Each cache holds 1 GiB.
 _DECODE = tuple(
@@ -157,6 +168,26 @@ _CPU = (
     Workload("cpu-causal", (4096,), 8, 8, 64, "float32"),
     Workload("cpu-packed", (1024, 768, 640, 512, 448, 384, 256, 64), 8, 8, 64, "float32"),
 )
+_ON_EACH_CARD = (
+    Workload("packed-128", DOCUMENTS, 32, 32, 128, "float16"),
+    Workload("causal-128", (4096,) * 2, 32, 32, 128, "float16"),
+    Workload("causal-64", (2048,) * 8, 16, 16, 64, "float16"),
+    Workload("window-256", DOCUMENTS, 8, 8, 256, "float16", window=1023),
+    Workload("causal-512", (8192,), 8, 8, 512, "float16"),
+)
+_ON_ONE_CARD = {
+    "a100": (Workload("fp32", (4096,), 32, 8, 128, "float32"),),
+    "l4": (),
+    "t4": (
+        Workload("bfloat16", (4096,) * 2, 32, 32, 128),
+        Workload("short-documents", tuple(40 + 37 * n % 300 for n in range(128)), 16, 16, 64, "float16"),
+    ),
+}
+_CARDS = tuple(
+    work._replace(name=f"{card}-{work.name}", card=card)
+    for card, more in _ON_ONE_CARD.items()
+    for work in (*_ON_EACH_CARD, *more)
+)
 
 GROUPS = {
     "wide": _WIDE,
@@ -166,6 +197,7 @@ GROUPS = {
     "options": _OPTIONS,
     "decode": (*_DECODE, _LATENT),
     "overhead": _OVERHEAD,
+    "cards": _CARDS,
     "cpu": _CPU,
 }
 WORKLOADS = {workload.name: workload for group in GROUPS.values() for workload in group}

@@ -7,21 +7,28 @@ and gradients. Errors are relative L2 against float64, on sampled rows and keys.
 from __future__ import annotations
 
 import argparse
+import sys
 from argparse import ArgumentTypeError
 from collections.abc import Sequence
 
-from .._bench import peers, workloads
+from .._bench import peers, stand_in, workloads
 from .._bench.race import Rules
 from .._bench.workloads import GROUPS, Kind, Workload
+from .._device import Device, describe
 from .._plan.select import BACKENDS
 from . import ranks, report, shape, tables
 
 _YARDSTICKS = {Kind.DECODE: "copy", Kind.HOST: "sdpa"}
+_STAND_IN = "Stand-in: {} ran the kernels that anyattn plans for {}. Times and ratios on those cards will differ."
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("workloads", nargs="*", help="names, groups or patterns (all that suit the device); shape flags alter them")
+    add(
+        "workloads",
+        nargs="*",
+        help="names, groups or patterns (all that suit the device, but cards); shape flags alter them",
+    )
     add("--list", action="store_true", help="show the workloads and stop")
     add(
         "--peers",
@@ -54,9 +61,22 @@ def main(arguments: argparse.Namespace) -> int:
             )
         return ranks.main(arguments, device, _ours(arguments.backend).partition(":")[2] or None)
     entries = _entries(arguments, device.type == "cuda")
+    for work in entries:
+        _check(work, describe(device))
     given = device, arguments.seconds, arguments.timeout, arguments.jobs, arguments.rounds
     rules = Rules._make(value or usual for value, usual in zip(given, Rules.usual(device)))
-    return report.run(entries, rules, arguments.json, arguments.plans)
+    status = report.run(entries, rules, arguments.json, arguments.plans)
+    if cards := dict.fromkeys(work.card.upper() for work in entries if work.card):
+        note = _STAND_IN.format(describe(device), ", ".join(cards))
+        print(f"\n{note}", file=sys.stderr if arguments.json == "-" else sys.stdout)
+    return status
+
+
+def _check(work: Workload, present: Device) -> None:
+    if work.padded and (work.packed or work.mask != "full" or work.window is not None or not work.trains):
+        raise ArgumentTypeError(f"{work.name} takes one length, and no --mask, --window, --queries or --page-size")
+    if work.card and (reason := stand_in.refusal(work.card, present)):
+        raise ArgumentTypeError(f"{work.name}: {reason}")
 
 
 def _select(patterns: Sequence[str]) -> list[Workload]:
@@ -72,12 +92,14 @@ def _entries(arguments: argparse.Namespace, gpu: bool) -> dict[Workload, list[st
     elif shape.given(arguments):
         chosen = [shape.default(gpu)]
     else:
-        chosen = _select([group for group in GROUPS if (group != "cpu") == gpu])
+        chosen = _select([group for group in GROUPS if group not in ("cards", "cpu")] if gpu else ["cpu"])
     ours = [_ours(name) for name in arguments.backend.split(",")]
     rivals = _rivals(arguments.peers, gpu)
     entries = {}
     for work in (shape.apply(arguments, work) for work in chosen):
         names = [name for name, where in rivals if where is None or work.name in where]
+        if work.card and arguments.peers is None:
+            names = peers.of_generation(work)
         if work.kind in _YARDSTICKS:
             names.append(_YARDSTICKS[work.kind])
         if not work.packed and work.window is None and arguments.peers is None and work.mask in ("causal", "full"):
