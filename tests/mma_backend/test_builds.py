@@ -31,7 +31,9 @@ OLD_NVRTC = Path(sys.prefix, "old-compiler", "nvidia", "cuda_nvrtc", "lib")
 MOST_SPILLED = {"float16": 64, "bfloat16": 128, "float32": 128}
 
 if os.environ.get("ANYATTN_TEST_ALL_CARDS") == "1":
-    BUILDS = list(itertools.product(("v100", "t4", "a100", "a10", "l4", "b200", "rtx5090"), MOST_SPILLED, (64, 128, 256, 512)))
+    BUILDS = list(
+        itertools.product(("v100", "t4", "a100", "a10", "l4", "b200", "rtx5090"), MOST_SPILLED, (64, 128, 256, 512))
+    )
 else:
     BUILDS = [("t4", "float16", 128), ("a100", "bfloat16", 128), ("a10", "float32", 32), ("l4", "float16", 64)]
     BUILDS += [("b200", "bfloat16", 32), ("rtx5090", "float16", 32), ("v100", "float16", 192)]

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 from functools import cache
 from itertools import product
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -21,7 +21,7 @@ _RESERVED = 1 << 10  # bytes of shared memory that the system takes for each blo
 
 
 class Kernel(NamedTuple):
-    tiling: Tiling
+    tiling: Any  # the kind of `Tiling` that its pass expects
     shared: int  # bytes
     occupancy: int  # blocks that a multiprocessor runs at once
 
@@ -55,8 +55,8 @@ def backward(problem: Problem) -> Config:
         return _config(problem, [fused])
     if all(pair := [_first(_backwards(by_keys, False, heads), problem) for by_keys in (False, True)]):
         return _config(problem, pair)
-    scores = map(SlabScores, (128, 64, 32, 16))
-    products = (SlabProducts(block, min(size, widest + -widest % 32)) for block, size in ((32, 256), (32, 128), (16, 128)))
+    scores, whole = map(SlabScores, (128, 64, 32, 16)), widest + -widest % 32
+    products = (SlabProducts(block, min(size, whole)) for block, size in ((32, 256), (32, 128), (16, 128)))
     return _config(problem, [_best(scores, problem), _best(products, problem)])
 
 

@@ -8,7 +8,6 @@ from ..cuda.cells import Cells
 from ..cuda.structs import Order
 from . import structs
 from .config import Kernel
-from .tiling import Backward
 
 _CACHED_SHARE = 0.5  # of the L2 cache, for streamed operands
 
@@ -21,7 +20,7 @@ def of(call: Call, kernel: Kernel, mask: Cells, query_heads: int = 1) -> tuple[s
     """For tiles that each take so many query heads: a tile of keys one after another, and any other at once."""
     (_, rows, heads, dim), (_, _, kv_heads, value_dim), tiling = call.q.shape, call.v.shape, kernel.tiling
     token_bytes = call.q.element_size() * (dim + value_dim)
-    if isinstance(tiling, Backward) and tiling.by_keys:
+    if tiling.name == "backward" and tiling.by_keys:
         fold, size, packed, sharers = 1, call.columns, call.kv_packed, 1
         token_bytes = query_heads * (token_bytes + 4 * dim * tiling.fused)
     else:

@@ -23,7 +23,9 @@ class Pages(Struct):
 
 
 class Shares(Struct):
-    _fields_ = fields(outputs=Pointer, statistics=Pointer, parts=Pointer, room=c_int, most=c_int, least=c_int, wanted=c_int)
+    _fields_ = fields(
+        outputs=Pointer, statistics=Pointer, parts=Pointer, room=c_int, most=c_int, least=c_int, wanted=c_int
+    )
 
 
 class Forward(Struct):

@@ -89,7 +89,10 @@ class Backward:
     team: int = 1
 
     name: ClassVar[str] = "backward"
-    most_registers: ClassVar[int] = 200
+
+    @property
+    def most_registers(self) -> int:
+        return 200 if self.fused else 208
 
     @property
     def rows(self) -> int:
