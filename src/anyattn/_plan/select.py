@@ -18,7 +18,7 @@ BACKENDS = cast("dict[str, Backend]", {"hopper": hopper, "mma": mma, "triton": t
 _WIDER_PRODUCTS = (9, 10, 11)  # generations on which Triton has faster instructions than `mma.sync`
 
 _failures: dict[tuple[str, Problem, Stage], Refusal] = {}
-_warned: set[tuple[str, str]] = set()
+_warned: set[str] = set()
 
 
 def choose(problem: Problem, stage: Stage, forced: str | None) -> Choice:
@@ -62,6 +62,6 @@ def record_failure(name: str, problem: Problem, stage: Stage, refusal: Refusal) 
 def warn_once(choice: Choice) -> None:
     """Say that a faster backend is within the user's reach: once for each remedy, however many kernels need it."""
     for name, refusal in choice.refusals:
-        if refusal.remedy is not None and (name, refusal.remedy) not in _warned:
-            _warned.add((name, refusal.remedy))
+        if refusal.remedy is not None and refusal.remedy not in _warned:
+            _warned.add(refusal.remedy)
             warnings.warn(f"anyattn uses {choice.backend}, not {name}: {explained(refusal)}", stacklevel=2)

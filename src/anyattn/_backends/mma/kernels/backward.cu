@@ -153,7 +153,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, OCCUPANCY) backward(const 
   await_tiles();
   add_share(earlier, (stage + 1) % STAGES);
 
-  const float factor = call.scores.slope_factor;
+  const float factor = gradient_factor(call.scores, call.centres, sequence);
   if (!BY_KEYS) row_sums.centre<DIM>(d_near, centre(), 0);
   UNROLL for (int n = 0; n < STRIPS; n++) {
     if (BY_KEYS) {

@@ -1,6 +1,14 @@
 // Centres the keys of dQ = dS K afterwards, from the sums of the rows of dS: see centres.cuh.
 #pragma once
+#include "centres.cuh"
 #include "products.cuh"
+#include "scores.cuh"
+
+// What multiplies the sums of dQ and dK. With one key and a row of dS that should sum to zero, dS is only the rounding of
+// dP against delta, and dK would add that up over all the queries.
+DEVICE float gradient_factor(const Scores& scores, const Centres& centres, const Sequence& sequence) {
+  return centres.data && sequence.band.columns == 1 ? 0 : scores.slope_factor;
+}
 
 class RowSums {
   float sums[STRIPS][2] = {};

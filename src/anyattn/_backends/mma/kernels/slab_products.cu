@@ -145,7 +145,7 @@ DEVICE void make_dq(const SlabBackward& call, Shared& shared, int task) {
   multiply_slab<false, DIM>(dq, row_sums, call, shared, false, call.k, first);
   if (call.centres.data)
     row_sums.centre<COLUMNS>(dq, call.centres.of(layout, work.sequence.number, work.head / layout.group), first);
-  const float factor = call.scores.slope_factor;
+  const float factor = gradient_factor(call.scores, call.centres, work.sequence);
   UNROLL for (int n = 0; n < STRIPS; n++)
     call.dq.store<TEAM>(dq[n], {factor, factor}, layout.q, work.sequence.queries(work.head),
                         work.row + team_row() + 16 * n, first + 16 * member());
@@ -214,7 +214,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, OCCUPANCY) slab_products(c
     __syncthreads();
     if (shared.work.blocks <= 0) continue;
     float4* carry = slab.carry + ((Offset)slot * KEY_TASKS + task) * (CELL * SLICE / 4) + threadIdx.x;
-    if (task < Slices<DIM>::COUNT) make_dk_or_dv(call, shared, false, call.q, call.dk, call.scores.slope_factor, task, carry);
+    const float factor = gradient_factor(call.scores, call.centres, shared.work.sequence);
+    if (task < Slices<DIM>::COUNT) make_dk_or_dv(call, shared, false, call.q, call.dk, factor, task, carry);
     else make_dk_or_dv(call, shared, true, call.d_out, call.dv, call.scores.gain() / P_SCALE, task - Slices<DIM>::COUNT, carry);
   }
 }
