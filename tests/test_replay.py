@@ -64,7 +64,8 @@ def normal(seed):
 
 def check_replay(case, backend, played):
     """The tapes are made from other tensors, which are still alive and hold other values."""
-    attention = functools.partial(anyattn.attention, backend=backend, deterministic=backend != "triton")
+    in_order = backend != "triton" or case.score is not None
+    attention = functools.partial(anyattn.attention, backend=backend, deterministic=in_order)
     inputs, others = case.draw("cuda"), case.draw("cuda")
     for tensor in (others.q, others.k, others.v):
         last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride()))

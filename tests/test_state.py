@@ -249,7 +249,8 @@ def test_a_step_leaves_no_tensor_to_the_garbage_collector(target, name, way):
     def alive():
         x, tensor, _, options, _ = followed(target, name, torch.int32)
         function = functools.partial(step, target.attention, **options)
-        found = function(x) if way == "eager" else under_a_dispatch_mode(function, x)
+        with torch.autograd.set_multithreading_enabled(False):  # its own thread lets go of a gradient a little later
+            found = function(x) if way == "eager" else under_a_dispatch_mode(function, x)
         return [weakref.ref(each) for each in (x, tensor, *found)]
 
     alive()  # compiling makes garbage of its own

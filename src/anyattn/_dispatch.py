@@ -77,22 +77,17 @@ def run(tensors: Tensors, spec: Spec, flags: tuple[bool, ...] = ()) -> Any:
     if spec[0] and untraced(spec):  # a key would keep the function's variables alive
         return _plan_and_run(Prepared(), tensors, spec, flags, [])
     addresses: list[int] = []
-    measures: list[int] = []
-    shape: tuple[int, ...]
+    layouts: list[Any] = []
     for n, x in enumerate(tensors):
         if x is not None:
             addresses.append(address := x.data_ptr())
-            shape, strides = x.shape, x.stride()
-            if n == 0:
-                decoding = shape[1] <= FEW_QUERIES and not flags
-            elif decoding and n < 3:  # the key has only a cache's rough length, and whether its strides are aligned
-                (batch, length, heads, dim), (a, b, c, d) = shape, strides
-                measures += length, a, b, c
-                shape, strides = (batch, length.bit_length(), heads, dim), ((a | b | c) & 7, b > 0, d)
-            key += n, shape, strides, x.dtype, address & 15
-            if (n == _BIAS or NAMED <= n < len(tensors) - 4 * bool(flags)) and len(shape) == 4 and shape[3] % 8:
-                key += x.storage_offset(), x.untyped_storage().nbytes()  # whether a row's last vector can be read
-    prepared = _thread.prepared(*key)
+            layouts.append((n, x.shape, x.stride(), x.dtype, address & 15))
+    measures = _take_measures(layouts) if not flags and layouts[0][1][1] <= FEW_QUERIES else []
+    if spec[0] or tensors[_BIAS] is not None:
+        for x in (tensors[_BIAS], *tensors[NAMED : len(tensors) - 4 * bool(flags)]):
+            if x is not None and x.dim() == 4 and x.shape[3] % 8:  # whether a row's last vector can be read
+                key += x.storage_offset(), x.untyped_storage().nbytes()
+    prepared = _thread.prepared(*key, *layouts)
     if (tape := prepared.tape) is not None:
         if tape.fixed_measures not in (None, measures):
             prepared.choice = prepared.tape = None
@@ -100,6 +95,16 @@ def run(tensors: Tensors, spec: Spec, flags: tuple[bool, ...] = ()) -> Any:
             served[prepared.choice.backend] += 1
             return found
     return _plan_and_run(prepared, tensors, spec, flags, measures)
+
+
+def _take_measures(layouts: list[Any]) -> list[int]:
+    """Those of a cache's k and v. Their layouts keep only the rough length, and whether the strides are aligned."""
+    measures: list[int] = []
+    for at in 1, 2:
+        _, (batch, length, heads, dim), (a, b, c, d), dtype, alignment = layouts[at]
+        measures += length, a, b, c
+        layouts[at] = batch, length.bit_length(), heads, dim, (a | b | c) & 7, b > 0, d, dtype, alignment
+    return measures
 
 
 def _plan_and_run(

@@ -13,6 +13,8 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from functools import partial
+from itertools import compress
+from operator import ne
 from typing import Any, Callable
 
 import torch
@@ -112,7 +114,7 @@ class Tape:
             size += 0 if x in numbers else _bytes(x) + -_bytes(x) % _ALIGNMENT
         if size:
             self._buffers.append(_allocator((size,), torch.uint8, recorder.device, False))
-        self._values = [-1] * (given + len(self._buffers))
+        self._values = self._unknown = [-1] * (given + len(self._buffers))
         self._places: list[list[tuple[Callable[[int], Any], int]]] = [[] for _ in self._values]
         self._launches = [launch for launch, _ in recorder.launches]
         for launch, fields in recorder.launches:
@@ -135,13 +137,12 @@ class Tape:
             buffers = [make() for make in self._buffers]
         except torch.cuda.OutOfMemoryError:
             return None
-        known = self._values
-        for slot, value in enumerate((*measures, *addresses, *map(Tensor.data_ptr, buffers))):
-            if value != known[slot]:
-                known[slot] = -1  # in case of an interrupt
-                for put, offset in self._places[slot]:
-                    put(value + offset)
-                known[slot] = value
+        values = [*measures, *addresses, *map(Tensor.data_ptr, buffers)]
+        known, self._values = self._values, self._unknown  # in case of an interrupt
+        for places, value in compress(zip(self._places, values), map(ne, values, known)):
+            for put, offset in places:
+                put(value + offset)
+        self._values = values
         for launch in self._launches:
             launch.start()
         for step, numbers in self._last_steps:
