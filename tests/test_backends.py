@@ -134,6 +134,14 @@ def test_hopper_head_dims(dim, value_dim):
     check_hopper(with_dims(dim, value_dim, "bfloat16"))
 
 
+@pytest.mark.hopper
+@pytest.mark.parametrize("width", [2, 8, 64])
+@pytest.mark.parametrize("mask", ["spans", "chunks"])
+def test_hopper_whatever_width_it_expects_of_a_mask(mask, width, monkeypatch):
+    monkeypatch.setattr(hopper.slabs, "_likely_width", lambda term: width)
+    check(Case("", (2100, 2100), masks=(mask,), heads=4, dim=256, dtype=torch.float16), "hopper", "cuda")
+
+
 if INTERPRETING:
 
     @named

@@ -5,6 +5,7 @@ import os
 import pytest
 import torch
 
+from anyattn._backends.hopper import slabs
 from harness import emulator
 from harness.cases import CASES, Case
 from harness.compare import check
@@ -37,6 +38,12 @@ def test_named_cases(name, dim):
 def test_empty_tiles_and_many_slabs(changes, dim, monkeypatch):
     monkeypatch.setenv("ANYATTN_SCRATCH_MB", "4")
     check(SPARSE.at(dim=dim, **changes), "hopper")
+
+
+@pytest.mark.parametrize("width", [2, 5])
+def test_a_guess_of_the_masks_width_only_costs_time(width, monkeypatch):
+    monkeypatch.setattr(slabs, "_likely_width", lambda term: width)
+    check(SPARSE.at(dim=320, block_size=(300, 200), heads=1, kv_heads=1, q_lens=(900,)), "hopper")
 
 
 def test_a_map_that_does_not_fit_has_larger_cells(monkeypatch):

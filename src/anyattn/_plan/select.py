@@ -44,9 +44,6 @@ def _fastest_first(problem: Problem, stage: Stage) -> tuple[str, ...]:
         return *order, "hopper", "blocked"
     if problem.device.capability[0] not in _WIDER_PRODUCTS:
         return "hopper", "mma", "triton", "blocked"
-    widest = max(problem.dim, problem.value_dim)
-    if stage is Stage.BACKWARD and Feature.INTERVALS in problem.features and 128 < widest <= 256:
-        return "triton", "hopper", "mma", "blocked"
     return "hopper", "triton", "mma", "blocked"
 
 

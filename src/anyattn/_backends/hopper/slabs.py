@@ -5,12 +5,13 @@ from __future__ import annotations
 import math
 from typing import NamedTuple
 
-from ..._call import Call
+from ..._call import Call, Term
 from ..cuda import structs
 
 CELL = 128
 CELL_BYTES = 4 * CELL * (CELL + 1)
 _MOST_TILES = 32  # one for each lane of the scheduling warp
+_LIKELY_SPAN = 512  # tokens of an image
 _MOST_WIDTH = 64  # blocks of keys. A dQ task this long takes 0.1 ms, and the whole GPU may wait for the last one
 
 
@@ -52,7 +53,7 @@ class Extent(NamedTuple):
         expected = max(1, _ceil_div(call.kv_side.max_len, CELL))
         blocks = expected if call.checked else _ceil_div(columns, CELL)
         reach = min(blocks, _ceil_div(call.band.width() + CELL - 1, CELL) + 1)
-        width = min(reach, expected)
+        width = min(reach, expected, *map(_likely_width, call.terms))
         return Extent(call.sequences, slots, blocks, reach, width, kv_heads, heads // kv_heads, dim, value_dim)
 
     @property
@@ -77,6 +78,13 @@ class Extent(NamedTuple):
         if tiles >= self.slots:
             return 1, 1
         return self.reach, 1 if self.sequences == 1 and self.reach == self.blocks else 2
+
+
+def _likely_width(term: Term) -> int:
+    """The blocks from the first that the term shows to a tile to the last. Narrow panels are slow if that is wrong."""
+    if term.kind not in ("spans", "chunks"):
+        return _MOST_WIDTH
+    return max(_MOST_WIDTH // 4, _ceil_div(term.numbers[0] + _LIKELY_SPAN * (term.kind == "spans"), CELL) + 2)
 
 
 def _even_share(total: int, most: int) -> int:

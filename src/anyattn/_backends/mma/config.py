@@ -55,8 +55,8 @@ def backward(problem: Problem) -> Config:
         return _config(problem, [fused])
     if all(pair := [_first(_backwards(by_keys, False, heads), problem) for by_keys in (False, True)]):
         return _config(problem, pair)
-    scores, whole = map(SlabScores, (128, 64, 32, 16)), widest + -widest % 32
-    products = (SlabProducts(block, min(size, whole)) for block, size in ((32, 256), (32, 128), (16, 128)))
+    scores, whole = map(SlabScores, (128, 64, 32, 16)), widest + -widest % 16
+    products = (SlabProducts(block, min(size, whole)) for block, size in ((64, 128), (32, 128), (32, 64), (16, 64)))
     return _config(problem, [_best(scores, problem), _best(products, problem)])
 
 
@@ -73,7 +73,8 @@ def _forwards(problem: Problem) -> Iterator[Forward]:
         yield from (Forward(4, block, strips=2, held=False) for block in (64, 32))
         yield from (Forward(4, 48, held=held) for held in (False, True))
     else:
-        yield from (Forward(8, block, held=held) for block, held in product((64, 32), (True, False)))
+        for block, held in product((64, 32), (True, False)):
+            yield Forward(8, block, held=held, skips=not heads.converted)
     for team, block, held in product((1, 2, 4), (32, 16), (True, False)):
         yield Forward(8, block, team=team, held=held)
     if not heads.direct:
@@ -87,6 +88,8 @@ def _backwards(by_keys: bool, fused: bool, heads: Heads) -> Iterator[Backward]:
         yield from (Backward(True, True, 8, 64), Backward(True, True, 4, 32, held=1, stages=1, ahead=False))
     elif fused:
         yield Backward(True, True, 4, 32, held=1, stages=1)
+    elif heads.converted and not by_keys:
+        yield Backward(False, False, 8, 64, held=2, stages=1, ahead=False)
     for stages, ahead in ((2, True), (1, not heads.direct), (1, False)):
         for block, held in product((64, 32), (1, 0) if fused else (2, 1, 0)):
             yield Backward(by_keys, fused, 8, block, held=held, stages=stages, ahead=ahead)

@@ -52,6 +52,7 @@ class Forward:
     team: int = 1
     held: bool = True  # Q is in registers
     overlaid: bool = False
+    skips: bool = True  # a warp skips a block that its rows do not see. The branch keeps conversions from overlapping
 
     name: ClassVar[str] = "forward"
     most_registers: ClassVar[int] = 216
@@ -124,7 +125,7 @@ class SlabScores:
     team: int = 1
 
     name: ClassVar[str] = "slab_scores"
-    most_registers: ClassVar[int] = 200
+    most_registers: ClassVar[int] = 208
 
     def shared_bytes(self, heads: Heads) -> int:
         return 4 * heads.tile_bytes(CELL, self.depth) + 16 * CELL + _SMALL_MEMBERS
@@ -141,9 +142,9 @@ class SlabScores:
 class SlabProducts:
     block: int
     slice: int
-    warps: int = 8
+    warps: int = 4
     strips: int = 2
-    team: int = 2
+    team: int = 1
 
     name: ClassVar[str] = "slab_products"
     most_registers: ClassVar[int] = 200
@@ -155,7 +156,7 @@ class SlabProducts:
         weights = (
             self.block * heads.element // 4 + (self.block + 16) * heads.converted + 2 * heads.held_registers(self.block)
         )
-        return self.slice // 2 + weights + heads.copy_registers(self.block * self.slice, self.warps)
+        return self.slice + weights + heads.copy_registers(self.block * self.slice, self.warps)
 
     def __str__(self) -> str:
         return f"{self.slice} columns at a time"

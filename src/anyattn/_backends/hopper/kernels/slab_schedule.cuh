@@ -50,10 +50,10 @@ class SlabWalk {
     return tile < 0 ? Range{} : sequence.band.blocks_seen(tile * CELL, CELL, CELL);
   }
 
-  // Moves `panel` on to one that has a visible cell. Where every tile's blocks fit the width, one panel has them all.
+  // Moves `panel` on to one that has a visible cell. Where every tile's visible blocks fit the width, one has them all.
   DEVICE bool find_panel() {
     const Range seen = blocks_seen(tile);
-    if (panel == 0 && __all_sync(WARP, seen.stop - seen.start <= slabs.width)) {
+    if (panel == 0 && __all_sync(WARP, size(MASKED ? without_hidden_ends(seen) : seen) <= slabs.width)) {
       panel = ALL_PANELS;
       return __any_sync(WARP, tile >= 0);
     }

@@ -113,7 +113,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, OCCUPANCY) forward(const _
   const Band& band = work.sequence.band;
   if (band.rows == 0) return;
 
-  // It is found before a barrier, so that a copy can start right after.
+  // It is found before a barrier, so that a copy can start right after, unless Q takes the registers for that.
   const auto source = [&](const Strided& from, const Element* first, Block block) {
 #if PAGED
     const int number = work.sequence.number, start = work.sequence.kv_start + block.column;
@@ -144,13 +144,13 @@ extern "C" __global__ void __launch_bounds__(THREADS, OCCUPANCY) forward(const _
     NO_UNROLL do {
       // S, while V arrives
       Products s;
-      const bool works = reach.touches(block.column, BLOCK);
+      const bool works = !SKIPS || reach.touches(block.column, BLOCK);
       const int columns = band.columns;
       const auto values = source(call.v, shared.first_v, block);
       if (OVERLAID) __syncthreads();
       k.land(shared.tiles.k);
       await_tiles();
-      v.start(shared.tiles.v, values, columns - block.column);
+      v.start(shared.tiles.v, HELD ? source(call.v, shared.first_v, block) : values, columns - block.column);
       if (works) {
         inner<false>(s, q, shared.tiles.k);
         shared.exchange.put(s);
@@ -162,7 +162,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, OCCUPANCY) forward(const _
       if (OVERLAID) __syncthreads();
       v.land(shared.tiles.v);
       await_tiles();
-      if (next.exists()) k.start(shared.tiles.k, keys, columns - next.column);
+      if (next.exists()) k.start(shared.tiles.k, HELD ? source(call.k, shared.first_k, next) : keys, columns - next.column);
       if (works) {
         shared.exchange.sum(s);
         UNROLL for (int n = 0; n < STRIPS; n++) {

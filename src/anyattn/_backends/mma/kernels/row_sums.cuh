@@ -30,7 +30,7 @@ class RowSums {
     UNROLL for (int strip = 0; strip < STRIPS && centre; strip++) {
       const float whole[2] = {quad_sum(sums[strip][0]), quad_sum(sums[strip][1])};
       UNROLL for (int i = 0; i < 8 * steps_of(WIDTH); i += 2) {
-        const int column = first + 16 * (member() + i / 8 * TEAM) + column_of(i % 8) + thread_column();
+        const int column = first + column_of(i) + thread_column();
         const float2 c = unpack(column < DIM ? centre[column / 2] : 0);
         dq[strip][i] -= whole[half_of(i)] * c.x;
         dq[strip][i + 1] -= whole[half_of(i)] * c.y;

@@ -5,11 +5,11 @@
 #include "row_sums.cuh"
 #include "slab.cuh"
 
-static_assert(ROWS == CELL);
+static_assert(ROWS == CELL && TEAM == 1);
 
 template <int WIDTH>
 struct Slices {
-  static constexpr int COUNT = ceil_div(WIDTH, SLICE), COLUMNS = round_up(ceil_div(WIDTH, COUNT), 16 * TEAM);
+  static constexpr int COUNT = ceil_div(WIDTH, SLICE), COLUMNS = round_up(ceil_div(WIDTH, COUNT), 16);
 };
 
 constexpr int KEY_TASKS = Slices<DIM>::COUNT + Slices<VALUE_DIM>::COUNT;
@@ -147,8 +147,7 @@ DEVICE void make_dq(const SlabBackward& call, Shared& shared, int task) {
     row_sums.centre<COLUMNS>(dq, call.centres.of(layout, work.sequence.number, work.head / layout.group), first);
   const float factor = gradient_factor(call.scores, call.centres, work.sequence);
   UNROLL for (int n = 0; n < STRIPS; n++)
-    call.dq.store<TEAM>(dq[n], {factor, factor}, layout.q, work.sequence.queries(work.head),
-                        work.row + team_row() + 16 * n, first + 16 * member());
+    call.dq.store(dq[n], {factor, factor}, layout.q, work.sequence.queries(work.head), work.row + team_row() + 16 * n, first);
 }
 
 // Slots of keys are numbered as those of queries are.
@@ -192,8 +191,8 @@ DEVICE void make_dk_or_dv(const SlabBackward& call, Shared& shared, bool of_dv, 
   }
   const Work& work = shared.work;
   UNROLL for (int n = 0; n < STRIPS; n++)
-    target.template store<TEAM>(sums[n], {factor, factor}, call.layout.kv, call.layout.keys(work.sequence, work.head),
-                                work.row + team_row() + 16 * n, slice * COLUMNS + 16 * member());
+    target.store(sums[n], {factor, factor}, call.layout.kv, call.layout.keys(work.sequence, work.head),
+                 work.row + team_row() + 16 * n, slice * COLUMNS);
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS, OCCUPANCY) slab_products(const __grid_constant__ SlabBackward call) {
