@@ -1,6 +1,10 @@
+import sys
+from types import SimpleNamespace
+
 import pytest
 import torch
 
+from anyattn import Sequences, attention
 from anyattn._bench import peers, sampled, timing
 from anyattn._bench.operands import BLOCK, Pattern, draw, forward_flop
 from anyattn._bench.trial import Trial
@@ -23,7 +27,27 @@ SMALL = [
     Workload("dropout", (40,) * 5, 2, 2, 8, "float32", "full", padded=True, dropout=0.1),
     Workload("decode", (100,) * 3, 4, 2, 8, "float32", queries=4, alibi=True, kind=Kind.DECODE),
     Workload("paged", (100,) * 3, 4, 2, 8, "float32", queries=1, page_size=16, window=50, kind=Kind.DECODE),
+    Workload("fewer-queries", (150,) * 2, 4, 2, 8, "float32", queries=110),
+    Workload("packed-sinks", (70, 50), 4, 2, 8, "float32", bias=True, sinks=True),
+    Workload("served", (50, 9, 30), 2, 1, 8, queries=(20, 1, 3), page_size=4, window=7, alibi=True, kind=Kind.FORWARD),
 ]
+
+
+def shrunken(work):
+    """The same kind of call, with few and short sequences."""
+
+    def short(lengths):
+        return tuple(min(length, 9 + length // 128 % 31 + length // 8192) for length in lengths[:20])
+
+    queries = short(work.queries) if isinstance(work.queries, tuple) else work.queries and short([work.queries])[0]
+    lengths = tuple(length + 20 * (work.mask == "causal") for length in short(work.lengths))
+    sizes = {"heads": 4, "kv_heads": 4 if work.heads == work.kv_heads else 1, "dim": work.dim // 8}
+    smaller = {name: getattr(work, name) // 8 for name in ("value_dim", "page_size", "window") if getattr(work, name)}
+    return work._replace(lengths=lengths, queries=queries, dtype="float32", **sizes, **smaller)
+
+
+SHRUNKEN = {work.name: shrunken(work) for work in select(["everyday", "serving"])}
+SMALL += SHRUNKEN.values()
 
 
 def by_name(work):
@@ -37,7 +61,8 @@ def test_every_contender_that_takes_a_workload_computes_it(work, monkeypatch):
     for contender in ("anyattn", *peers.CPU_PEERS):
         if peers.refusal(contender, work) is None:
             errors = referee.judge(Trial(contender, work, CPU).answer()["samples"])
-            assert set(errors) == set(["out", "dq", "dk", "dv", "dbias"][: 4 + work.bias if work.trains else 1])
+            gradients = {"dq", "dk", "dv", *["dbias"] * work.bias, *["dsinks"] * work.sinks}
+            assert set(errors) == {"out", *(gradients if work.trains else ())}
             assert sampled.verdict(errors) == "ok", (contender, errors)
 
 
@@ -54,6 +79,85 @@ def test_a_fault_in_any_result_is_caught(spoilt, factor, verdict):
     else:
         results[spoilt] *= factor
     assert sampled.verdict(sampled.Referee(work, CPU).judge(sampled.take(work, results))) == verdict
+
+
+@pytest.mark.parametrize(
+    "name, fault",
+    [
+        ("cross-77", lambda q, k, v, **o: attention(q, k[:, :-1], v[:, :-1], **o)),
+        ("sinks-window-128", lambda q, k, v, sinks, **o: attention(q, k, v, sinks=sinks.detach() + 0 * sinks, **o)),
+        ("pair-bias-32", lambda q, k, v, mask, **o: attention(q, k, v, **o)),
+        ("swin-49", lambda q, k, v, bias, **o: attention(q, k, v, bias=(bias + bias.detach()) / 2, **o)),
+        ("chunk-128-of-64k", lambda q, k, v, causal, **o: attention(q, k, v, **o)),
+        ("mixed-batch", lambda q, k, v, causal, **o: attention(q, k, v, **o)),
+        ("ragged-decode", lambda q, k, v, **o: attention(q, k.roll(1, 0), v.roll(1, 0), **o)),
+        ("latent-decode-16", lambda q, k, v, **o: attention(q, k, k[..., -v.shape[-1] :], **o)),
+    ],
+)
+def test_a_fault_in_what_sets_a_workload_apart_is_caught(name, fault, monkeypatch):
+    monkeypatch.setattr(peers, "attention", fault)
+    samples = Trial("anyattn", SHRUNKEN[name], CPU).answer()["samples"]
+    assert sampled.verdict(sampled.Referee(SHRUNKEN[name], CPU).judge(samples)) != "ok"
+
+
+def test_latent_values_are_a_view_of_the_keys():
+    work = SHRUNKEN["latent-decode-16"]
+    (q, k, v), d_out = draw(work, CPU)
+    assert (v.data_ptr(), v.stride(), v.shape[-1]) == (k.data_ptr(), k.stride(), work.out_dim)
+    memory = Trial("anyattn", work, CPU).memory()
+    assert (memory["peak_mib"] - memory["extra_mib"]) * 2**20 == 4 * (q.numel() + k.numel() + d_out.numel())
+
+
+@pytest.mark.parametrize(
+    "name, expected",
+    [
+        ("cross-77", "cudnn flash efficient flex fa4"),
+        ("video-32k", "cudnn flash efficient flex fa4"),
+        ("sinks-window-128", "fa4"),
+        ("pair-bias-32", "cudnn efficient"),
+        ("chunk-128-of-64k", "flash fa4"),
+        ("mixed-batch", "fa4"),
+        ("latent-decode-128", "flashmla"),
+        ("decode-576-512", ""),
+    ],
+)
+def test_which_peers_take_a_workload(name, expected):
+    assert [peer for peer in peers.GPU_PEERS if peers.refusal(peer, WORKLOADS[name]) is None] == expected.split()
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")  # torch says why its CUDA kernels are of no use here
+@pytest.mark.parametrize(
+    "peer, name",
+    [
+        *(("fa4", name) for name in ("cross-77", "sinks-window-128", "draft-32-of-32k", "mixed-batch")),
+        ("fa4", "ragged-decode"),
+        ("flashmla", "latent-decode-128"),
+        ("flash", "chunk-128-of-64k"),
+    ],
+)
+def test_a_gpu_peer_is_asked_for_the_right_call(peer, name, monkeypatch):
+    """Functions with the arguments of FlashAttention 4 and FlashMLA stand in for them."""
+
+    def dense(q, k, v, causal, window_size, softmax_scale, softcap, deterministic, learnable_sink, seqs=None):
+        return attention(q, k, v, causal=causal, window=window_size, sinks=learnable_sink, seqs=seqs), None
+
+    def varlen(q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, seqused_k, page_table, **options):
+        assert cu_seqlens_k is None and (max_seqlen_q, max_seqlen_k) == (cu_seqlens_q.diff().max(), seqused_k.max())
+        return dense(q, k, v, seqs=Sequences.from_offsets(cu_seqlens_q, kv_used=seqused_k, pages=page_table), **options)
+
+    def latent(q, cache, table, lengths, value_dim, schedule, splits, softmax_scale, causal, use_legacy=False):
+        assert use_legacy
+        seqs = Sequences.from_padding(kv_used=lengths, pages=table)
+        return attention(q, cache, cache[..., :value_dim], seqs=seqs, causal=causal), None
+
+    if peer == "flash" and torch.__version__ < "2.5":
+        pytest.skip("SDPA takes no grouped heads")
+    library = SimpleNamespace(flash_attn_func=dense, flash_attn_varlen_func=varlen, flash_mla_with_kvcache=latent)
+    library.get_mla_metadata = lambda *_: (object(), None)
+    for module in ("flash_attn", "flash_attn.cute", "flash_mla"):
+        monkeypatch.setitem(sys.modules, module, library)
+    samples = Trial(peer, SHRUNKEN[name], CPU).answer()["samples"]
+    assert sampled.verdict(sampled.Referee(SHRUNKEN[name], CPU).judge(samples)) == "ok"
 
 
 @pytest.mark.parametrize("work", SMALL, ids=by_name)
@@ -74,7 +178,7 @@ def test_a_fault_that_only_dropout_shows_is_caught(factor, reason, monkeypatch):
         Trial("anyattn", Workload("dropout", (4,), 1, 1, 8, "float32", dropout=0.1), CPU).answer()
 
 
-@pytest.mark.parametrize("work", [work for work in SMALL if work.trains and work.columns > BLOCK], ids=by_name)
+@pytest.mark.parametrize("work", [work for work in SMALL if work.trains and work.rows > BLOCK], ids=by_name)
 def test_flex_gets_the_block_mask_that_it_would_build(work):
     flex = pytest.importorskip("torch.nn.attention.flex_attention")
     ours = peers._block_mask(Pattern(work, CPU))

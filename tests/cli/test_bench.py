@@ -50,11 +50,12 @@ def test_a_faulty_peer_costs_only_its_own_cells(tmp_path, monkeypatch, capfd):
     assert "anyattn over the fastest peer" in printed.err
 
 
-def test_decoding_host_time_and_first_step(tmp_path, monkeypatch, capfd):
+def test_decoding_host_time_first_step_and_serving(tmp_path, monkeypatch, capfd):
     group = [
         Workload("decode", (64,) * 2, 2, 1, 8, "float32", queries=2, page_size=16, kind=Kind.DECODE),
         Workload("first", (16,), 2, 1, 8, "float32", kind=Kind.FIRST),
         Workload("host", (16,), 2, 1, 8, "float32", kind=Kind.HOST),
+        Workload("served", (20, 9), 2, 1, 8, "float32", queries=(3, 1), page_size=4, kind=Kind.FORWARD),
     ]
     monkeypatch.setitem(workloads.GROUPS, "tiny", group)
     path = tmp_path / "results.json"
@@ -62,11 +63,13 @@ def test_decoding_host_time_and_first_step(tmp_path, monkeypatch, capfd):
         main([*"bench tiny --device cpu --peers none --seconds 0.001 --rounds 2 --jobs 2 --json".split(), str(path)])
         == 0
     )
-    decode, first, host = (row["results"] for row in json.loads(path.read_text())["workloads"])
+    decode, first, host, served = (row["results"] for row in json.loads(path.read_text())["workloads"])
     cache = 2 * 64 * 16 * 4
     assert [cell["gb_per_s"] * cell["forward_ms"] * 1e6 for cell in decode] == pytest.approx([cache, 2 * cache])
     assert first[0]["cold_s"] > 0 and first[0]["warm_s"] > 0
     assert [cell["contender"] for cell in host] == ["anyattn", "sdpa"]
+    assert served[0]["forward_tflops"] * served[0]["forward_ms"] * 1e9 == pytest.approx(4 * 8 * 2 * (18 + 19 + 20 + 9))
+    assert "step_ms" not in served[0]
     assert "host us" in capfd.readouterr().out
 
 
@@ -92,6 +95,11 @@ def test_the_summary_takes_the_fastest_peer_of_each_pass():
         ("--tokens 5,6 --queries 1", "decoding needs one length"),
         ("cards --device cpu", "a100-packed-128: cpu cannot stand in for the A100 (sm80): it is not an NVIDIA GPU"),
         ("bert-padded --window 3", "bert-padded takes one length, and no --mask, --window"),
+        ("cross-77 --mask causal", "cross-77 has more queries than keys"),
+        ("cross-77 --tokens 5,6", "cross-77 takes one length"),
+        ("mixed-batch --batch 2", "mixed-batch has 128 sequences"),
+        ("mixed-batch --bias", "mixed-batch takes a causal or full --mask, and no --bias"),
+        ("latent-decode-16 --dim 64/128", "latent-decode-16 reads v from k"),
         ("--dtype int8", "invalid choice"),
         ("--softcap nan", "not a positive number"),
         ("--dim 8 --json no/such/folder.json", "cannot be written"),
@@ -112,7 +120,7 @@ def test_stand_ins_run_only_if_named_and_say_what_they_are(words, monkeypatch, c
         monkeypatch.setattr(f"{module}.describe", lambda device: CARDS["h200"])
     monkeypatch.setattr(bench.report, "run", lambda entries, *_: chosen.update(entries))
     main(["bench", *words])
-    assert workloads.WORKLOADS["bert-dropout"] in chosen
+    assert set(workloads.select(words or ["bert-dropout", "everyday", "serving"])) <= set(chosen)
     assert sum("stand-in for the" in str(work) for work in chosen) == (18 if words else 0)
     assert ("Stand-in: H200 (sm90) ran the kernels" in capsys.readouterr().out) == bool(words)
 

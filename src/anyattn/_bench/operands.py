@@ -13,7 +13,7 @@ from .._features.sequences import Sequences
 from .._plan.plan import Plan
 from .workloads import PATTERNS, Workload
 
-# (q, k, v) or (q, k, v, bias) -> the output, all in the layout of `anyattn.attention`.
+# (q, k, v, *the workload's learned tensors) -> the output, all in the layout of `anyattn.attention`.
 Attend = Callable[..., Tensor]
 
 BLOCK = 128
@@ -33,17 +33,27 @@ def draw(work: Workload, device: torch.device) -> tuple[list[Tensor], Tensor]:
     if work.normalised:
         for tensor in inputs[:2]:
             tensor *= work.dim**0.5 / torch.linalg.vector_norm(tensor, dim=-1, keepdim=True)
-    return [tensor.requires_grad_(work.trains) for tensor in inputs], d_out
+    return _arguments(work, [tensor.requires_grad_(work.trains) for tensor in inputs]), d_out
 
 
 def _shapes(work: Workload) -> list[tuple[int, ...]]:
+    """Of the inputs that have memory of their own."""
     batch = () if work.packed else (work.batch,)
-    cache = (work.batch * _pages_each(work), work.page_size) if work.page_size else (*batch, work.columns)
-    shapes = [
+    cache = (len(work.lengths) * _pages_each(work), work.page_size) if work.page_size else (*batch, work.columns)
+    learned = {"bias": (1, work.heads, work.rows, work.columns), "sinks": (work.heads,)}
+    return [
         (*batch, work.rows, work.heads, work.dim),
-        *((*cache, work.kv_heads, n) for n in (work.dim, work.out_dim)),
+        *((*cache, work.kv_heads, n) for n in ([work.dim] if work.latent else [work.dim, work.out_dim])),
+        *(learned[name] for name in work.learned),
     ]
-    return [*shapes, (1, work.heads, work.rows, work.columns)] if work.bias else shapes
+
+
+def _arguments(work: Workload, stored: list[Tensor]) -> list[Tensor]:
+    return [*stored[:2], stored[1][..., : work.out_dim], *stored[2:]] if work.latent else stored
+
+
+def _offsets(lengths: Tensor, device: torch.device) -> Tensor:
+    return torch.nn.functional.pad(lengths.cumsum(0), (1, 0)).int().to(device)
 
 
 def _nearby(row: Tensor, column: Tensor) -> Tensor:
@@ -52,7 +62,7 @@ def _nearby(row: Tensor, column: Tensor) -> Tensor:
 
 
 def _pages_each(work: Workload) -> int:
-    return -(-work.columns // (work.page_size or 1))
+    return -(-max(work.lengths) // (work.page_size or 1))
 
 
 class Pattern:
@@ -63,7 +73,8 @@ class Pattern:
         generator = torch.Generator().manual_seed(0)
         lengths = torch.tensor(work.lengths)
         self.lengths = lengths.int().to(device)
-        self.offsets = torch.nn.functional.pad(lengths.cumsum(0), (1, 0)).int().to(device)
+        self.offsets = _offsets(lengths, device)
+        self.q_offsets = _offsets(torch.tensor(work.q_lengths), device) if work.queries else self.offsets
         self.slopes = (2 ** (-8 * torch.arange(1, work.heads + 1) / work.heads)).to(device)
         if work.packed:
             self.document = torch.repeat_interleave(lengths).int().to(device)
@@ -80,17 +91,19 @@ class Pattern:
             chosen = torch.rand(count, count, generator=generator) < _BLOCK_DENSITY
             self.layout = (chosen | torch.eye(count, dtype=torch.bool)).to(device)
         if work.page_size:
-            pages = torch.randperm(work.batch * _pages_each(work), generator=generator)
-            self.pages = pages.view(work.batch, -1).int().to(device)
+            pages = torch.randperm(len(lengths) * _pages_each(work), generator=generator)
+            self.pages = pages.view(len(lengths), -1).int().to(device)
 
     def options(self) -> dict[str, Any]:
-        """The keywords of `anyattn.attention`, the bias aside."""
+        """The keywords of `anyattn.attention`, the learned tensors aside."""
         work = self.work
         options: dict[str, Any] = {"causal": work.mask == "causal"}
         if work.packed:
-            longest = max(work.lengths)
-            options["seqs"] = Sequences.from_offsets(self.offsets, max_q_len=longest)
-        if work.page_size:
+            keys: dict[str, Any] = {}
+            if work.page_size:
+                keys.update(kv_used=self.lengths, pages=self.pages, max_kv_len=max(work.lengths))
+            options["seqs"] = Sequences.from_offsets(self.q_offsets, max_q_len=max(work.q_lengths), **keys)
+        elif work.page_size:
             options["seqs"] = Sequences.from_padding(kv_used=self.lengths, pages=self.pages)
         if work.mask == "spans":
             options["mask"] = masks.spans(self.span, left=work.window)
@@ -115,19 +128,19 @@ class Pattern:
     def plan(self, backend: str | None = None, card: str | None = None, dropout: float = 0.0) -> Plan:
         """anyattn's plan, on this device or on a card that is absent. It allocates no operands."""
         one = self.lengths.new_zeros((), dtype=self.work.torch_dtype).requires_grad_(self.work.trains)
-        q, k, v, *bias = (one.expand(shape) for shape in _shapes(self.work))
-        options = {"dropout": dropout, **self.options(), "bias": bias[0] if bias else None}
+        q, k, v, *learned = _arguments(self.work, [one.expand(shape) for shape in _shapes(self.work)])
+        options = {"dropout": dropout, **self.options(), **dict(zip(self.work.learned, learned))}
         return explain(q, k, v, **options, backend=backend, device=card)
 
     def visibility(self) -> Callable[[Tensor, Tensor], Tensor]:
         """(row, column) -> whether that stored query sees that stored key, padding aside. It can be compiled."""
-        mask, window, shift = self.work.mask, self.work.window, self.work.columns - self.work.rows
+        mask, window, diagonal = self.work.mask, self.work.window, self._diagonal()
         prefix = self.work.columns // 4
         document, span, layout = (getattr(self, name, None) for name in ("document", "span", "layout"))
 
         def visible(row: Tensor, column: Tensor) -> Tensor:
-            position = row + shift if shift else row
-            keep = position >= column if mask in ("causal", "spans", "prefix") else position + column >= 0
+            position = diagonal(row)
+            keep = position >= column if mask in ("causal", "spans", "prefix") else row + column >= 0
             if mask == "prefix":
                 keep = keep | (column < prefix)
             if mask == "nearby":
@@ -138,21 +151,29 @@ class Pattern:
                 keep = keep | ((span[position] == span[column]) & (span[column] >= 0))
             if layout is not None:
                 keep = keep & layout[row // BLOCK, column // BLOCK]
-            return keep if document is None else keep & (document[row] == document[column])
+            return keep if document is None else keep & (document[position] == document[column])
 
         return visible
 
     def score_steps(self) -> Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]:
         """(scaled score, head, row, column) -> the score after the soft cap and ALiBi."""
         softcap, slopes = self.work.softcap, self.slopes if self.work.alibi else None
-        shift = self.work.columns - self.work.rows
+        diagonal = self._diagonal()
 
         def stepped(score: Tensor, head: Tensor, row: Tensor, column: Tensor) -> Tensor:
             if softcap is not None:
                 score = softcap * torch.tanh(score / softcap)
-            return score if slopes is None else score - slopes[head].to(score.dtype) * (row + shift - column).abs()
+            return score if slopes is None else score - slopes[head].to(score.dtype) * (diagonal(row) - column).abs()
 
         return stepped
+
+    def _diagonal(self) -> Callable[[Tensor], Tensor]:
+        """row -> the column of that query's own key. A sequence's last query has its last key."""
+        if self.work.packed and self.work.queries:
+            shifts = (self.offsets - self.q_offsets)[1:].repeat_interleave(self.q_offsets.diff().long())
+            return lambda row: row + shifts[row]
+        shift = self.work.columns - self.work.rows
+        return lambda row: row + shift if shift else row
 
 
 def forward_flop(work: Workload) -> int:
@@ -166,8 +187,8 @@ def forward_flop(work: Workload) -> int:
         scores = work.batch * sum(int(visible(rows[:, None], columns).sum()) for rows in slabs)
     else:
         scores = 0
-        for length in work.lengths:
-            position = torch.arange(length - (work.queries or length), length)
+        for queries, length in zip(work.q_lengths, work.lengths):
+            position = torch.arange(length - queries, length)
             first = 0 * position if work.window is None else (position - work.window).clamp(min=0)
             scores += int(((position + 1 if work.mask == "causal" else length) - first).sum())
     return 2 * (work.dim + work.out_dim) * work.heads * scores

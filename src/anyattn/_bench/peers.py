@@ -19,7 +19,7 @@ from .._api import attention
 from .._device import CARDS
 from . import efficient, stand_in
 from .operands import BLOCK, Attend, Pattern
-from .workloads import PATTERNS, Workload
+from .workloads import PATTERNS, Kind, Workload
 
 OURS = "anyattn"
 
@@ -29,6 +29,7 @@ class Peer(NamedTuple):
     takes: str  # what it supports, in the words that `_needs` returns
     module: str = "torch"
     compile_s: float = 0.0  # roughly, for one workload; it decides who gets the spare processes
+    only: str = ""  # one of those words, without which it takes no call
 
     @property
     def installed(self) -> bool:
@@ -60,14 +61,18 @@ def build(contender: str, pattern: Pattern) -> Attend:
         return PEERS[contender].build(pattern)
     stand_in.require(pattern.work.card)
     call: Any = partial(attention, **pattern.options(), backend=contender.partition(":")[2] or None)
-    return (lambda q, k, v, bias: call(q, k, v, bias=bias)) if pattern.work.bias else call
+    names = pattern.work.learned
+    return (lambda q, k, v, *learned: call(q, k, v, **dict(zip(names, learned)))) if names else call
 
 
 def refusal(contender: str, work: Workload) -> str | None:
     """Why a contender is not tried on a workload. It may still refuse when it is called."""
-    missing = (
-        [] if is_ours(contender) else [need for need in _needs(work) if need not in PEERS[contender].takes.split()]
-    )
+    if is_ours(contender):
+        return None
+    peer, needs = PEERS[contender], _needs(work)
+    if peer.only and peer.only not in needs:
+        return f"takes only: {peer.only}"
+    missing = [need for need in needs if need not in peer.takes.split()]
     return "does not take: " + ", ".join(missing) if missing else None
 
 
@@ -78,6 +83,8 @@ def of_generation(work: Workload) -> list[str]:
 
 
 def _needs(work: Workload) -> list[str]:
+    decodes = work.kind is Kind.DECODE
+    unequal = work.queries is not None and not decodes
     used = {
         work.kind.value: True,
         "16-bit" if work.dtype in ("float16", "bfloat16") else work.dtype: True,
@@ -88,9 +95,13 @@ def _needs(work: Workload) -> list[str]:
         "softcap": work.softcap is not None,
         "alibi": work.alibi,
         "bias": work.bias,
+        "packed-bias": work.bias and work.packed,
+        "sinks": work.sinks,
+        "latent": work.latent,
         "deterministic": work.deterministic,
         "pages": work.page_size is not None,
-        "queries>1": (work.queries or 1) > 1,
+        "queries>1": decodes and work.rows > 1,
+        "cross" if work.mask == "full" and work.window is None else "bottom-right": unequal,
         "padding": work.padded,
         "dropout": work.dropout > 0,
         "stand-ins": work.card is not None,
@@ -121,20 +132,26 @@ def _torch(pattern: Pattern, kernel: str | None = None, one_call: bool = False) 
         options["enable_gqa"], group = True, 1
     options["dropout_p"] = work.dropout
     looped = work.packed and not one_call
-    mask = None
-    if one_call or work.window is not None or work.mask in PATTERNS or (work.queries or 1) > 1:
-        longest = max(work.lengths)
+    causal = work.mask == "causal" and work.queries != 1  # a sequence's last query sees every key
+    mask, keep = None, pattern.unpadded
+    if causal and work.queries and kernel == "FLASH_ATTENTION":
+        from torch.nn.attention.bias import causal_lower_right
+
+        keep, causal = causal_lower_right(work.rows, work.columns), False
+    elif one_call or work.window is not None or work.mask in PATTERNS or (causal and (work.queries or work.bias)):
+        longest, causal = max(work.lengths), False
         alone = Pattern(work._replace(lengths=(longest,)), pattern.lengths.device)
         mask = _dense_mask(alone, longest, longest) if looped else _dense_mask(pattern, work.rows, work.columns)
-    causal = work.mask == "causal" and mask is None and work.queries is None
 
-    def call(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    def call(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None = None) -> Tensor:
         if group > 1:
             k, v = k.repeat_interleave(group, 1), v.repeat_interleave(group, 1)
         if prescaled:
             q = q * (work.scale * work.dim**0.5)
-        keep = pattern.unpadded if mask is None else mask[: q.shape[2], : k.shape[2]]
-        return scaled_dot_product_attention(q, k, v, keep, is_causal=causal, **options)
+        given = keep if mask is None else mask[: q.shape[2], : k.shape[2]]
+        if bias is not None:  # SDPA has one argument for both
+            given = bias if given is None else bias.masked_fill(~given, -torch.inf)
+        return scaled_dot_product_attention(q, k, v, given, is_causal=causal, **options)
 
     attend = adapted = _heads_first(work, call)
     if looped:
@@ -159,7 +176,7 @@ def _torch_flash(pattern: Pattern) -> Attend:
         return _torch(pattern, "FLASH_ATTENTION")
     from torch.nn.attention.varlen import varlen_attn
 
-    offsets, longest = pattern.offsets, max(work.lengths)
+    sequences = pattern.q_offsets, pattern.offsets, max(work.q_lengths), max(work.lengths)
     window = (-1 if work.window is None else work.window, 0 if work.mask == "causal" else -1)
     options: dict[str, Any] = {"window_size": window, "scale": work.scale}
     if "enable_gqa" in inspect.signature(varlen_attn).parameters:  # older torch takes grouped heads without it
@@ -167,7 +184,7 @@ def _torch_flash(pattern: Pattern) -> Attend:
 
     def attend(*inputs: Tensor) -> Tensor:
         q, k, v = (tensor.flatten(0, -3) for tensor in inputs)
-        out: Any = varlen_attn(q, k, v, offsets, offsets, longest, longest, **options)
+        out: Any = varlen_attn(q, k, v, *sequences, **options)
         return out.view(*inputs[0].shape[:-1], -1)
 
     return attend
@@ -224,17 +241,29 @@ def _fa4(pattern: Pattern) -> Attend:
         "deterministic": work.deterministic,
     }
     if work.packed:
-        offsets, longest = pattern.offsets, max(work.lengths)
-        options.update(cu_seqlens_q=offsets, cu_seqlens_k=offsets, max_seqlen_q=longest, max_seqlen_k=longest)
+        options.update(cu_seqlens_q=pattern.q_offsets, cu_seqlens_k=None if work.page_size else pattern.offsets)
+        options.update(max_seqlen_q=max(work.q_lengths), max_seqlen_k=max(work.lengths))
     if work.page_size:
         options.update(page_table=pattern.pages, seqused_k=pattern.lengths)
     function = flash_attn_varlen_func if work.packed or work.page_size else flash_attn_func
 
-    def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        result = function(q, k, v, **options)
+    def attend(q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None = None) -> Tensor:
+        result = function(q, k, v, learnable_sink=sinks, **options)
         return result[0] if isinstance(result, tuple) else result
 
     return attend
+
+
+def _flash_mla(pattern: Pattern) -> Attend:
+    from flash_mla import flash_mla_with_kvcache, get_mla_metadata
+
+    work = pattern.work
+    schedule = get_mla_metadata(pattern.lengths, work.rows * work.heads // work.kv_heads, work.kv_heads)
+    arguments = pattern.pages, pattern.lengths, work.out_dim, *schedule
+    options: dict[str, Any] = {"softmax_scale": work.scale, "causal": work.mask == "causal"}
+    if "use_legacy" in inspect.signature(flash_mla_with_kvcache).parameters:  # where SGLang's build has dense decoding
+        options["use_legacy"] = True
+    return lambda q, k, v: flash_mla_with_kvcache(q, k, *arguments, **options)[0]
 
 
 def _ffpa(pattern: Pattern) -> Attend:
@@ -253,7 +282,7 @@ def _ffpa(pattern: Pattern) -> Attend:
 def _copy(pattern: Pattern) -> Attend:
     """Not attention: it reads and writes the cache once, which shows how fast the memory is."""
 
-    def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    def attend(q: Tensor, k: Tensor, v: Tensor, *learned: Tensor) -> Tensor:
         k.clone()
         return v.clone()
 
@@ -262,35 +291,48 @@ def _copy(pattern: Pattern) -> Attend:
 
 _ANY = "16-bit float32 float64 dim<=256 dim>256"
 _ANY_CARD = "stand-ins cards<sm80"
+_ANY_MASK = " ".join(PATTERNS)
+_ANY_QUERIES = "queries>1 cross bottom-right"
 PEERS = {
     "cudnn": Peer(
-        partial(_torch, kernel="CUDNN_ATTENTION"), "step decode 16-bit dim<=256 padding dropout", "torch.nn.attention"
+        partial(_torch, kernel="CUDNN_ATTENTION"),
+        "step forward decode 16-bit dim<=256 cross bias padding dropout",
+        "torch.nn.attention",
     ),
-    "flash": Peer(_torch_flash, "step decode 16-bit dim<=256 packed window stand-ins", "torch.nn.attention"),
+    "flash": Peer(
+        _torch_flash,
+        "step forward decode 16-bit dim<=256 packed window cross bottom-right stand-ins",
+        "torch.nn.attention",
+    ),
     "efficient": Peer(
         partial(_torch, kernel="EFFICIENT_ATTENTION"),
-        f"step 16-bit float32 dim<=256 dim>256 packed padding dropout {_ANY_CARD}",
+        f"step forward 16-bit float32 dim<=256 dim>256 packed cross bias padding dropout {_ANY_CARD}",
         "torch.nn.attention",
     ),
     "efficient-varlen": Peer(
-        efficient.varlen, f"step 16-bit float32 dim<=256 dim>256 packed window {_ANY_CARD}", "torch.nn.attention"
+        efficient.varlen,
+        f"step forward 16-bit float32 dim<=256 dim>256 packed window {_ANY_CARD}",
+        "torch.nn.attention",
     ),
     "flex": Peer(
         _flex,
-        "step 16-bit float32 dim<=256 dim>256 packed window spans blocks prefix nearby softcap alibi bias",
+        f"step forward 16-bit float32 dim<=256 dim>256 packed window cross {_ANY_MASK} softcap alibi bias packed-bias",
         "torch.nn.attention.flex_attention",
         compile_s=20,
     ),
     "fa4": Peer(
         _fa4,
-        "step decode host 16-bit dim<=256 packed window softcap deterministic pages queries>1",
+        f"step forward decode host 16-bit dim<=256 packed window softcap sinks deterministic pages {_ANY_QUERIES}",
         "flash_attn.cute",
         compile_s=25,
     ),
-    "ffpa": Peer(_ffpa, "step 16-bit dim>256 packed", "ffpa_attn", compile_s=45),
-    "sdpa": Peer(_torch, f"step decode host {_ANY} packed window queries>1 padding dropout"),
-    "sdpa-mask": Peer(partial(_torch, one_call=True), f"step {_ANY} packed window spans blocks prefix nearby"),
-    "copy": Peer(_copy, f"decode {_ANY} window softcap alibi bias deterministic pages queries>1 {_ANY_CARD}"),
+    "ffpa": Peer(_ffpa, "step forward 16-bit dim>256 packed", "ffpa_attn", compile_s=45),
+    "flashmla": Peer(
+        _flash_mla, f"forward decode 16-bit dim>256 latent pages {_ANY_QUERIES}", "flash_mla", only="latent"
+    ),
+    "sdpa": Peer(_torch, f"step forward decode host {_ANY} packed window bias padding dropout {_ANY_QUERIES}"),
+    "sdpa-mask": Peer(partial(_torch, one_call=True), f"step forward {_ANY} packed window {_ANY_MASK}"),
+    "copy": Peer(_copy, f"decode {_ANY} window softcap alibi bias sinks deterministic pages queries>1 {_ANY_CARD}"),
 }
-GPU_PEERS = ("cudnn", "flash", "efficient", "flex", "fa4", "ffpa")
+GPU_PEERS = ("cudnn", "flash", "efficient", "flex", "fa4", "ffpa", "flashmla")
 CPU_PEERS = ("sdpa", "sdpa-mask")

@@ -232,4 +232,5 @@ def _rates(work: Workload, cell: Cell) -> Cell:
     if work.kind is Kind.HOST:
         return {}
     flop = forward_flop(work)
-    return {"forward_tflops": flop / cell["forward_ms"] / 1e9, "step_tflops": 3.5 * flop / cell["step_ms"] / 1e9}
+    rates = {"forward_tflops": flop / cell["forward_ms"] / 1e9}
+    return {**rates, "step_tflops": 3.5 * flop / cell["step_ms"] / 1e9} if work.trains else rates

@@ -80,4 +80,5 @@ class Trial:
 
 
 def _bytes(*tensors: Tensor) -> int:
-    return sum(tensor.numel() * tensor.element_size() for tensor in tensors)
+    """A view has none of its own."""
+    return sum(tensor.numel() * tensor.element_size() for tensor in tensors if tensor._base is None)

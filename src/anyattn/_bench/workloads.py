@@ -5,6 +5,7 @@ from __future__ import annotations
 import enum
 from collections.abc import Iterable
 from fnmatch import fnmatchcase
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -17,6 +18,7 @@ MASKS = ("causal", "full", *PATTERNS)
 
 class Kind(str, enum.Enum):
     STEP = "step"  # forward, and forward plus backward
+    FORWARD = "forward"  # forward only, against the peers
     DECODE = "decode"  # forward only, against the rate of a device copy
     HOST = "host"  # the host's time for one warm call
     FIRST = "first"  # the first step of a new process, with an empty cache and with a full one
@@ -38,16 +40,27 @@ class Workload(NamedTuple):
     deterministic: bool = False
     scale: float | None = None
     normalised: bool = False  # q and k have an RMS of 1 along the head dim
-    queries: int | None = None  # of each sequence, when decoding
+    queries: int | tuple[int, ...] | None = None  # of each sequence, if not one a key. A tuple is packed, over pages
     page_size: int | None = None
     kind: Kind = Kind.STEP
     padded: bool = False  # a bool mask hides up to half of each sequence's keys, at its end
     dropout: float = 0.0
     card: str | None = None  # of CARDS: anyattn plans for it, and the card at hand stands in
+    sinks: bool = False  # with their gradient
+    latent: bool = False  # v is a view of k's first columns. Forward only
 
     @property
     def packed(self) -> bool:
-        return len(set(self.lengths)) > 1
+        return isinstance(self.queries, tuple) or len(set(self.lengths)) > 1
+
+    @property
+    def q_lengths(self) -> tuple[int, ...]:
+        return (self.queries,) * len(self.lengths) if isinstance(self.queries, int) else self.queries or self.lengths
+
+    @property
+    def learned(self) -> list[str]:
+        """The keywords of the tensors that follow q, k and v among the inputs."""
+        return [name for name in ("bias", "sinks") if getattr(self, name)]
 
     @property
     def trains(self) -> bool:
@@ -67,17 +80,18 @@ class Workload(NamedTuple):
 
     @property
     def columns(self) -> int:
-        """Keys stored in one batch row."""
+        """Keys in one batch row. Those in pages are numbered as if they were not."""
         return sum(self.lengths) if self.packed else self.lengths[0]
 
     @property
     def rows(self) -> int:
         """Queries stored in one batch row."""
-        return self.queries or self.columns
+        return sum(self.q_lengths) if self.packed else self.q_lengths[0]
 
     @property
     def cache_bytes(self) -> int:
-        return sum(self.lengths) * self.kv_heads * (self.dim + self.out_dim) * torch.finfo(self.torch_dtype).bits // 8
+        width = self.dim if self.latent else self.dim + self.out_dim
+        return sum(self.lengths) * self.kv_heads * width * torch.finfo(self.torch_dtype).bits // 8
 
     def __str__(self) -> str:
         count = len(self.lengths)
@@ -86,8 +100,10 @@ class Workload(NamedTuple):
         facts = [size, f"{self.heads}/{self.kv_heads} heads x {dims}", self.dtype, self.mask]
         for name in ("window", "softcap", "scale", "queries", "page_size"):
             if (value := getattr(self, name)) is not None:
-                facts.append(f"{name.replace('_', ' ')} {value}")
-        facts += [name for name in ("alibi", "bias", "deterministic", "normalised", "padded") if getattr(self, name)]
+                amount = f"{sum(value)} in all" if isinstance(value, tuple) else value
+                facts.append(f"{name.replace('_', ' ')} {amount}")
+        switches = "alibi", "bias", "sinks", "latent", "deterministic", "normalised", "padded"
+        facts += [name for name in switches if getattr(self, name)]
         if self.dropout:
             facts.append(f"dropout {self.dropout}")
         if self.card:
@@ -143,6 +159,30 @@ _OPTIONS = (
     Workload("bert-padded", (512,) * 64, 12, 12, 64, mask="full", padded=True),
     Workload("bert-dropout", (512,) * 64, 12, 12, 64, mask="full", padded=True, dropout=0.1),
 )
+_EVERYDAY = (
+    Workload("vit-197", (197,) * 256, 12, 12, 64, mask="full"),
+    Workload("dino-1370", (1370,) * 32, 16, 16, 64, mask="full"),
+    Workload("cross-77", (77,) * 16, 10, 10, 64, mask="full", queries=4096),
+    Workload("unet-40", (4096,) * 4, 8, 8, 40, mask="full"),
+    Workload("video-32k", (32760,), 12, 12, 128, mask="full", kind=Kind.FORWARD),
+    Workload("mla-192-128", (8192,), 32, 32, 192, value_dim=128),
+    Workload("sinks-window-128", (8192,) * 2, 64, 8, 64, window=127, sinks=True),
+    Workload("frames-16", (16,) * 8192, 8, 8, 64, mask="full"),
+    Workload("swin-49", (49,) * 4096, 4, 4, 32, mask="full", bias=True),
+    Workload("pair-bias-32", (384,) * 384, 4, 4, 32, mask="full", bias=True, padded=True),
+)
+_served = partial(Workload, heads=32, kv_heads=8, dim=128, kind=Kind.FORWARD)
+_latent = partial(_served, kv_heads=1, dim=576, value_dim=512, latent=True, page_size=64)
+_SERVING = (
+    _served("chunk-128-of-64k", (65536,), queries=128),
+    _served("draft-32-of-32k", (32768,) * 2, queries=32),
+    _served("paged-prefill", (8192,) * 4, queries=(2048,) * 4, page_size=128),
+    _served("paged-prefill-16", (8192,) * 4, queries=(2048,) * 4, page_size=16),
+    _served("mixed-batch", (4096,) * 128, queries=(1024, *(1,) * 127), page_size=128),
+    _served("ragged-decode", (65536, *(512,) * 31), queries=(1,) * 32, page_size=128),
+    _latent("latent-decode-16", (8192,) * 128, heads=16, queries=1),
+    _latent("latent-decode-128", (8192,) * 128, heads=128, queries=2),
+)
 # Each cache holds 1 GiB.
 _DECODE = tuple(
     Workload(
@@ -195,6 +235,8 @@ GROUPS = {
     "float32": _FLOAT32,
     "odd": _ODD,
     "options": _OPTIONS,
+    "everyday": _EVERYDAY,
+    "serving": _SERVING,
     "decode": (*_DECODE, _LATENT),
     "overhead": _OVERHEAD,
     "cards": _CARDS,

@@ -22,6 +22,7 @@ _COLUMNS = {
         ("peak MiB", "peak_mib", 1),
         ("extra MiB", "extra_mib", 1),
     ),
+    "forward": (("forward ms", "forward_ms", 1), ("TFLOP/s", "forward_tflops", 1), ("extra MiB", "extra_mib", 1)),
     "decode": (("forward ms", "forward_ms", 1), ("GB/s", "gb_per_s", 1), ("extra MiB", "extra_mib", 1)),
     "host": (("host us", "forward_ms", 1e3),),
     "first": (("empty cache s", "cold_s", 1), ("full cache s", "warm_s", 1)),
