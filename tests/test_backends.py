@@ -12,6 +12,7 @@ import torch
 import anyattn
 from anyattn._backends import hopper
 from anyattn._backends.blocked import pieces, places
+from anyattn._problem import Stage
 from harness.cases import CASES, HEAD_DIMS, Case
 from harness.compare import check, run
 
@@ -37,7 +38,7 @@ def with_dims(dim, value_dim, dtype):
 def check_hopper(case):
     q, k, v, options, *_ = case.draw("cuda")
     plan = anyattn.explain(q, k, v, **options)
-    if reasons := hopper.SUPPORT.refusals(plan._problem):
+    if reasons := hopper.refusals(plan._problem, Stage.BACKWARD):
         pytest.skip(reasons[0].reason)
     check(case, "hopper", "cuda")
     if plan.forward != plan.backward:  # the plan pairs two backends

@@ -1,8 +1,9 @@
-"""`Problem`: what planning needs to know of a call. It holds no tensor and no length."""
+"""`Problem`: what planning needs to know of a call. It holds no tensor, and only the class of a length."""
 
 from __future__ import annotations
 
 import enum
+import math
 from typing import NamedTuple
 
 import torch
@@ -13,6 +14,10 @@ from ._device import Device
 from ._score.programs import untraced
 
 MOST_SUMMED = 1 << 18  # elements of a gradient that kernels sum exactly, in 256 bytes each
+TILE = 64  # rows
+_LONG = 1024  # tokens: fewer queries may not fill a card, and fewer keys are not worth splitting
+_SHORT = (16, 32, 48, 64, 128, 192, 256)  # tokens
+_MANY = 512  # heads of all sequences: with fewer, launching a short call takes longer than running it
 
 # From torch 2.9 on, reading the old switch for TF32 raises once the new one has been set.
 _HAS_NEW_SWITCH = hasattr(torch.backends, "fp32_precision")
@@ -56,6 +61,11 @@ class Problem(NamedTuple):
     deterministic: bool = False
     tf32: bool = False  # float32 operands, and the user has allowed TF32
     untraced: str | None = None  # why a score function or predicate needs real tensors
+    long_cache: bool = False  # a short run of queries has many times as many keys
+    many_rows: bool = False  # the queries of a sequence, in all the heads of a KV head, fill a tile
+    page_alignment: int = TILE  # pages start at multiples of this many of a sequence's keys. A power of two
+    short: int = 0  # there are many whole batch rows, of at most so many tokens, and each head has its own keys
+    shared_bias: bool = False  # all batch rows have the same bias, and no other tensor of the scores has a gradient
 
 
 def problem_of(call: Call, device: Device, bias_needs_grad: bool) -> Problem:
@@ -90,7 +100,27 @@ def problem_of(call: Call, device: Device, bias_needs_grad: bool) -> Problem:
         deterministic=call.deterministic,
         tf32=uses_tf32(q),
         untraced=(program := untraced(split(call)[1])) and program.reason,
+        long_cache=sides[0].max_len <= _LONG and sides[1].max_len >= max(_LONG, 4 * sides[0].max_len),
+        many_rows=sides[0].max_len * q.shape[2] >= TILE * call.k.shape[2],
+        page_alignment=_page_alignment(call),
+        short=_short(call),
+        shared_bias=call.bias is not None and bias_needs_grad and call.bias.shape[0] == 1 and call.captured is None,
     )
+
+
+def _page_alignment(call: Call) -> int:
+    if call.pages is None:
+        return TILE
+    return math.gcd(call.k.shape[1], TILE) if call.kv_starts is None else 1
+
+
+def _short(call: Call) -> int:
+    """Never in decoding, whose cache soon outgrows it, nor if a sequence must get the same kernel in any batch."""
+    (batch, rows, heads, _), (_, columns, kv_heads, _) = call.q.shape, call.k.shape
+    plain = call.q_side.plain and call.kv_side.plain and call.pages is None
+    if not plain or call.deterministic or heads != kv_heads or batch * heads < _MANY or 4 * rows < columns or rows == 1:
+        return 0
+    return next((size for size in _SHORT if size >= max(rows, columns)), 0)
 
 
 def _summed(call: Call, bias_needs_grad: bool) -> list[Tensor]:

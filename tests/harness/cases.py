@@ -137,6 +137,25 @@ SPLIT = {
     "in_order": Case("", (1, 2), (1100, 700), "padded", deterministic=True, data="logits_2500", **_GROUPED),
 }
 
+# A server's calls: heads that share a tile, whole pages and parts of one, split keys and empty shares.
+_PAGED = {"storage": "packed_paged", "page_size": 64, "causal": True}
+SERVED = {
+    "mixed": Case("", (150, 1, 0, 3), (300, 131, 70, 2), heads=4, kv_heads=1, sinks=True, **_PAGED),
+    "window": Case("", (45, 2), (333, 200), heads=7, kv_heads=1, window=(100, 0), **_PAGED),
+    "ragged": Case("", (1, 20), (2100, 30), heads=6, kv_heads=2, sinks=True, **_PAGED),
+    "many_heads": Case("", (2, 2), (1100, 64), "paged", 128, heads=128, kv_heads=1, causal=True),
+    "empty_shares": Case("", (1300,), (1300,), heads=1, kv_heads=1, **_PAGED),
+    "chunk": Case("", (40,), (1500,), causal=True, heads=4, kv_heads=1, strides="heads_first"),
+    "padded_chunk": Case("", (5, 33), (1200, 700), "padded", window=(900, 3), heads=2, kv_heads=2),
+}
+
+
+def many_short(name: str, rows: int, columns: int, batch: int, **changes: Any) -> Case:
+    """The options of a named case, on whole batch rows in which each head has its own keys."""
+    lengths = {"q_lens": (rows,) * batch, "kv_lens": (columns,) * batch, "storage": "dense"}
+    return CASES[name].at(**{**lengths, "kv_heads": CASES[name].heads, "deterministic": False, **changes})
+
+
 # Pairs of head dim and value dim that libraries have refused or got wrong.
 HEAD_DIMS = (*((dim, dim) for dim in (1, 3, 40, 72, 96, 160, 257, 384, 512, 1024)), (192, 128), (576, 512), (64, 200))
 

@@ -14,7 +14,7 @@ from anyattn._device import CARDS
 from anyattn._normalise import normalise
 from anyattn._problem import problem_of
 from anyattn._score.lowering import lower
-from harness.cases import CASES
+from harness.cases import CASES, SERVED
 from harness.drawing import SCORES
 
 VARIANTS = {
@@ -36,7 +36,8 @@ def assert_clean(case, kernel, spills=False):
     """For the kernel of a training step whose name starts so."""
     q, k, v, options, *_ = case.draw()
     call = normalise(q, k, v, **options)
-    step = builds.of_step(call, config.forward(problem_of(call, CARDS["h100"], False)), lower(call, call.terms))
+    chosen, lowered = config.forward(problem_of(call, CARDS["h100"], False)), lower(call, call.terms)
+    step = builds.of_step(call, chosen, lowered) if chosen.backward else [builds.main(chosen, lowered.code)]
     code, report = compile_kernel(next(build for build in step if build.name.startswith(kernel)))
     assert code.startswith(b"\x7fELF")
     assert spills or set(re.findall(r"(\d+) bytes spill", report)) == {"0"}, report
@@ -53,6 +54,11 @@ def plain(dim, value_dim, variant):
 )
 def test_forward(dim, value_dim, variant):
     assert_clean(plain(dim, value_dim, variant), "forward")
+
+
+@pytest.mark.parametrize(("dim", "value_dim"), [(128, 128), (576, 512)])
+def test_forward_over_pages(dim, value_dim):
+    assert_clean(SERVED["mixed"].at(dim=dim, value_dim=value_dim), "forward")
 
 
 @pytest.mark.parametrize("variant", ["bfloat16", "float16 softcap"])

@@ -7,7 +7,8 @@ import torch
 
 from anyattn._backends.hopper import slabs
 from harness import emulator
-from harness.cases import CASES, Case
+from harness.cards import with_forward_on
+from harness.cases import CASES, SERVED, Case
 from harness.compare import check
 from harness.hostile import hostile_memory
 
@@ -49,3 +50,13 @@ def test_a_guess_of_the_masks_width_only_costs_time(width, monkeypatch):
 def test_a_map_that_does_not_fit_has_larger_cells(monkeypatch):
     monkeypatch.setattr(emulator.cells, "_SHARE_OF_SCRATCH", 1 << 24)
     check(SPARSE.at(dim=64), "hopper")
+
+
+@pytest.mark.parametrize(
+    ("name", "dim", "page_size"),
+    [("mixed", 64, 48), ("window", 64, 8), ("empty_shares", 64, 64), ("window", 320, 64)],
+)
+def test_serving(name, dim, page_size, monkeypatch):
+    monkeypatch.setattr(emulator.shares, "_WAVES", 16)  # as many tasks as a real card would get
+    with with_forward_on("hopper", backward="blocked"):
+        check(SERVED[name].at(dim=dim, page_size=page_size))

@@ -3,8 +3,9 @@
 import pytest
 import torch
 
+from anyattn import _problem
 from harness import emulator
-from harness.cases import CASES, SPLIT
+from harness.cases import CASES, SPLIT, many_short
 from harness.compare import check
 from harness.hostile import hostile_memory
 from harness.magnitudes import check_magnitudes
@@ -42,3 +43,9 @@ def test_a_mask_over_many_slabs(monkeypatch):
     monkeypatch.setattr(emulator.mma.slab_pass.scratch, "cap", lambda device: 1 << 18)
     with emulator.emulated("l4"):
         check(CASES["blocks"].at(q_lens=(300, 130), storage="packed", block_size=(128, 128), dim=168), "mma")
+
+
+def test_short_sequences_that_share_a_bias(monkeypatch):
+    monkeypatch.setattr(_problem, "_MANY", 0)
+    with emulator.emulated("a100"):
+        check(many_short("bias_over_batch", 40, 33, batch=21, dim=16, window=(9, 2), sinks=True, lse_grad=True), "mma")

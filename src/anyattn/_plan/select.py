@@ -10,7 +10,7 @@ import torch
 from .._backends import blocked, hopper, mma, triton
 from .._backends.base import Backend
 from .._backends.errors import Refusal
-from .._problem import Feature, Problem, Stage
+from .._problem import TILE, Feature, Problem, Stage
 from .plan import Choice, Plan, explained
 
 BACKENDS = cast("dict[str, Backend]", {"hopper": hopper, "mma": mma, "triton": triton, "blocked": blocked})
@@ -37,10 +37,15 @@ def choose(problem: Problem, stage: Stage, forced: str | None) -> Choice:
 
 def _fastest_first(problem: Problem, stage: Stage) -> tuple[str, ...]:
     """As measured: docs/speed.md has the figures."""
+    if 0 < problem.short <= TILE and problem.dtype != torch.float32:
+        return "mma", "triton", "hopper", "blocked"
     if Feature.BIAS in problem.features:  # Triton loads a bias tile by tile, and the others element by element
         return "triton", "hopper", "mma", "blocked"
-    if stage is Stage.FORWARD and problem.few_queries:  # they fill a card only if their keys are split over it
+    if stage is Stage.FORWARD and problem.few_queries:
         order = ("triton", "mma") if problem.dtype == torch.float32 else ("mma", "triton")
+        # A deterministic sequence must get the same kernel in any batch.
+        if Feature.PAGED in problem.features and problem.many_rows and not problem.deterministic:
+            return "hopper", *order, "blocked"
         return *order, "hopper", "blocked"
     if problem.device.capability[0] not in _WIDER_PRODUCTS:
         return "hopper", "mma", "triton", "blocked"

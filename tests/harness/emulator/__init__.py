@@ -21,13 +21,14 @@ from unittest import mock
 
 from anyattn import _settings
 from anyattn._backends import driver, hopper, mma, tape
-from anyattn._backends.cuda import cells, nvrtc, prepare
+from anyattn._backends.cuda import cells, nvrtc, prepare, shares
 from anyattn._backends.hopper import forward_pass, fused_pass, slab_pass
 
 from ..cards import standing_in_for
 
 HERE = Path(__file__).parent
 RUNS = sys.platform == "linux" and platform.machine() in ("x86_64", "aarch64") and shutil.which("g++") is not None
+_MMA = mma.forward_pass, mma.short_pass, mma.backward_pass, mma.slab_pass
 
 # The first pattern that an asm statement's text matches names its function.
 _INSTRUCTIONS = {
@@ -50,7 +51,8 @@ _INSTRUCTIONS = {
         "mapa": "map_address",
     },
     **{"bar.sync": "named_sync", "bar.arrive": "named_arrive", "barrier.cluster": "cluster_sync"},
-    **{"multicast": "copy_box_to_both", "bulk.tensor": "copy_box", "cluster.shared::cta": "copy_to_block"},
+    **{"multicast": "copy_box_to_both", "tensor.5d": "copy_folded_box", "bulk.tensor": "copy_box"},
+    **{"cluster.shared::cta": "copy_to_block"},
     **{"cluster.global": "copy_bytes", "async.ca": "copy_word", "reduce.async": "send_sum", "bulk.global": "send"},
     **{"mbarrier.init": "init", "expect_tx": "expect", "mbarrier.arrive": "arrive", "try_wait": "try_wait"},
     **{"ldmatrix": "load_matrices", "stmatrix": "store_matrices", "movmatrix": "transpose"},
@@ -82,9 +84,9 @@ def emulated(card="h100"):
         (nvrtc, "version", lambda: (13, 0)),
         (nvrtc, "target", lambda capability: "sm_90"),
         (tape.Recorder, "__init__", record),
-        *((module, "compile_together", lambda builds: None) for module in (forward_pass, mma.forward_pass)),
-        *((module, "loaded", _loaded) for module in (mma.forward_pass, mma.backward_pass, mma.slab_pass)),
-        *((module, "loaded", _loaded) for module in (cells, forward_pass, fused_pass, prepare, slab_pass)),
+        *((module, "compile_together", lambda builds: None) for module in (forward_pass, *_MMA[:2])),
+        *((module, "loaded", _loaded) for module in _MMA),
+        *((module, "loaded", _loaded) for module in (cells, forward_pass, fused_pass, prepare, shares, slab_pass)),
         (driver, "_function", lambda name, *_: _DRIVER[name]),
         (driver, "_bind_context", lambda: None),
         (driver, "_version", lambda: 99000),
@@ -100,7 +102,9 @@ def emulated(card="h100"):
 
 
 def _encode(at, element, rank, address, sizes, strides, box, *_):
-    ctypes.memmove(at.value, struct.pack("9Q", address.value, *sizes, *strides[:3], box[1]), 72)
+    heads = (sizes[1], strides[0], box[1]) if rank == 5 else (1, 0, 1)
+    tokens = sizes[rank - 3], *strides[rank - 4 : rank - 1], box[rank - 3]
+    ctypes.memmove(at.value, struct.pack("10Q", address.value, sizes[0], *heads, *tokens), 80)
 
 
 def _replace_address(at, address):

@@ -141,20 +141,26 @@ inline void try_wait(unsigned& ended, unsigned address, unsigned parity) {
 inline unsigned swizzled(unsigned address) { return address ^ (address >> 7 & 7) << 4; }
 
 struct TensorMap {
-  uint64_t address, sizes[4], strides[3], rows;
+  uint64_t address, columns, heads, head_stride, box_heads, rows, strides[3], box_rows;
 };
 
-inline void copy_box(unsigned to, const void* map, unsigned barrier, int column, int row, int low, int high, int) {
+inline void copy_folded_box(unsigned to, const void* map, unsigned barrier, int column, int head, int row, int low, int high) {
   const TensorMap& from = *(const TensorMap*)map;
-  for (uint64_t i = 0; i < from.rows; i++) {
-    const uint64_t line = from.address + (row + i) * from.strides[0] + low * from.strides[1] + high * from.strides[2];
+  for (uint64_t i = 0; i < from.box_rows * from.box_heads; i++) {
+    const uint64_t own_row = row + i / from.box_heads, own_head = head + i % from.box_heads;
+    uint64_t line = from.address + own_head * from.head_stride;
+    line += own_row * from.strides[0] + low * from.strides[1] + high * from.strides[2];
     for (unsigned j = 0; j < 64; j += 8) {
       char* own = shared(swizzled(to + 128 * i + 2 * j));
-      if (row + i < from.sizes[1] && column + j < from.sizes[0]) memcpy(own, (char*)line + 2 * (column + j), 16);
+      if (own_row < from.rows && own_head < from.heads && column + j < from.columns) memcpy(own, (char*)line + 2 * (column + j), 16);
       else memset(own, 0, 16);
     }
   }
-  change(barrier, 0, -128 * from.rows);
+  change(barrier, 0, -128 * from.box_rows * from.box_heads);
+}
+
+inline void copy_box(unsigned to, const void* map, unsigned barrier, int column, int row, int low, int high, int) {
+  copy_folded_box(to, map, barrier, column, 0, row, low, high);
 }
 
 inline void copy_box_to_both(unsigned to, const void* map, unsigned barrier, int column, int row, int low, int high, int) {

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from ..._call import Call, Result
 from ..._features import dropout
-from ..._score.lowering import Lowered
+from ..._score.lowering import Lowered, reciprocal
 from .. import faults
 from ..driver import Address, Field, Measure
 from ..tape import Recorder
@@ -112,6 +112,24 @@ class Strided(Struct):
 def strided(tensor: Tensor, strides: Sequence[int] = ()) -> Strided:
     batch, token, head = strides or tensor.stride()[:3]
     return Strided(data=tensor, batch_stride=batch, token_stride=token, head_stride=head)
+
+
+class Divisor(Struct):
+    _fields_ = fields(value=c_int, multiplier=c_int, shift=c_int)
+
+
+def divisor(value: int) -> Divisor:
+    multiplier, shift = reciprocal(value)
+    return Divisor(value=value, multiplier=multiplier, shift=shift)
+
+
+class Pages(Struct):
+    _fields_ = fields(table=Pointer, width=c_int, count=c_int, size=Divisor)
+
+
+def pages(call: Call) -> Pages:
+    count, size = call.k.shape[:2]
+    return Pages(table=call.pages, width=call.columns // size, count=count, size=divisor(size))
 
 
 class Order(Struct):

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+
 import torch
 
 from ..._call import Call, Gradients, Result, Upstream
@@ -16,7 +18,7 @@ from .config import Config
 SUPPORT = Support(
     (torch.float16, torch.bfloat16),
     range(8, 513),  # below 8, an accurate dq needs each row's own mean key, which only the Triton kernel computes
-    frozenset(Feature) - {Feature.PAGED},
+    frozenset(Feature),
     wider_keys=576,
 )
 _OLDEST_NVRTC, _NEWER_NVRTC = (12, 1), "use a torch that was built for CUDA 12.1 or later"
@@ -26,12 +28,24 @@ def refusals(problem: Problem, stage: Stage) -> list[Refusal]:
     if problem.device.kind != "cuda" or problem.device.capability != (9, 0):
         return [Refusal(f"needs an sm90 card (H100, H200), not {problem.device}")]
     found = SUPPORT.refusals(problem) + passes.refusals(problem, stage)
+    if Feature.PAGED in problem.features:
+        found += map(Refusal, _limits_on_pages(problem, stage))
     try:
         if (version := nvrtc.version()) < _OLDEST_NVRTC:
             found.append(Refusal("needs NVRTC 12.1 or later, not {}.{}".format(*version), _NEWER_NVRTC))
     except Unavailable as failure:
         found.append(failure.refusal)
     return found
+
+
+def _limits_on_pages(problem: Problem, stage: Stage) -> Iterator[str]:
+    least = 64 if config.is_wide(problem) else 8  # rows of one copy
+    if stage is Stage.BACKWARD:
+        yield "takes no pages"
+    elif problem.features & config.MASKS:
+        yield "takes pages under no mask but a causal one, a window or a band"
+    elif problem.page_alignment < least:
+        yield f"takes pages only if their size is a multiple of {least}, and without kv_starts"
 
 
 def configure(problem: Problem, stage: Stage) -> Config:

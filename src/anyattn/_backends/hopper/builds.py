@@ -20,7 +20,8 @@ _PARAMETERS = {
 
 def main(config: Config, code: Code) -> Build:
     macros = config.operands + config.macros
-    return Build(FAMILY, config.name, macros, _PARAMETERS[config.name], expression.header(code), "scores.given")
+    parameters = structs.Serving if config.serves else _PARAMETERS[config.name]
+    return Build(FAMILY, config.name, macros, parameters, expression.header(code), "scores.given")
 
 
 def finish(config: Config) -> Build:

@@ -10,7 +10,7 @@ from ..cuda.compiler import Macros
 
 # These take registers for each column of a tile, and so do masks.
 _HEAVY = {Feature.BIAS, Feature.SCORE, Feature.DROPOUT, Feature.PREDICATE}
-_MASKS = {Feature.INTERVALS, Feature.DENSE_MASK, Feature.BLOCK_MASK}
+MASKS = {Feature.PREDICATE, Feature.INTERVALS, Feature.DENSE_MASK, Feature.BLOCK_MASK}
 
 
 class Config(NamedTuple):
@@ -21,21 +21,35 @@ class Config(NamedTuple):
     macros: Macros
     backward: Config | None = None  # of a forward pass, so that the kernels of a step compile side by side
 
+    @property
+    def serves(self) -> bool:
+        """Whether it has the parameters of forward_serving.cuh."""
+        return ("SERVING", True) in self.macros
+
     def __str__(self) -> str:
-        return f"{self.name}.cu, {self.block_q} queries x {self.block_kv} keys"
+        return f"{self.name}.cu, {self.block_q} queries x {self.block_kv} keys" + ", for a cache" * self.serves
+
+
+def is_wide(problem: Problem) -> bool:
+    return max(problem.dim, problem.value_dim) > 256
 
 
 def forward(problem: Problem) -> Config:
-    return _forward(problem)._replace(backward=backward(problem))
+    paged = Feature.PAGED in problem.features
+    # A deterministic sequence must get the same kernel in any batch.
+    serves = paged or (problem.long_cache and not problem.deterministic and not problem.features & MASKS)
+    found = _forward(problem, serves)
+    macros = (*found.macros, ("SERVING", serves), ("PAGED", paged))
+    return found._replace(macros=macros, backward=None if paged else backward(problem))
 
 
-def _forward(problem: Problem) -> Config:
+def _forward(problem: Problem, serves: bool) -> Config:
     dim, value_dim = _panels(problem.dim), _panels(problem.value_dim)
-    if max(dim, value_dim) > 256:
+    if is_wide(problem):
         block_kv = 128 if dim <= 512 else 64
         return _config(problem, "forward_wide", 128, block_kv, BLOCK_KV=block_kv)
-    heavy = bool(problem.features & (_HEAVY | _MASKS))
-    warpgroups = 3 if max(dim, value_dim) <= 64 and not heavy else 2
+    heavy = bool(problem.features & (_HEAVY | MASKS))
+    warpgroups = 3 if max(dim, value_dim) <= 64 and not (heavy or serves or problem.short % 192) else 2
     block_kv = 80 if value_dim > 192 or dim + value_dim > 384 else 96 if dim + value_dim > 320 else 128
     block_kv = 64 if block_kv < 128 and heavy else block_kv
     # On an H100, queries in registers gain a few percent at 128, and next to nothing at 64, 96 or (in part) 256.
@@ -59,7 +73,7 @@ def backward(problem: Problem) -> Config:
         return _config(problem, "backward_slab", 128, 128)
     block_q, stages = (96, 3) if widest <= 64 else (64, 2)
     # The blocks of a mask are powers of two, as a rule.
-    block_q = 64 if problem.features & {*_HEAVY, Feature.BLOCK_MASK} else block_q
+    block_q = 64 if problem.features & {*_HEAVY, Feature.BLOCK_MASK} or problem.short % 96 else block_q
     return _config(problem, "backward", block_q, 128, BLOCK_Q=block_q, STAGES=stages)
 
 

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import math
+
 from ..._call import Call, Result
 from ..._device import describe
 from ..._score.lowering import lower
-from ..cuda import cells, expression
+from ..cuda import cells, expression, shares
 from ..cuda.compiler import compile_together, loaded
-from ..cuda.structs import layout, results, scores
+from ..cuda.structs import divisor, layout, pages, results, scores, slots
 from ..tape import Recorder
 from . import builds, structs
 from .config import Config
@@ -15,29 +17,52 @@ from .config import Config
 
 def run(call: Call, config: Config, recorder: Recorder) -> Result:
     q, k, v = call[:3]
-    (_, _, heads, dim), (_, columns, kv_heads, value_dim), device = q.shape, v.shape, q.device
+    (_, _, heads, dim), (_, _, kv_heads, value_dim), device = q.shape, v.shape, q.device
     lowered = lower(call, call.terms)
-    if q.requires_grad:
+    if q.requires_grad and config.backward is not None:
         compile_together(builds.of_step(call, config, lowered))
     kernel = loaded(builds.main(config, lowered.code), device.index)
     result, described = results(call, recorder)
-    blocks = describe(device).processors
-    if config.name == "forward_wide":
-        blocks, q_box, k_box, v_box = blocks - blocks % 2, 64, config.block_kv // 2, 32
-    else:
-        q_box, k_box, v_box = config.block_q, config.block_kv, config.block_kv
+    cluster = 2 if config.name == "forward_wide" else 1
+    workers = describe(device).processors // cluster
+    fold, unit = _fold(call, config), _unit(call, config)
+    box = config.block_kv if call.pages is None else unit
+    k_box, v_box = (config.block_kv // 2, 32) if cluster == 2 else (box, box)
     mask = cells.survey(call, lowered, builds.FAMILY, recorder)
-    lists = structs.lists(recorder, mask, blocks, -(-columns // config.block_kv))
-    parameters = structs.Forward(
-        q=structs.source(q, q_box),
-        k=structs.source(k, k_box),
-        v=structs.source(v, v_box),
-        layout=layout(call),
-        schedule=structs.schedule(
-            recorder, 2 * (dim + value_dim), heads=heads, sharers=heads // kv_heads, query_heads=1, lists=lists
-        ),
-        results=described,
-        scores=scores(call, lowered),
-    )
-    recorder.launch(kernel, blocks, parameters.field(), expression.captured(lowered).field())
+    lists = structs.lists(recorder, mask, workers * cluster, -(-call.columns // config.block_kv))
+    groups = {"heads": heads // fold, "sharers": heads // kv_heads // fold, "query_heads": 1}
+    common = {
+        "q": structs.source(q, config.block_q // cluster, fold if config.serves else None),
+        "k": structs.source(k, k_box),
+        "v": structs.source(v, v_box),
+        "layout": (places := layout(call)),
+        "schedule": structs.schedule(recorder, 2 * (dim + value_dim), lists=lists, **groups),
+        "results": described,
+        "scores": scores(call, lowered),
+    }
+    captured = expression.captured(lowered).field()
+    if not config.serves:
+        recorder.launch(kernel, workers * cluster, structs.Forward(**common).field(), captured)
+        return result
+    height = config.block_q // fold
+    split, _ = shares.split(call, slots(call, height) * heads // fold, config.block_q, workers, recorder)
+    own = {"fold": divisor(fold), "height": height, "run": divisor(unit), "pages": pages(call), "shares": split}
+    recorder.launch(kernel, workers * cluster, structs.Serving(**common, **own).field(), captured)
+    parts = shares.Merge(layout=places, shares=split, results=described)
+    shares.merge(call, builds.FAMILY, config.operands, parts, recorder)
     return result
+
+
+def _fold(call: Call, config: Config) -> int:
+    """How many query heads share a tile. A cluster must be able to halve it, and TMA needs a stride for the heads."""
+    group = call.q.shape[2] // call.k.shape[2]
+    if not config.serves or call.q.stride(2) == 0:
+        return 1
+    if config.name == "forward_wide":
+        return math.gcd(group, config.block_q)
+    return next(fold for fold in range(min(group, config.block_q), 0, -1) if group % fold == 0)
+
+
+def _unit(call: Call, config: Config) -> int:
+    """Blocks start at multiples of so many keys, which therefore lie in one page."""
+    return 1 if call.pages is None else math.gcd(call.k.shape[1], config.block_kv)

@@ -10,7 +10,8 @@ from torch import Tensor
 from ..._features.snapshots import is_capturing
 from ..cuda.cells import Cells
 from ..cuda.key_gradients import KeyGradients
-from ..cuda.structs import Layout, Order, Pointer, Results, Scores, Statistics, Struct, fields
+from ..cuda.shares import Shares
+from ..cuda.structs import Divisor, Layout, Order, Pages, Pointer, Results, Scores, Statistics, Struct, fields
 from ..driver import MAP_BYTES, SWIZZLE_128, Address, Mapped, current_stream, lasting_zero, tensor_map
 from ..tape import Recorder
 
@@ -43,6 +44,13 @@ class Forward(Struct):
     )
 
 
+class Serving(Struct):
+    _fields_ = (
+        *fields(q=Source, k=Source, v=Source, layout=Layout, schedule=Schedule),
+        *fields(fold=Divisor, height=c_int, run=Divisor, pages=Pages, shares=Shares, results=Results, scores=Scores),
+    )
+
+
 class QuerySums(Struct):
     _fields_ = fields(sums=Pointer, turns=Pointer, in_order=c_int)
 
@@ -72,11 +80,16 @@ class SlabBackward(Struct):
     )
 
 
-def source(tensor: Tensor, box_rows: int) -> Source:
+def source(tensor: Tensor, box_rows: int, fold: int | None = None) -> Source:
+    """With `fold` it is for a `FoldedSlice`, and a box has as many whole tokens as fit, or a part of one."""
     batch_step, token_step, head_step = (stride // 8 for stride in tensor.stride()[:3])
     token_step = token_step or 1  # only a single token has no stride
-    sizes, steps = (tensor.shape[3], _ROWS, _ROWS, _ROWS), (16 * token_step, 16, 16 * _ROWS)
-    encoded = tensor_map(tensor.data_ptr(), 2, sizes, steps, (64, box_rows, 1, 1), SWIZZLE_128)
+    axes = [(_ROWS, 16 * token_step, box_rows), (_ROWS, 16, 1), (_ROWS, 16 * _ROWS, 1)]  # size, stride and box
+    if fold is not None:
+        heads = fold, 16 * (head_step if fold > 1 else 1), min(fold, box_rows)
+        axes[:1] = heads, (_ROWS, 16 * token_step, max(1, box_rows // fold))
+    sizes, steps, box = zip(*axes)
+    encoded = tensor_map(tensor.data_ptr(), 2, (tensor.shape[3], *sizes), steps, (64, *box), SWIZZLE_128)
     encoded = (c_ubyte * MAP_BYTES).from_buffer_copy(encoded)  # type: ignore[assignment]
     found = Source(map=encoded, batch_step=batch_step, token_step=token_step, head_step=head_step)
     found.variables.append((0, Mapped(tensor)))

@@ -11,7 +11,7 @@ from ..base import Support, dtype_name
 from ..cuda import nvrtc, passes
 from ..errors import Refusal, Unavailable
 from ..tape import Recorder
-from . import backward_pass, config, forward_pass, slab_pass
+from . import backward_pass, config, forward_pass, short_pass, slab_pass
 from .config import Config
 
 SUPPORT = Support(
@@ -42,11 +42,12 @@ def configure(problem: Problem, stage: Stage) -> Config:
 
 
 def forward(call: Call, config: Config, recorder: Recorder) -> Result:
-    return passes.forward(forward_pass.run, call, config, recorder)
+    run = short_pass.forward if config.name == "short_forward" else forward_pass.run
+    return passes.forward(run, call, config, recorder)
 
 
 def backward(call: Call, result: Result, upstream: Upstream, config: Config, recorder: Recorder) -> Gradients:
     if call.pages is not None:
         return pages.backward(backward, call, call.pages, result, upstream, config)
-    run = backward_pass.run if config.kernels[0].tiling.name == "backward" else slab_pass.run
-    return passes.backward(run, call, result, upstream, config, recorder)
+    runs = {"backward": backward_pass.run, "short_backward": short_pass.backward, "slab_scores": slab_pass.run}
+    return passes.backward(runs[config.name], call, result, upstream, config, recorder)

@@ -16,6 +16,7 @@ from .config import Config, Kernel
 
 _PARAMETERS = {"forward": structs.Forward, "backward": structs.Backward}
 _PARAMETERS.update(slab_scores=structs.SlabBackward, slab_products=structs.SlabBackward)
+_PARAMETERS.update(short_forward=structs.ShortForward, short_backward=structs.ShortBackward)
 
 
 def family(config: Config, device: torch.device) -> Family:
@@ -32,10 +33,6 @@ def main(family: Family, config: Config, kernel: Kernel, code: Code) -> Build:
     return Build(family, name, macros, _PARAMETERS[name], expression.header(code), "scores.given")
 
 
-def merge(family: Family, config: Config) -> Build:
-    return Build(family, "merge", config.operands, structs.Merge)
-
-
 def finish(family: Family, config: Config) -> Build:
     return Build(family, "finish", config.operands, structs.Finish)
 
@@ -45,6 +42,8 @@ def of_step(family: Family, call: Call, config: Config, lowered: Lowered) -> tup
     later, code = config.backward, passes.likely_backward(call)
     assert later is not None
     found = [main(family, later, kernel, code) for kernel in later.kernels]
-    found += [main(family, config, config.kernels[0], lowered.code), prepare.build(family, later.operands)]
-    found += [finish(family, later)] * (len(later.kernels) == 1)
+    found += [main(family, config, config.kernels[0], lowered.code)]
+    if later.name == "short_backward":
+        return tuple(found)
+    found += [prepare.build(family, later.operands)] + [finish(family, later)] * (len(later.kernels) == 1)
     return (*found, cells.build(family, lowered)) if call.terms else tuple(found)

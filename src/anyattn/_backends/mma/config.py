@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ..._problem import Feature, Problem
+from ..._problem import TILE, Feature, Problem
 from ..cuda import operands
 from ..cuda.compiler import Macros
-from .tiling import Backward, Forward, Heads, SlabProducts, SlabScores, Tiling
+from .tiling import Backward, Forward, Heads, ShortBackward, ShortForward, SlabProducts, SlabScores, Tiling
 
 _OCCUPANCIES = (16, 80), (12, 128)  # more warps than eight, and the most registers of matrices that each may then have
 # These take registers for each column of a tile.
@@ -33,6 +33,11 @@ class Config(NamedTuple):
     kernels: tuple[Kernel, ...]  # none if the card has no room for them
     backward: Config | None = None  # of a forward pass, so that the kernels of a step compile side by side
 
+    @property
+    def name(self) -> str:
+        """Of its first kernel."""
+        return self.kernels[0].tiling.name
+
     def __str__(self) -> str:
         options = dict(self.operands + self.options)
         form = ", bfloat16 as scaled float16" * (self.generation < 80 and not options["FLOAT16"])
@@ -43,7 +48,7 @@ class Config(NamedTuple):
 
 @cache
 def forward(problem: Problem) -> Config:
-    kernel = _best(_forwards(problem), problem)
+    kernel = _short(ShortForward, problem) or _best(_forwards(problem), problem)
     return _config(problem, [kernel], PAGED=Feature.PAGED in problem.features)._replace(backward=backward(problem))
 
 
@@ -51,6 +56,8 @@ def forward(problem: Problem) -> Config:
 def backward(problem: Problem) -> Config:
     """The fused kernel makes five products and the pair seven. But it adds to dQ in any order, and cannot convert."""
     heads, widest = _heads(problem), max(problem.dim, problem.value_dim)
+    if short := _short(ShortBackward, problem, shared_bias=problem.shared_bias):
+        return _config(problem, [short])
     if not (problem.deterministic or heads.converted) and (fused := _first(_backwards(True, True, heads), problem)):
         return _config(problem, [fused])
     if all(pair := [_first(_backwards(by_keys, False, heads), problem) for by_keys in (False, True)]):
@@ -58,6 +65,12 @@ def backward(problem: Problem) -> Config:
     scores, whole = map(SlabScores, (128, 64, 32, 16)), widest + -widest % 16
     products = (SlabProducts(block, min(size, whole)) for block, size in ((64, 128), (32, 128), (32, 64), (16, 64)))
     return _config(problem, [_best(scores, problem), _best(products, problem)])
+
+
+def _short(kind: type[ShortForward], problem: Problem, **options: Any) -> Kernel | None:
+    if not 0 < problem.short <= TILE or not _heads(problem).direct:
+        return None
+    return _first([kind(problem.short // 16, problem.short, **options)], problem)
 
 
 # Several small blocks on a multiprocessor beat one large one, since the products of one overlap the softmax of another.
@@ -105,7 +118,7 @@ def _best(tilings: Iterable[Tiling], problem: Problem) -> Kernel | None:
 
 
 def _fitting(tilings: Iterable[Tiling], problem: Problem) -> Iterator[tuple[Kernel, int]]:
-    """Those of which eight warps fit a multiprocessor's shared memory, each with the registers that it lacks."""
+    """Those of which enough warps fit a multiprocessor's shared memory, each with the registers that it lacks."""
     heads, room = _heads(problem), problem.device.shared_memory
     reserved = _RESERVED * (heads.generation >= 80)
     for tiling in tilings:
@@ -114,7 +127,7 @@ def _fitting(tilings: Iterable[Tiling], problem: Problem) -> Iterator[tuple[Kern
             registers += tiling.strips * tiling.block // 2
         warps = next((count for count, most in _OCCUPANCIES if registers <= most), 8)
         occupancy = min((room + reserved) // (size + reserved), warps // tiling.warps)
-        if occupancy * tiling.warps >= 8:
+        if occupancy * tiling.warps >= (4 if isinstance(tiling, ShortForward) else 8):
             yield Kernel(tiling, size, occupancy), max(0, registers - tiling.most_registers)
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from ..._call import Call
 from ..._device import describe
 from ..cuda.cells import Cells
-from ..cuda.structs import Order
+from ..cuda.structs import Order, divisor
 from . import structs
 from .config import Kernel
 
@@ -27,7 +27,7 @@ def of(call: Call, kernel: Kernel, mask: Cells, query_heads: int = 1) -> tuple[s
         fold, size, packed, sharers = query_heads, rows * query_heads, call.q_packed, heads // kv_heads // query_heads
     slots = size // tiling.rows + call.sequences if packed else call.sequences * -(-size // tiling.rows)
     grid = structs.Grid(
-        fold=structs.divisor(fold),
+        fold=divisor(fold),
         heads=heads // query_heads,
         query_heads=query_heads,
         workers=workers(call, kernel),

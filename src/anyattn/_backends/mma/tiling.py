@@ -119,6 +119,40 @@ class Backward:
 
 
 @dataclass(frozen=True)
+class ShortForward:
+    warps: int
+    block: int
+    strips: int = 1
+    team: int = 1
+
+    name: ClassVar[str] = "short_forward"
+    most_registers: ClassVar[int] = 216
+
+    def shared_bytes(self, heads: Heads) -> int:
+        dim, value_dim = heads.widths()
+        return 2 * heads.tile_bytes(self.block, 2 * dim + value_dim)
+
+    def registers(self, heads: Heads) -> int:
+        return heads.widths()[1] // 2 + self.block
+
+    def __str__(self) -> str:
+        return f"whole sequences of up to {self.block} tokens"
+
+
+@dataclass(frozen=True)
+class ShortBackward(ShortForward):
+    shared_bias: bool = False
+
+    name: ClassVar[str] = "short_backward"
+
+    def shared_bytes(self, heads: Heads) -> int:
+        return 2 * heads.tile_bytes(self.block, 2 * sum(heads.widths()) + self.block)
+
+    def registers(self, heads: Heads) -> int:
+        return max(heads.widths()) // 2 + self.block // 2 * (3 + self.shared_bias)
+
+
+@dataclass(frozen=True)
 class SlabScores:
     depth: int
     warps: int = 8
@@ -162,7 +196,7 @@ class SlabProducts:
         return f"{self.slice} columns at a time"
 
 
-Tiling = Union[Forward, Backward, SlabScores, SlabProducts]
+Tiling = Union[Forward, Backward, ShortForward, SlabScores, SlabProducts]
 
 
 def macros(tiling: Tiling) -> Macros:

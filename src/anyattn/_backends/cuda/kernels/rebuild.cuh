@@ -74,11 +74,10 @@ DEVICE void rebuild(Pair (&p)[N], float (&x)[2 * N], Exponent exponent) {
 
 // For dropout, long expressions and the gradients of other tensors, with a product and its dP at the same time.
 // It turns the products s into P as dV takes it, and dp into dS. Element i belongs to query(i) of `terms`.
-template <int N, bool TRANSPOSED, int QUERIES, class Query>
+template <int N, bool TRANSPOSED, int QUERIES, class Query, class Learner>
 DEVICE void differentiate_at_once(float (&s)[N], float (&dp)[N], const Scores& scores, const Place<TRANSPOSED>& at,
-                                  const QueryTerms<QUERIES>& terms, Query query) {
-  Learning<TRANSPOSED, N> learning;
-  const auto order = [](int k) { return Learning<TRANSPOSED, N>::order(k); };
+                                  const QueryTerms<QUERIES>& terms, Query query, Learner& learning) {
+  const auto order = [](int k) { return Learner::order(k); };
   transform<LONG_SCORE>(s, dp, order, [&](float product, float d_kept, int i) {
     const auto exponent = [&](float score) { return terms.exact_exponent(score, query(i), scores); };
     const float2 found = rebuild_from_product(product, scores, at[i], exponent);
@@ -87,5 +86,13 @@ DEVICE void differentiate_at_once(float (&s)[N], float (&dp)[N], const Scores& s
     learning.add(scores, at, i, product, score_gradient(found.x, d_weight, delta));
     return float2{kept ? found.x : 0, score_gradient(found.y, d_weight, delta)};
   });
+}
+
+// The same, and it sends the gradients of other tensors at once.
+template <int N, bool TRANSPOSED, int QUERIES, class Query>
+DEVICE void differentiate_at_once(float (&s)[N], float (&dp)[N], const Scores& scores, const Place<TRANSPOSED>& at,
+                                  const QueryTerms<QUERIES>& terms, Query query) {
+  Learning<TRANSPOSED, N> learning;
+  differentiate_at_once(s, dp, scores, at, terms, query, learning);
   learning.finish(scores, at);
 }

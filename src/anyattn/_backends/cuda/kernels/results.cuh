@@ -15,6 +15,17 @@ struct Results {
     log_sum[at] = statistics.y;
   }
 
+  // Writes the statistics of an accumulator's rows, from `row` on, and sets `softmax.factor` to normalise their output.
+  template <class Softmax, class Scores>
+  DEVICE void finish(Softmax& softmax, const Scores& scores, const SideLayout& side, const Tokens& queries, int row) const {
+    UNROLL for (int half = 0; half < 2; half++) {
+      const float2 statistics = softmax.finish(half, scores, sink(queries.head));
+      const int own_row = row + thread_row() + 8 * half;
+      const Offset at = side.head_major(queries.batch, queries.start + own_row, queries.head);
+      if (lane_in_quad() == 0 && own_row < queries.length) write(at, statistics);
+    }
+  }
+
   // Checks the lengths, and writes the results of padding and of queries that see no key.
   // The work is shared by `warps` warps, of which this is number `warp`.
   DEVICE void fill_idle_rows(const Layout& layout, int warp, int warps) const {

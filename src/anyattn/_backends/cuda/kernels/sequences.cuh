@@ -87,16 +87,21 @@ struct Layout {
 
   DEVICE int batches() const { return q.packed ? 1 : count; }
 
+  // Of a whole sequence with these lengths.
+  DEVICE Band band(int q_len, int kv_len) const {
+    const int low = clamp(max(top_low, bottom_low + kv_len - q_len), -q_len, kv_len);
+    return {q_len, kv_len, low, clamp(min(top_high, bottom_high + kv_len - q_len), -q_len, kv_len)};
+  }
+
   DEVICE Sequence sequence(int number) const {
     const Range queries = q.extent(number), keys = kv.extent(number);
     const int q_len = queries.stop - queries.start, kv_len = keys.stop - keys.start;
-    const int low = clamp(max(top_low, bottom_low + kv_len - q_len), -q_len, kv_len);
-    const int high = clamp(min(top_high, bottom_high + kv_len - q_len), -q_len, kv_len);
+    const int low = band(q_len, kv_len).low, high = band(q_len, kv_len).high;
     const int q_skip = max(0, -high), kv_skip = max(0, low);
     int rows = min(q_len, kv_len - low) - q_skip, columns = min(kv_len, q_len + high) - kv_skip;
     if (low > high || rows <= 0 || columns <= 0) rows = columns = 0;
-    const Band band = {rows, columns, low + q_skip - kv_skip, high + q_skip - kv_skip};
-    return {band, queries.start + q_skip, keys.start + kv_skip, q.packed ? 0 : number, number,
+    const Band trimmed = {rows, columns, low + q_skip - kv_skip, high + q_skip - kv_skip};
+    return {trimmed, queries.start + q_skip, keys.start + kv_skip, q.packed ? 0 : number, number,
             queries.start, keys.start, kv_len - q_len};
   }
 

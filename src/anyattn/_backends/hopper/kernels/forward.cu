@@ -20,27 +20,37 @@ struct Shared {
   Queue<Work> queue;
 };
 
+// Run by one thread, or with PAGED by a warp.
 DEVICE void load(const Forward& call, Shared& shared) {
+  const bool leads = !PAGED || lane() == 0;
   call.q.prefetch_map();
   call.k.prefetch_map();
   call.v.prefetch_map();
   for (unsigned number = 0, use = 0;; number++) {
     const Work work = shared.queue.take(number);
     if (work.blocks == 0) return;
-    const Tokens keys = work.sequence.keys(work.head / call.layout.group);
-    const Slice k = call.k[keys], v = call.v[keys];
+    const auto k = call.keys(call.k, work), v = call.keys(call.v, work);
     Walk<BLOCK_KV> walk(call.schedule.lists, work);
-    if (work.blocks <= LEAD) shared.queue.ask();
+    if (leads && work.blocks <= LEAD) shared.queue.ask();
     fill(shared.k[use], shared.k_gate, use, k, walk.column());
-    fill(shared.q[number], shared.q_gate, number, call.q[work.sequence.queries(work.head)], work.row);
+    if (leads) {
+      const int bytes = sizeof(shared.q[0]) / BLOCK_Q * call.rows_loaded<BLOCK_Q>();
+      shared.q[number].load(call.queries(work), shared.q_gate.await_empty(number).expect(bytes), work.row);
+    }
     NO_UNROLL for (int left = work.blocks - 1; left >= 0; left--, use++) {
       const int column = walk.column();
       walk.next();
       if (left > 0) fill(shared.k[use + 1], shared.k_gate, use + 1, k, walk.column());
-      if (left == LEAD) shared.queue.ask();
+      if (leads && left == LEAD) shared.queue.ask();
       fill(shared.v[use], shared.v_gate, use, v, column);
     }
   }
+}
+
+// Rows that are never loaded have no results, but they still vote on when the others are rescaled.
+DEVICE void clear_queries(Shared& shared) {
+  for (int i = threadIdx.x; i < sizeof(shared.q) / 16; i += 128 * WARPGROUPS + 128) reinterpret_cast<uint4*>(&shared.q)[i] = {};
+  publish_shared();
 }
 
 DEVICE void compute(const Forward& call, Shared& shared, int group) {
@@ -49,8 +59,8 @@ DEVICE void compute(const Forward& call, Shared& shared, int group) {
     const Work& work = shared.queue.get(number);
     const int blocks = uniform(work.blocks);
     if (blocks == 0) return;
-    const Band band = work.sequence.band;
     const int row = work.row + 64 * group;
+    const auto view = call.view(work, row);
     Walk<BLOCK_KV> walk(call.schedule.lists, work.column, blocks, work.list);
 
     float out[round_up(VALUE_DIM, 16) / 2], s[BLOCK_KV / 2];
@@ -64,7 +74,7 @@ DEVICE void compute(const Forward& call, Shared& shared, int group) {
     const auto weigh_scores = [&](unsigned use, bool is_last) {
       shared.k_gate.release(use);
       if (is_last && !HOLDS_Q) shared.q_gate.release(number);
-      return call.weigh(s, softmax, work, band, row, walk);
+      return call.weigh(s, softmax, work, view, row, walk);
     };
 
     // The first block of keys: only its scores
@@ -102,12 +112,12 @@ DEVICE void compute(const Forward& call, Shared& shared, int group) {
     // The last P V, then the statistics and the output
     shared.v_gate.await_full(use);
     start_product(out, p, shared.v[use].by_rows(), true);
-    const Tokens queries = work.sequence.queries(work.head);
+    const Work done = work;
     shared.queue.release(number);
-    call.finish(softmax, queries, row);
+    call.finish(softmax, done, row);
     await_products<0>(out);
     shared.v_gate.release(use);
-    call.results.out.store(out, softmax.factor, call.layout.q, queries, row);
+    call.store(out, softmax.factor, done, row);
   }
 }
 
@@ -117,15 +127,16 @@ extern "C" __global__ void __launch_bounds__(128 * WARPGROUPS + 128, 1) forward(
     shared.q_gate.init(HOLDS_Q ? 128 * WARPGROUPS : WARPGROUPS);
     shared.k_gate.init(WARPGROUPS);
     shared.v_gate.init(WARPGROUPS);
-    shared.queue.init(128 * WARPGROUPS + 1);
+    shared.queue.init(128 * WARPGROUPS + (PAGED ? 32 : 1));
   }
+  if (call.rows_loaded<BLOCK_Q>() < BLOCK_Q) clear_queries(shared);
   __syncthreads();
   const int warp = uniform(threadIdx.x / 32);
   if (warp < 4) {
     shrink_registers<WARPGROUPS == 2 ? 40 : 32>();
-    if (warp == 0) call.schedule.run<false, BLOCK_Q, BLOCK_KV>(call.layout, shared.queue);
+    if (warp == 0) call.hand_out_tiles<BLOCK_Q, BLOCK_KV>(shared.queue);
     else if (warp > 1) call.fill_idle_rows(warp - 2, 2);
-    else if (elected()) load(call, shared);
+    else if (PAGED || elected()) load(call, shared);
   } else {
     grow_registers<WARPGROUPS == 2 ? 232 : 160>();
     compute(call, shared, warp / 4 - 1);

@@ -15,6 +15,7 @@ constexpr bool SHARE_SLOTS = BLOCK_KV == 128;
 // ptxas limits each instruction to the 128 registers that a block of 512 threads starts with, so a product with 256
 // columns is issued in two parts.
 constexpr int PARTS = HALF == 256 ? 2 : 1;
+constexpr int LENT = SERVING ? 8 : 0;  // registers, by the scoring warpgroup to the one that schedules
 
 using KeySlot = Tile<BLOCK_KV, 64>;  // slot i: all keys, panel i
 using ValueSlot = Tile<32, HALF>;    // slot i: run i / 2 of 32 keys, half i % 2 of the columns
@@ -68,12 +69,14 @@ DEVICE void load_keys(const Forward& call, Shared& shared) {
   for (unsigned number = 0, use = 0;; number++) {
     const Work work = shared.queue.take(number);
     if (work.blocks == 0) return;
-    const Slice q = call.q[work.sequence.queries(work.head)], k = call.k[work.sequence.keys(work.head / call.layout.group)];
+    const auto q = call.queries(work);
+    const auto keys = call.keys(call.k, work);
     const int own = BLOCK_KV / 2 * block_rank();
     Walk<BLOCK_KV> walk(call.schedule.lists, work);
     NO_UNROLL for (int left = work.blocks - 1; left >= 0; left--, use++, walk.next()) {
       if (left == 0 && block_rank() == 0) shared.queue.ask();
       const bool with_q = left == work.blocks - 1;
+      const Slice k = keys.around(walk.column() + own);
       NO_UNROLL for (int i = 0; i < K_SLOTS; i++) {
         Barrier& full = shared.k_gates[i].await_empty(use).expect(sizeof(KeySlot) + with_q * sizeof(shared.q[0]));
         if (with_q) shared.q[i].load(q, full, work.row + 64 * block_rank(), 64 * i);
@@ -90,16 +93,18 @@ DEVICE void load_values(const Forward& call, Shared& shared) {
   for (unsigned number = 0, use = 0;; number++) {
     const Work work = shared.queue.take(number);
     if (work.blocks == 0) return;
-    const Slice v = call.v[work.sequence.keys(work.head / call.layout.group)];
+    const auto values = call.keys(call.v, work);
     if (SHARE_SLOTS && use == 0) shared.k_gates[K_SLOTS - 1].await_empty(1);  // a wait cannot skip a phase
     Walk<BLOCK_KV> walk(call.schedule.lists, work);
     NO_UNROLL for (int left = work.blocks - 1; left >= 0; left--, use++, walk.next()) {
       const bool follows_k = SHARE_SLOTS && (left > 0 || shared.queue.get(number + 1).blocks > 0);
       NO_UNROLL for (int i = 0; i < V_SLOTS; i++) {
+        const int row = walk.column() + i / 2 * 32;
+        const Slice v = values.around(row);
         Barrier& full = shared.v_gates[i].await_empty(use).expect(sizeof(ValueSlot));
         if (i < K_SLOTS && follows_k) shared.k_gates[i].await_empty(use + 2);
         UNROLL for (int pair = 0; pair < HALF / 64; pair += 2) {
-          const int panel = pair + block_rank(), row = walk.column() + i / 2 * 32;
+          const int panel = pair + block_rank();
           if (panel < HALF / 64) v.copy<true>(shared.slots.v(i).panels[panel], full, row, i % 2 * HALF + 64 * panel);
         }
       }
@@ -112,8 +117,8 @@ DEVICE void score(const Forward& call, Shared& shared) {
     const Work& work = shared.queue.get(number);
     const int blocks = uniform(work.blocks);
     if (blocks == 0) return;
-    const Band band = work.sequence.band;
     const int row = work.row + 64 * block_rank();
+    const auto view = call.view(work, row);
     Walk<BLOCK_KV> walk(call.schedule.lists, work.column, blocks, work.list);
     OnlineSoftmax softmax;
     NO_UNROLL for (int left = blocks - 1; left >= 0; left--, use++, walk.next()) {
@@ -131,7 +136,7 @@ DEVICE void score(const Forward& call, Shared& shared) {
       release_slot(shared.k_gates[K_SLOTS - 1]);
 
       // The softmax
-      const bool grew = call.weigh(s, softmax, work, band, row, walk) && left < blocks - 1;
+      const bool grew = call.weigh(s, softmax, work, view, row, walk) && left < blocks - 1;
       Pair p[BLOCK_KV / 4];
       pack(p, s);
 
@@ -144,7 +149,7 @@ DEVICE void score(const Forward& call, Shared& shared) {
       UNROLL for (int half = 0; half < 2; half++)
         if (writes) factors.earlier[thread_row() + 8 * half] = grew ? softmax.factor[half] : 1;
       if (left == 0) {
-        call.finish(softmax, work.sequence.queries(work.head), row);
+        call.finish(softmax, work, row);
         UNROLL for (int half = 0; half < 2; half++)
           if (writes) factors.final[thread_row() + 8 * half] = softmax.factor[half];
       }
@@ -191,8 +196,7 @@ DEVICE void accumulate(const Forward& call, Shared& shared, int half) {
       shared.p_gate.release_own(use);
     }
     const int row = work.row + 64 * block_rank();
-    UNROLL for (int part = 0; part < PARTS; part++)
-      call.results.out.store(out[part], factor, call.layout.q, work.sequence.queries(work.head), row, half * HALF + 128 * part);
+    UNROLL for (int part = 0; part < PARTS; part++) call.store(out[part], factor, work, row, half * HALF + 128 * part);
     shared.queue.release(number);
   }
 }
@@ -209,16 +213,16 @@ extern "C" __global__ void __cluster_dims__(2, 1, 1) __launch_bounds__(512, 1)
   cluster_sync();
   const int warp = uniform(threadIdx.x / 32);
   if (warp < 4) {
-    shrink_registers<32>();
+    shrink_registers<32 + LENT>();
     if (warp == 3) call.fill_idle_rows(0, 1);
-    else if (warp == 0 && block_rank() == 0) call.schedule.run<false, 128, BLOCK_KV>(call.layout, shared.queue);
+    else if (warp == 0 && block_rank() == 0) call.hand_out_tiles<128, BLOCK_KV>(shared.queue);
     else if (warp == 1 && elected()) load_keys(call, shared);
     else if (warp == 2 && elected()) load_values(call, shared);
     __syncwarp();
     cluster_sync();  // a block must not exit while the other may still signal its barriers
   } else {
     if (warp < 8) {
-      grow_registers<144>();
+      grow_registers<144 - LENT>();
       score(call, shared);
     } else {
       grow_registers<168>();

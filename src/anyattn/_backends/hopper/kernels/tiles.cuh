@@ -15,10 +15,16 @@ struct Slice {
   const void* map;
   int first, low, high;
 
+  // A box wholly past the end can fault. The row that is read instead is never used.
+  DEVICE int coordinate(int row) const { return min(first + row, LIMIT - 1); }
+
+  // The part that holds this row. A paged cache has several.
+  DEVICE const Slice& around(int row) const { return *this; }
+
   // Copies 64 columns of as many rows as the map was made for: to this block, or to both of a cluster.
   template <bool BOTH = false>
   DEVICE void copy(void* to, Barrier& barrier, int row, int column) const {
-    row = min(first + row, LIMIT - 1);  // a box wholly past the end can fault. The row read instead is never used
+    row = coordinate(row);
 #define COPY_BOX(SUFFIX, MASK)                                                                                 \
   asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes" SUFFIX            \
                " [%0], [%1, {%3, %4, %5, %6}], [%2]" MASK ";"                                                  \
@@ -47,7 +53,8 @@ struct alignas(1024) Tile {
   static constexpr int PANELS = ceil_div(COLUMNS, 64);
   Element panels[PANELS][ROWS][64];
 
-  DEVICE void load(const Slice& from, Barrier& barrier, int row, int column = 0) {
+  template <class From>
+  DEVICE void load(const From& from, Barrier& barrier, int row, int column = 0) {
     UNROLL for (int i = 0; i < PANELS; i++) from.copy(panels[i], barrier, row, column + 64 * i);
   }
 

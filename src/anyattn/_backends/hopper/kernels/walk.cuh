@@ -6,12 +6,16 @@
 #pragma once
 #include "cells.cuh"
 #include "expression.cuh"
+#include "shares.cuh"
 
 struct alignas(16) Work {
   Sequence sequence;
   int head, row;       // the tile starts at this row of the band
   int column, blocks;  // it streams this many blocks of columns, from this column on. 0 blocks: no work is left
   int list;            // or with MASKED, those that are listed from this entry on
+#if SERVING
+  Share share;
+#endif
 };
 
 struct alignas(8) Entry {

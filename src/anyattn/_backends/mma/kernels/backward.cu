@@ -142,7 +142,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, OCCUPANCY) backward(const 
     round_weights(p, s);
     round_weights(ds, dp);
 #if FUSED
-    QueryShare::write(shared.ds[stage], ds);
+    write_weights(shared.ds[stage], ds);
 #endif
     if (BY_KEYS) accumulate(dv, p, shared.far[stage]);
     else row_sums.add(ds);

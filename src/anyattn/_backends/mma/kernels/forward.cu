@@ -4,10 +4,9 @@
 // tile for K and one for V: V is on its way while S = Q K' runs, and the next K while O += P V does. Where the two
 // do not fit, they are OVERLAID, and wait in registers.
 #include "band.cuh"
+#include "ending.cuh"
+#include "grid.cuh"
 #include "pages.cuh"
-#include "results.cuh"
-#include "shares.cuh"
-#include "softmax.cuh"
 
 struct Forward {
   Strided q, k, v;
@@ -33,29 +32,15 @@ struct Shared {
   Resident<DIM, HELD>::Room q;
   Exchange exchange;
   Work work;
-  int share, shares, first_part;
+  Share share;
   const Element *first_k, *first_v;  // of the band, or with PAGED of the cache, in the tile's head
-};
-
-// Where the scores of one strip lie.
-struct Strip {
-  const Work& work;
-  const Divisor& fold;
-  int row, column;
-
-  DEVICE int token(int half) const { return fold.into(row + 8 * half); }
-  DEVICE int head(int half) const { return (work.head - token(half)) * fold.value + row + 8 * half; }
-
-  DEVICE Variables<int> operator[](int i) const {
-    return work.sequence.variables(head(half_of(i)), token(half_of(i)), column + thread_column() + column_of(i));
-  }
 };
 
 constexpr int IDLE_WRITERS = 1024;  // so many blocks also check the lengths, and write the rows that no tile covers
 
 DEVICE void find_work(const Forward& call, Shared& shared) {
   const Grid& grid = call.grid;
-  Shares::Task task = {0, 0, 0, 1};
+  Shares::Task task = {0, 0, {0, 1}};
   Work work = {};
   if (call.shares.most == 1) {
     work = grid.find<false>(call.layout, blockIdx.x);
@@ -64,38 +49,16 @@ DEVICE void find_work(const Forward& call, Shared& shared) {
     task = call.shares.find(call.layout, blockIdx.x, tiles);
     if (task.number >= 0)
       work = grid.tile<false>(call.layout.sequence(task.number), task.index % grid.heads, task.index / grid.heads);
-    const auto edge = [&](int share) { return int(unsigned(work.blocks) * share / max(1, task.count)); };
-    work.column += edge(task.share) * BLOCK;
-    work.blocks = edge(task.share + 1) - edge(task.share);
+    const Range own = task.share.of(work.blocks);
+    work.column += own.start * BLOCK;
+    work.blocks = own.stop - own.start;
   }
   const Tokens keys = call.layout.keys(work.sequence, work.head * call.grid.fold.value / call.layout.group);
   if (lane() > 0) return;
   shared.work = work;
-  shared.share = task.share, shared.shares = task.count, shared.first_part = task.first_part;
+  shared.share = task.share;
   shared.first_k = PAGED ? call.k.at(0, 0, keys.head) : call.k.at(keys.batch, keys.start, keys.head);
   shared.first_v = PAGED ? call.v.at(0, 0, keys.head) : call.v.at(keys.batch, keys.start, keys.head);
-}
-
-DEVICE void finish(const Forward& call, const Shared& shared, const Strip& at, OnlineSoftmax& softmax,
-                   const float (&out)[8 * steps_of(VALUE_DIM)]) {
-  const Sequence& sequence = at.work.sequence;
-  const int share = shared.share, shares = shared.shares, first = 16 * member();
-  UNROLL for (int half = 0; half < 2; half++) {
-    const bool exists = at.token(half) < sequence.band.rows, writes = exists && first + lane_in_quad() == 0;
-    const int head = at.head(half), token = sequence.q_start + at.token(half), columns = exists ? VALUE_DIM - first : 0;
-    const float2 found = softmax.finish(half, call.scores, share == 0 ? call.results.sink(head) : nullptr);
-    const Offset row = call.layout.q.token_major(sequence.batch, token, head);
-    const int part = shared.first_part + (at.token(half) * call.layout.q.heads + head) * shares + share;
-    if (writes && share == 0 && call.shares.most > 1) call.shares.parts[row] = {part, shares};
-    if (shares == 1) {
-      if (writes) call.results.write(call.layout.q.head_major(sequence.batch, token, head), found);
-      store_half<TEAM>(call.results.out.data + row * VALUE_DIM + first, columns, out, half, softmax.factor[half]);
-    } else {
-      if (writes) call.shares.statistics[part] = found;
-      float* to = call.shares.outputs + (Offset)part * VALUE_DIM + first;
-      store_half<TEAM>(to, found.y == -INFINITY ? 0 : columns, out, half, softmax.factor[half]);
-    }
-  }
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS, OCCUPANCY) forward(const __grid_constant__ Forward call) {
@@ -123,7 +86,9 @@ extern "C" __global__ void __launch_bounds__(THREADS, OCCUPANCY) forward(const _
     return Spaced{first + block.column * from.token_stride, from.token_stride};
 #endif
   };
-  const auto strip = [&](int n, int column = 0) { return Strip{work, fold, work.row + team_row() + 16 * n + quad(), column}; };
+  const auto strip = [&](int n, int column = 0) {
+    return Strip{work.sequence, work.head, fold, work.row + team_row() + 16 * n + quad(), column};
+  };
   Scan<false, BLOCK> scan(work);
   Block block = call.grid.next(scan, layout, work);
   Sums<VALUE_DIM> out = {};
@@ -134,7 +99,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, OCCUPANCY) forward(const _
     Copy<BLOCK, VALUE_DIM> v;
     k.start(shared.tiles.k, source(call.k, shared.first_k, block), band.columns - block.column);
     const auto query = [&](int row, int down) {
-      const Strip at = {work, fold, work.row + row + down};
+      const Strip at = {work.sequence, work.head, fold, work.row + row + down};
       return call.q.at(work.sequence.batch, work.sequence.q_start + at.token(0), at.head(0));
     };
     const Resident<DIM, HELD> q(shared.q, query, band.rows * fold.value - work.row);
@@ -181,5 +146,9 @@ extern "C" __global__ void __launch_bounds__(THREADS, OCCUPANCY) forward(const _
     } while (block.exists());
   }
 
-  UNROLL for (int n = 0; n < STRIPS; n++) finish(call, shared, strip(n), softmax[n], out[n]);
+  UNROLL for (int n = 0; n < STRIPS; n++) {
+    const Ending ending = {layout, call.results, call.shares, shared.share, strip(n), band.rows};
+    ending.finish(softmax[n], call.scores, member() == 0);
+    ending.store<TEAM>(out[n], softmax[n].factor, 16 * member());
+  }
 }

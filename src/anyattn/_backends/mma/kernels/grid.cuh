@@ -1,19 +1,12 @@
 // Which tile a thread block takes.
 #pragma once
+#include "folded.cuh"
 #include "order.cuh"
 #include "products.cuh"
 #include "scan.cuh"
 
-// A positive number that is known only at run time, with what divides by it quickly.
-struct Divisor {
-  int value, multiplier, shift;
-
-  DEVICE int into(int n) const { return quotient(n, multiplier, shift); }
-};
-
 struct Grid {
-  // So many heads share a tile. Its row r is then head r % fold of token r / fold, so short sequences fill it better.
-  Divisor fold;
+  Divisor fold;     // so many heads share a tile
   int heads;        // the range of Work::head
   int query_heads;  // for each value of Work::head
   int workers;      // how many thread blocks run at once

@@ -30,6 +30,13 @@ DEVICE void round_weights(Products& to, const Products& from) {
     UNROLL for (int i = 0; i < BLOCK / 2; i++) to[strip][i] = from[strip][i];
 }
 
+// For a product that sums over the rows of all warps.
+DEVICE void write_weights(Plane<ROWS, BLOCK>& to, const Packed& from) {
+  UNROLL for (int strip = 0; strip < STRIPS; strip++)
+    UNROLL for (int i = 0; i < BLOCK / 2; i += 2)
+      to.at<Pair>(team_row() + quad(), thread_column(), 16 * strip + 8 * half_of(i), column_of(i)) = from[strip][i / 2];
+}
+
 template <int WIDTH>
 using Sums = float[STRIPS][8 * steps_of(WIDTH)];
 
@@ -40,6 +47,8 @@ class Resident {
 
  public:
   using Room = Tile<ROWS, WIDTH>;
+
+  DEVICE explicit Resident(Room& filled) : tile(filled) {}
 
   // With the arguments of `Copy::start`. `await_tiles` must follow.
   template <class Source>

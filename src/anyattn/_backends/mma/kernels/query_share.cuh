@@ -31,12 +31,6 @@ class QueryShare : Cheaper<4, Cheaper<2, ShareGrid<1>>> {
     }
   }
 
-  static DEVICE void write(ScoreGradients& to, const Packed& ds) {
-    UNROLL for (int strip = 0; strip < STRIPS; strip++)
-      UNROLL for (int i = 0; i < BLOCK / 2; i += 2)
-        to.at<Pair>(team_row() + quad(), thread_column(), 16 * strip + 8 * half_of(i), column_of(i)) = ds[strip][i / 2];
-  }
-
   // `sums` are those of the block's first query, and `queries` exist from that one on.
   template <class Keys>
   DEVICE void add(ScoreGradients& ds, Keys& keys, float* sums, int queries) const {

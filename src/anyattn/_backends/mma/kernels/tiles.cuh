@@ -75,8 +75,9 @@ template <int ROWS, int WIDTH>
 class Copy {
   using To = Tile<ROWS, WIDTH>;
   static constexpr int PANEL_RUNS = Plane<ROWS, To::COLUMNS>::PANEL / 8, RUNS = To::COLUMNS / 8;
-  // So many lanes share a row.
-  static constexpr int LANES = PANEL_RUNS * ROWS >= THREADS ? PANEL_RUNS : THREADS / ROWS;
+  // So many lanes share a row. The block must take a multiple of eight rows at a time.
+  static constexpr int WIDEST = WARPS % 2 && PANEL_RUNS > 4 ? 4 : PANEL_RUNS;
+  static constexpr int LANES = WIDEST * ROWS >= THREADS ? WIDEST : THREADS / ROWS;
   static constexpr int DOWN = THREADS / LANES, OWN_ROWS = ceil_div(ROWS, DOWN), OWN_RUNS = ceil_div(RUNS, LANES);
   Elements<8> held[OWN_ROWS][OWN_RUNS];
 

@@ -25,7 +25,7 @@ DEVICE void hide(float (&s)[N], const Band& band, int column, Token token) {
   UNROLL for (int half = 0; half < 2; half++) {
     const Range seen = band.seen(token(half), 1);
     const int first = seen.start - column - thread_column();
-    const unsigned count = token(half) < band.rows ? seen.stop - seen.start : 0;
+    const unsigned count = token(half) < band.rows ? max(0, seen.stop - seen.start) : 0;
     UNROLL for (int i = 0; i < N; i++)
       if (half_of(i) == half && unsigned(column_of(i) - first) >= count) s[i] = -INFINITY;
   }

@@ -1,22 +1,31 @@
 // With too few tiles to fill the card, the keys of a tile are split into shares, and merge.cu joins their results.
 //
-// A sequence gets shares in proportion to its part of the call's work. Only the device knows that, so each thread block
-// goes through the lengths to find its own task. The host launches as many blocks as there can be tasks.
+// A sequence gets shares in proportion to its part of the call's work. Only the device knows that, so a thread block
+// goes through the lengths to find each of its tasks.
 #pragma once
 #include "sequences.cuh"
 
+struct Share {
+  int index, count;  // among those of its tile
+  int first_part;    // of its sequence
+
+  DEVICE Range of(unsigned blocks) const { return {int(blocks * index / count), int(blocks * (index + 1) / count)}; }
+};
+
 struct Shares {
   // A part is what one share gives for one head of one query. The parts of such a row lie together.
-  float* outputs;      // [part][VALUE_DIM], unwritten for a share that sees no key
+  float* outputs;      // [part][VALUE_DIM]
   float2* statistics;  // [part]
   int2* parts;         // [batch, tokens, heads]: a row's first part, and how many it has
   int room;            // in parts
   int most, least;     // the most shares of a tile, and the fewest keys of a share
   int wanted;          // tasks in all. With 0, each sequence gets as many as it can, whatever the others are
 
+  static constexpr int NO_TASK = -1, NO_ROOM = -2;  // only invalid lengths can leave a sequence without room
+
   struct Task {
-    int number, index;  // a sequence, and one of its tiles. `number` is negative if there is no task
-    int share, count, first_part;
+    int number, index;  // a sequence and one of its tiles, or NO_TASK and how far past the last one this is
+    Share share;
   };
 
   // Run by a whole warp. A sequence of so many queries has tiles(queries) tiles.
@@ -41,13 +50,12 @@ struct Shares {
         const auto of_owner = [&](int x) { return __shfl_sync(WARP, x, __ffs(reached) - 1); };
         const int index = task - of_owner(stop - own_tiles * count), each = of_owner(own_tiles);
         const int own_first = of_owner(parts_stop - own_parts);
-        // Only invalid lengths can leave a sequence without room.
         const bool fits = unsigned(of_owner(parts_stop)) <= room && own_first >= 0;
-        return {fits ? first + __ffs(reached) - 1 : -1, index % each, index / each, of_owner(count), own_first};
+        return {fits ? first + __ffs(reached) - 1 : NO_ROOM, index % each, {index / each, of_owner(count), own_first}};
       }
       task -= __shfl_sync(WARP, stop, 31);
       first_part = __shfl_sync(WARP, parts_stop, 31);
     }
-    return {-1};
+    return {NO_TASK, task, {0, 1}};
   }
 };

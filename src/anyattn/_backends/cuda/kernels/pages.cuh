@@ -1,17 +1,20 @@
 // A paged cache: the batch rows of k and v are pages, and a table names those of each sequence.
 #pragma once
-#include "grid.cuh"
+#include "folded.cuh"
 
 struct Pages {
   const int* table;  // [sequences, width]
   int width, count;  // `count` pages exist
   Divisor size;
 
+  DEVICE unsigned page(int sequence, int entry) const {
+    return min(unsigned(__ldg(table + (Offset)sequence * width + entry)), unsigned(count - 1));
+  }
+
   // `first` is the head's first row in page 0.
   DEVICE const Element* row(const Strided& cache, const Element* first, int sequence, int token) const {
     const int entry = size.into(token);
-    const unsigned page = min(unsigned(__ldg(table + (Offset)sequence * width + entry)), unsigned(count - 1));
-    return first + page * cache.batch_stride + (token - entry * size.value) * cache.token_stride;
+    return first + page(sequence, entry) * cache.batch_stride + (token - entry * size.value) * cache.token_stride;
   }
 
   // As `Layout::check`, by whole warps.

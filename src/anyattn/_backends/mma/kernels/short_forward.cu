@@ -1,0 +1,42 @@
+// The forward pass over short sequences: see short.cuh.
+#include "results.cuh"
+#include "short.cuh"
+#include "softmax.cuh"
+
+struct ShortForward {
+  Strided q, k, v;
+  Layout layout;
+  Results results;
+  Scores scores;
+};
+
+struct Shared {
+  Tile<ROWS, DIM> q[2], k[2];
+  Tile<ROWS, VALUE_DIM> v[2];
+};
+
+extern "C" __global__ void __launch_bounds__(THREADS, OCCUPANCY) short_forward(const __grid_constant__ ShortForward call) {
+  Shared& shared = shared_memory<Shared, SHARED_ROOM>();
+  const Layout& layout = call.layout;
+  const auto start = [&](const Item& item, int stage) {
+    start_copy(shared.q[stage], call.q, item.queries());
+    start_copy(shared.k[stage], call.k, item.keys());
+    start_copy(shared.v[stage], call.v, item.keys());
+  };
+  for_each_item(layout, start, [&](const Item& item, int stage) {
+    Products s;
+    OnlineSoftmax softmax;
+    inner<false>(s, Resident<DIM, false>(shared.q[stage]), shared.k[stage]);
+    call.scores.change(s[0], item.place());
+    item.hide(s[0], call.scores);
+    softmax.advance(s[0], call.scores);
+    call.scores.drop(s[0], item.place());
+
+    Packed p;
+    Sums<VALUE_DIM> out = {};
+    round_weights(p, s);
+    accumulate(out, p, shared.v[stage]);
+    call.results.finish(softmax, call.scores, layout.q, item.queries(), team_row());
+    call.results.out.store(out[0], softmax.factor, layout.q, item.queries(), team_row());
+  });
+}

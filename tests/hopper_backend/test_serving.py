@@ -1,0 +1,103 @@
+"""The forward kernels over long and paged caches, against float64, and which calls get them."""
+
+import functools
+
+import pytest
+import torch
+
+import anyattn
+from anyattn import Sequences, masks
+from harness.cards import with_forward_on
+from harness.cases import SERVED
+from harness.compare import check, run
+
+WIDTHS = [(64, 64, "bfloat16"), (128, 128, "float16"), (256, 256, "bfloat16"), (576, 512, "bfloat16")]
+
+
+def check_served(case):
+    q, k, v, options, *_ = case.draw("cuda")
+    with with_forward_on("hopper", backward="mma"):
+        assert "for a cache" in str(anyattn.explain(q, k, v, **options))
+        check(case, None, "cuda")
+
+
+@pytest.mark.hopper
+@pytest.mark.parametrize("name", SERVED)
+@pytest.mark.parametrize(("dim", "value_dim", "dtype"), WIDTHS)
+def test_served_cases(name, dim, value_dim, dtype):
+    check_served(SERVED[name].at(dim=dim, value_dim=value_dim, dtype=getattr(torch, dtype)))
+
+
+@pytest.mark.hopper
+@pytest.mark.parametrize("page_size", [8, 16, 48, 128, 1024])
+@pytest.mark.parametrize("name", ["mixed", "window", "ragged"])
+@pytest.mark.parametrize("dim", [64, 256])
+def test_page_sizes(name, dim, page_size):
+    check_served(SERVED[name].at(dim=dim, page_size=page_size))
+
+
+@pytest.mark.hopper
+@pytest.mark.parametrize("name", ["ragged", "chunk"])
+def test_options(name):
+    check_served(SERVED[name].at(softcap=4.0, alibi="bh", dropout=0.2, bias="1h1k", bias_grad=False, strides="wider"))
+
+
+@pytest.mark.hopper
+@pytest.mark.parametrize("dim", [64, 256, 512])
+@pytest.mark.parametrize("name", ["window", "empty_shares"])
+def test_repeats_give_the_same_bits(name, dim):
+    q, k, v, options, *_ = SERVED[name].at(dim=dim).draw("cuda")
+    first, *later = [anyattn.attention(q, k, v, backend="hopper", **options) for _ in range(30)]
+    assert all(torch.equal(first, each) for each in later)
+
+
+@pytest.mark.hopper
+def test_queries_whose_heads_are_one_tensor():
+    inputs = SERVED["chunk"].draw("cuda")
+
+    def attention(q, k, v, copy, **options):
+        return anyattn.attention(copy(q[:, :, :1].expand_as(q)), k, v, **options)
+
+    view, copy = (run(functools.partial(attention, copy=f), inputs) for f in (lambda q: q, torch.Tensor.contiguous))
+    torch.testing.assert_close(view["out"], copy["out"], rtol=0.02, atol=2e-3)
+
+
+@pytest.mark.hopper
+@pytest.mark.plain_memory
+def test_a_graph_follows_the_lengths_of_a_mixed_batch():
+    torch.manual_seed(0)
+    q, k, v = (torch.randn(*shape, 64, device="cuda").bfloat16() for shape in ((100, 4), (600, 16, 1), (600, 16, 1)))
+    offsets, used = (torch.tensor(x, device="cuda", dtype=torch.int32) for x in ([0, 98, 99, 100], [98, 3000, 1]))
+    seqs = Sequences.from_offsets(offsets, kv_used=used, pages=torch.randperm(600, device="cuda").int().view(3, -1))
+    attention, graph = functools.partial(anyattn.attention, seqs=seqs, causal=True), torch.cuda.CUDAGraph()
+    assert anyattn.explain(q, k, v, seqs=seqs, causal=True).forward == "hopper"
+    attention(q, k, v)
+    with torch.cuda.graph(graph):
+        out = attention(q, k, v)
+    for starts, lengths in (([0, 1, 2, 3], [3200, 17, 900]), ([0, 0, 40, 100], [5, 2000, 60])):
+        offsets.copy_(torch.tensor(starts)), used.copy_(torch.tensor(lengths))
+        graph.replay()
+        wanted = attention(q.double(), k.double(), v.double())
+        torch.testing.assert_close(out.double(), wanted, rtol=0.01, atol=0.01)
+
+
+@pytest.mark.parametrize(
+    ("queries", "page_size", "dim", "options", "backend"),
+    [
+        (100, 16, 128, {}, "hopper"),
+        (16, 16, 128, {}, "hopper"),
+        (1, 16, 128, {}, "mma"),
+        (16, 16, 128, {"deterministic": True}, "mma"),
+        (100, 64, 512, {}, "hopper"),
+        (100, 16, 512, {}, "a multiple of 64"),
+        (100, 7, 128, {}, "a multiple of 8"),
+        (100, 16, 128, {"mask": masks.chunks(64)}, "under no mask"),
+    ],
+)
+def test_plans(queries, page_size, dim, options, backend):
+    pytest.importorskip("nvidia")
+    q, k = (torch.empty(*shape, dim, dtype=torch.bfloat16) for shape in ((1, queries, 4), (20, page_size, 1)))
+    seqs = Sequences.from_padding(kv_used=[120], pages=torch.arange(20)[None])
+    plan = anyattn.explain(q, k, k, seqs=seqs, device="h100", **options)
+    assert plan.forward == backend or (plan.forward != "hopper" and backend in str(plan) and " " in backend)
+    assert plan.backward != "hopper"
