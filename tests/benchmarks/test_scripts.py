@@ -1,5 +1,6 @@
 """The benchmark scripts at tiny sizes."""
 
+import importlib.util
 import json
 import os
 import runpy
@@ -82,6 +83,43 @@ def test_generate_times_both_attentions(capsys):
     batch, prompt, *figures = capsys.readouterr().out.splitlines()[-1].split()
     assert (batch, prompt, len(figures)) == ("2", "8", 6)
     assert all(float(figure) > 0 for figure in figures)
+
+
+def models(capsys, *names):
+    """The exit status, and each model's line."""
+    pytest.importorskip("transformers", minversion="5.17")
+    status = run("models.py", *names, *"--device cpu --rounds 1".split())
+    return status, dict(line.split(None, 1) for line in capsys.readouterr().out.splitlines()[2:])
+
+
+@pytest.mark.parametrize("name", ["vit", "bert", "flux", "llama"])
+def test_models_are_timed_with_and_without_the_patch(name, capsys):
+    if name == "flux":
+        pytest.importorskip("diffusers")
+    status, lines = models(capsys, name)
+    stock, ours, speed, _, backend = lines[name].split()
+    assert (status, backend) == (0, "blocked")
+    assert float(speed) == pytest.approx(float(stock) / float(ours), rel=0.02, abs=0.01)
+
+
+@pytest.mark.parametrize(
+    ("name", "attention", "reason"),
+    [
+        ("bert", lambda q, k, v, **_: anyattn.attention(q, k, v), "the results differ"),
+        ("llama", lambda q, k, v, **options: anyattn.attention(q, k, -v, **options), "the results differ"),
+        ("vit", lambda q, k, v, **_: q + k + v, "anyattn served no call"),
+    ],
+)
+def test_a_model_that_is_wrong_or_not_served_is_not_timed(name, attention, reason, monkeypatch, capsys):
+    monkeypatch.setattr("anyattn.compat.transformers.attention", attention)
+    status, lines = models(capsys, name)
+    assert status == 1 and lines[name].startswith(f"failed: {reason}")
+
+
+def test_a_model_whose_library_is_absent_is_skipped_by_name(monkeypatch, capsys):
+    find = importlib.util.find_spec
+    monkeypatch.setattr(importlib.util, "find_spec", lambda name, *rest: name != "diffusers" and find(name, *rest))
+    assert models(capsys, "flux") == (0, {"flux": "skipped: diffusers is not installed"})
 
 
 def report(folder, device, **rates):
