@@ -114,8 +114,8 @@ def main(argv: list[str] | None = None) -> int:
     if arguments.baseline and not (arguments.baseline / "anyattn").is_dir():
         parser.error(f"{arguments.baseline} holds no folder anyattn")
     device, works = shape.present_device(arguments.device), workloads.select(arguments.workloads.split(","))
-    if others := [work.name for work in works if work.bias or work.mask not in ("causal", "full") or not work.trains]:
-        parser.error(f"--workloads takes training steps with no bias or mask object, not {', '.join(others)}")
+    if others := [x.name for x in works if x.learned or x.mask not in ("causal", "full") or not x.trains]:
+        parser.error(f"--workloads takes training steps with no bias, sinks or mask object, not {', '.join(others)}")
     print(f"{describe(device)}; {versions.line(versions.versions())}")
     passed = host_time_passes(device, arguments.seconds)
     if arguments.baseline:

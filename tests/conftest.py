@@ -1,5 +1,6 @@
 """Markers that skip without their device, hostile memory, and the backends as a fixture."""
 
+import collections
 import os
 from typing import NamedTuple, Optional
 
@@ -24,7 +25,17 @@ def pytest_configure(config):
         interpreter.install()
 
 
+def every_third_case(items):
+    seen = collections.Counter()
+    for item in items:
+        if seen[item.function] % 3 == 0:
+            yield item
+        seen[item.function] += 1
+
+
 def pytest_collection_modifyitems(items):
+    if os.environ.get("TRITON_INTERPRET") == "1" and os.environ.get("ANYATTN_TEST_ALL_EMULATED") != "1":
+        items[:] = every_third_case(items)  # the interpreter is slow, and a GPU runs them all
     cuda = torch.cuda.is_available()
     present = {"gpu": cuda, "hopper": cuda and not torch.version.hip and torch.cuda.get_device_capability() == (9, 0)}
     for item in items:

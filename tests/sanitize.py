@@ -18,8 +18,8 @@ from anyattn._backends.cuda import prepare
 from anyattn._backends.hopper import forward_pass, fused_pass, slab_pass
 from anyattn._device import describe
 from anyattn._features.cache import Append, Rotary
-from harness.cards import standing_in_for
-from harness.cases import BAD_LENGTHS, CASES, with_bad_lengths
+from harness.cards import standing_in_for, with_forward_on
+from harness.cases import BAD_LENGTHS, CASES, SERVED, many_short, with_bad_lengths
 from harness.compare import run
 from harness.drawing import Inputs
 
@@ -54,7 +54,9 @@ CARDS = {
     "t4": [RAGGED.at(dim=128, dtype=torch.float16), SPARSE, RAGGED.at(dim=512, dtype=torch.float16)],
     "v100": [RAGGED.at(dim=40, dtype=torch.float16), RAGGED.at(dim=136, dtype=torch.float32)],
 }
-WORK["mma"] = [CASES["everything"]]
+WORK["mma"] = [CASES["everything"], many_short("bias_over_batch", 19, 13, batch=256, dim=32)]
+# For the forward pass of `hopper` alone.
+CACHES = [SERVED["window"].at(page_size=16), SERVED["ragged"].at(kv_heads=1, q_lens=(1, 1)), SERVED["window"].at(dim=512)]
 
 
 def with_poisoned_sums(job, family, operands, blank, zeros, run=prepare.run):
@@ -92,9 +94,9 @@ def with_few_processors(device):
 @mock.patch.object(fused_pass, "describe", with_few_processors)
 @mock.patch.object(slab_pass, "describe", with_few_processors)
 def launch(backend):
-    def run_all(cases):
+    def run_all(cases, forced=backend):
         for case in cases:
-            found = run(functools.partial(anyattn.attention, backend=backend), case.draw("cuda"))
+            found = run(functools.partial(anyattn.attention, backend=forced), case.draw("cuda"))
             assert all(tensor.cpu().isfinite().all() for name, tensor in found.items() if name != "lse"), case
             print(f"{backend}: {case}", flush=True)
 
@@ -102,6 +104,8 @@ def launch(backend):
         with standing_in_for(card):
             run_all(CARDS[card])
     run_all(WORK[backend])
+    with with_forward_on("hopper", backward="mma"):
+        run_all(CACHES if backend == "hopper" else (), None)
     hinted(backend)
     if backend == "triton":
         new, caches, table = (torch.ones(shape).cuda() for shape in ((1, 2, 1, 8), (2, 1, 5, 1, 8), (5, 4)))

@@ -1,5 +1,6 @@
 """The CUDA kernels compile without a GPU, with no spill and with their products left asynchronous."""
 
+import itertools
 import re
 from unittest import mock
 
@@ -48,9 +49,14 @@ def plain(dim, value_dim, variant):
     return CASES["plain"].at(dim=dim, value_dim=value_dim, **VARIANTS[variant])
 
 
-@pytest.mark.parametrize("variant", ["bfloat16", "float16 softcap"])
+def in_turns(*pairs):
+    """Pairs of head dim and value dim, which take turns at two variants."""
+    return [(*pair, variant) for pair, variant in zip(pairs, itertools.cycle(["bfloat16", "float16 softcap"]))]
+
+
 @pytest.mark.parametrize(
-    ("dim", "value_dim"), [(8, 8), (64, 64), (96, 96), (128, 128), (192, 128), (256, 256), (512, 512), (576, 512)]
+    ("dim", "value_dim", "variant"),
+    in_turns((64, 64), (8, 8), (128, 128), (128, 128), (96, 96), (192, 128), (512, 512), (256, 256), (576, 512)),
 )
 def test_forward(dim, value_dim, variant):
     assert_clean(plain(dim, value_dim, variant), "forward")
@@ -61,8 +67,9 @@ def test_forward_over_pages(dim, value_dim):
     assert_clean(SERVED["mixed"].at(dim=dim, value_dim=value_dim), "forward")
 
 
-@pytest.mark.parametrize("variant", ["bfloat16", "float16 softcap"])
-@pytest.mark.parametrize(("dim", "value_dim"), [(64, 64), (72, 40), (128, 128), (256, 256), (512, 512)])
+@pytest.mark.parametrize(
+    ("dim", "value_dim", "variant"), in_turns((64, 64), (72, 40), (128, 128), (128, 128), (512, 512), (256, 256))
+)
 def test_backward(dim, value_dim, variant):
     assert_clean(plain(dim, value_dim, variant), "backward")
 

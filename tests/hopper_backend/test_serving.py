@@ -7,6 +7,7 @@ import torch
 
 import anyattn
 from anyattn import Sequences, masks
+from anyattn._backends import faults
 from harness.cards import with_forward_on
 from harness.cases import SERVED
 from harness.compare import check, run
@@ -60,6 +61,20 @@ def test_queries_whose_heads_are_one_tensor():
 
     view, copy = (run(functools.partial(attention, copy=f), inputs) for f in (lambda q: q, torch.Tensor.contiguous))
     torch.testing.assert_close(view["out"], copy["out"], rtol=0.02, atol=2e-3)
+
+
+@pytest.mark.hopper
+@pytest.mark.parametrize("dim", [64, 512])
+@pytest.mark.parametrize(("page", "used"), [(1 << 28, 4000), (-5, 4000), (3, 1 << 28), (3, -1)])
+def test_bad_pages_and_lengths_are_reported(page, used, dim):
+    q, k = (torch.randn(*shape, dim, device="cuda").bfloat16() for shape in ((2, 20, 4), (4, 64, 1)))
+    pages, lengths = torch.zeros(2, 64, dtype=torch.int32, device="cuda"), torch.tensor([100, used], device="cuda")
+    pages[1, 9] = page
+    seqs = Sequences.from_padding(kv_used=lengths.int(), pages=pages)
+    out = anyattn.attention(q, k, k, seqs=seqs, backend="hopper")
+    assert out.isfinite().all()
+    with pytest.raises(ValueError, match="seqs of an earlier call was invalid.*sequence 1"):
+        faults.raise_any()
 
 
 @pytest.mark.hopper

@@ -15,7 +15,7 @@ import pytest
 import torch
 
 from anyattn._backends import mma
-from anyattn._backends.cuda import nvrtc
+from anyattn._backends.cuda import nvrtc, shares
 from anyattn._backends.cuda.compiler import compile_kernel
 from anyattn._backends.errors import Unavailable
 from anyattn._backends.mma import builds, config
@@ -36,7 +36,7 @@ if os.environ.get("ANYATTN_TEST_ALL_CARDS") == "1":
     )
 else:
     BUILDS = [("t4", "float16", 128), ("a100", "bfloat16", 128), ("a10", "float32", 32), ("l4", "float16", 64)]
-    BUILDS += [("b200", "bfloat16", 32), ("rtx5090", "float16", 32), ("v100", "float16", 192)]
+    BUILDS += [("b200", "bfloat16", 32), ("rtx5090", "float16", 32), ("v100", "float16", 32)]
 
 
 @pytest.mark.parametrize(("card", "dtype", "dim"), BUILDS)
@@ -60,7 +60,7 @@ def test_real_targets(card, dtype, dim, request):
         family = builds.family(chosen, call.q.device)
     assert family.architecture == "sm_{}{}".format(*CARDS[card].capability)
     step = builds.of_step(family, call, chosen, lower(call, ()))
-    for build in (*step, builds.merge(family, chosen)) if card == "v100" else step[: len(chosen.backward.kernels) + 1]:
+    for build in (*step, shares.build(family, chosen.operands)) if card == "v100" else step[: len(chosen.backward.kernels) + 1]:
         code, report = compile_kernel(build)
         assert code.startswith(b"\x7fELF") and "warning" not in report, report
         assert int(re.search(r"(\d+) bytes stack frame", report)[1]) <= MOST_SPILLED[dtype], report
