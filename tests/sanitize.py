@@ -56,7 +56,11 @@ CARDS = {
 }
 WORK["mma"] = [CASES["everything"], many_short("bias_over_batch", 19, 13, batch=256, dim=32)]
 # For the forward pass of `hopper` alone.
-CACHES = [SERVED["window"].at(page_size=16), SERVED["ragged"].at(kv_heads=1, q_lens=(1, 1)), SERVED["window"].at(dim=512)]
+CACHES = [
+    SERVED["window"].at(page_size=16),
+    SERVED["ragged"].at(kv_heads=1, q_lens=(1, 1)),
+    SERVED["window"].at(dim=512),
+]
 
 
 def with_poisoned_sums(job, family, operands, blank, zeros, run=prepare.run):

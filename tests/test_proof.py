@@ -12,6 +12,7 @@ from anyattn._backends import blocked
 from anyattn._backends.errors import Unavailable
 from anyattn._device import CARDS
 from anyattn._plan import select
+from anyattn._problem import Problem, Stage
 
 ROWS = 20  # of the tests' own calls
 
@@ -164,3 +165,14 @@ def test_real_kernels_pass_and_leave_a_graph_alone(monkeypatch, name, capturing)
     assert list(_proof.verdicts.values()) == [None, None]
     assert torch.equal(torch.cuda.get_rng_state(), state)
     assert all(map(torch.equal, found, run()))
+
+
+@pytest.mark.gpu
+@pytest.mark.plain_memory
+@pytest.mark.parametrize("short", [16, 64])
+@pytest.mark.parametrize("stage", Stage)
+def test_the_kernels_for_short_sequences_pass(short, stage, monkeypatch):
+    monkeypatch.setattr(_proof, "RUN_ON", set())
+    problem = Problem(CARDS["a100"], torch.bfloat16, 64, 64, short=short)
+    assert _proof.refusal("mma", problem, stage, torch.device("cuda", 0)) is None
+    assert [key[1].short for key in _proof.verdicts] == [short]

@@ -19,7 +19,7 @@ from ._backends.tape import Recorder
 from ._call import Band, Call, Result, Upstream, split
 from ._device import Device, describe
 from ._plan.select import BACKENDS
-from ._problem import Problem, Stage, problem_of
+from ._problem import TILE, Problem, Stage, problem_of
 
 RUN_ON = {(9, 0)}
 
@@ -44,11 +44,17 @@ def refusal(name: str, problem: Problem, stage: Stage, device: torch.device) -> 
     """Why the backend must not run this pass, or None. It raises if memory runs out, and then tries again next time."""
     if not is_needed(name, problem.device):
         return None
-    key = name, problem._replace(features=frozenset()), stage
+    key = name, _plain(problem), stage
     with _lock:
         if key not in verdicts:
             verdicts[key] = _on_own_thread(*key, device)
         return verdicts[key]
+
+
+def _plain(problem: Problem) -> Problem:
+    """Without what the test leaves out."""
+    kept = {name: getattr(problem, name) for name in ("kv_dtype", "few_queries", "deterministic", "tf32")}
+    return Problem(*problem[:4], **kept, short=problem.short if problem.short <= TILE else 0)
 
 
 def _on_own_thread(name: str, problem: Problem, stage: Stage, device: torch.device) -> Refusal | None:
@@ -108,15 +114,15 @@ def _errors(name: str, problem: Problem, stage: Stage, device: torch.device) -> 
     call, d_out = _draw(problem)
     exact = call._replace(q=call.q.double(), k=call.k.double(), v=call.v.double())
     call = call._replace(q=call.q.to(device), k=call.k.to(device), v=call.v.to(device))
-    host = describe(exact.q.device)
+    host = problem_of(exact, describe(exact.q.device), False)
     result = _run("blocked", host, Stage.FORWARD, exact)
     if stage is Stage.FORWARD:
-        out, stats = _run(name, problem.device, stage, call)
+        out, stats = _run(name, problem, stage, call)
         lse_error = (stats.cpu().sum(0) - result.stats.sum(0)).abs().max()
         return {"out": _error(out, result.out), "the LSE": float(lse_error)}
     wanted = _run("blocked", host, stage, exact, result, Upstream(d_out.double(), None, False))
     given = Result(result.out.to(problem.dtype).to(device), result.stats.float().to(device))
-    found = _run(name, problem.device, stage, call, given, Upstream(d_out.to(device), None, False))
+    found = _run(name, problem, stage, call, given, Upstream(d_out.to(device), None, False))
     return {part: _error(getattr(found, part), getattr(wanted, part)) for part in ("dq", "dk", "dv")}
 
 
@@ -129,15 +135,17 @@ def _draw(problem: Problem) -> tuple[Call, Tensor]:
         return drawn.to(dtype or problem.dtype)
 
     rows, columns = _DECODING if problem.few_queries else _TRAINING
-    q = normal(rows, _HEADS, problem.dim)
-    k, v = (normal(columns, _KV_HEADS, dim, problem.kv_dtype) for dim in (problem.dim, problem.value_dim))
+    if problem.short:
+        rows, columns = problem.short - 3, problem.short - 1
+    q, kv_heads = normal(rows, _HEADS, problem.dim), _HEADS if problem.short else _KV_HEADS
+    k, v = (normal(columns, kv_heads, dim, problem.kv_dtype) for dim in (problem.dim, problem.value_dim))
     call = Call(q, k, v, band=Band(bottom_high=0), scale=problem.dim**-0.5, deterministic=problem.deterministic)
     return call, normal(rows, _HEADS, problem.value_dim)
 
 
-def _run(name: str, card: Device, stage: Stage, call: Call, *more: Any) -> Any:
+def _run(name: str, problem: Problem, stage: Stage, call: Call, *more: Any) -> Any:
     backend = BACKENDS[name]
-    config = backend.configure(problem_of(call, card, False), stage)
+    config = backend.configure(problem, stage)
     return getattr(backend, stage.value)(call, *more, config, Recorder(call.q.device, split(call)[0]))
 
 

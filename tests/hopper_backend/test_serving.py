@@ -73,7 +73,7 @@ def test_bad_pages_and_lengths_are_reported(page, used, dim):
     seqs = Sequences.from_padding(kv_used=lengths.int(), pages=pages)
     out = anyattn.attention(q, k, k, seqs=seqs, backend="hopper")
     assert out.isfinite().all()
-    with pytest.raises(ValueError, match="seqs of an earlier call was invalid.*sequence 1"):
+    with pytest.raises(ValueError, match=r"seqs of an earlier call was invalid.*sequence 1"):
         faults.raise_any()
 
 

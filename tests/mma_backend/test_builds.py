@@ -60,7 +60,9 @@ def test_real_targets(card, dtype, dim, request):
         family = builds.family(chosen, call.q.device)
     assert family.architecture == "sm_{}{}".format(*CARDS[card].capability)
     step = builds.of_step(family, call, chosen, lower(call, ()))
-    for build in (*step, shares.build(family, chosen.operands)) if card == "v100" else step[: len(chosen.backward.kernels) + 1]:
+    for build in (
+        (*step, shares.build(family, chosen.operands)) if card == "v100" else step[: len(chosen.backward.kernels) + 1]
+    ):
         code, report = compile_kernel(build)
         assert code.startswith(b"\x7fELF") and "warning" not in report, report
         assert int(re.search(r"(\d+) bytes stack frame", report)[1]) <= MOST_SPILLED[dtype], report
