@@ -137,6 +137,8 @@ SPLIT = {
     "in_order": Case("", (1, 2), (1100, 700), "padded", deterministic=True, data="logits_2500", **_GROUPED),
 }
 
+LATENT = Case("", (1, 2), (1100, 70), "paged", 64, heads=16, kv_heads=1, dim=576, value_dim=512, latent=True)
+
 # A server's calls: heads that share a tile, whole pages and parts of one, split keys and empty shares.
 _PAGED = {"storage": "packed_paged", "page_size": 64, "causal": True}
 SERVED = {

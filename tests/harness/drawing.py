@@ -91,6 +91,7 @@ class Case:
     data: str = "normal"  # see `_shape_data`
     strides: str = "contiguous"
     upstream: str = "contiguous"  # one of STRIDES, or "sum"
+    latent: bool = False  # v is the first columns of k
     seed: int = 0
 
     def at(self, **changes: Any) -> Case:
@@ -132,6 +133,7 @@ class _Drawing:
         if "paged" in case.storage:
             k, v, pages = self.paged(k, v)
         q, k, v = (self.strided(tensor, case.strides, n + 1) for n, tensor in enumerate((q, k, v)))
+        v = k[..., :value_dim] if case.latent else v
         d_out = self.strided(d_out, case.upstream, 1)
         d_lse = None
         if case.lse_grad:

@@ -8,7 +8,7 @@ import torch
 
 import anyattn
 from harness.cards import standing_in_for
-from harness.cases import CASES, HEAD_DIMS, SPLIT, random_case
+from harness.cases import CASES, HEAD_DIMS, LATENT, SPLIT, random_case
 from harness.compare import check, run
 from harness.magnitudes import MAGNITUDES, check_magnitudes
 
@@ -58,6 +58,13 @@ def test_head_dims(dim, value_dim, card, dtype):
 def test_split_keys(name, card, dtype, dim):
     with standing_in_for(card):
         check(SPLIT[name].at(dtype=DTYPES[dtype], dim=dim), "mma", "cuda")
+
+
+@pytest.mark.parametrize("card", ["a100", "h100"])
+@pytest.mark.parametrize("changes", [{}, {"latent": False}, {"storage": "padded", "causal": True}, {"heads": 40}])
+def test_latent_decoding(changes, card):
+    with standing_in_for(card):
+        check(LATENT.at(**changes), "mma", "cuda")
 
 
 @pytest.mark.parametrize(("card", "dtype", "dim"), [BUILDS[2], ("t4", "float32", 512)])

@@ -41,10 +41,11 @@ def split(call: Call, tiles: int, height: int, workers: int, recorder: Recorder)
         most, wanted, room, tasks = _INVARIANT_SHARES, 0, rows * _INVARIANT_SHARES, tiles * _INVARIANT_SHARES
     else:
         length = 1 << side.max_len.bit_length()  # the same for all the lengths that share a tape
-        wanted = workers * (1 if side.plain and 8 * (workers % tiles) <= workers else _WAVES)
+        even = side.plain or call.sequences == 1
+        wanted = workers * (1 if even and 8 * (workers % tiles) <= workers else _WAVES)
         wanted = min(wanted, scratch.cap(recorder.device) // (height * part_bytes))
         most = min(_MOST_SHARES, min(length, call.band.width()) // _LEAST_KEYS)
-        if call.deterministic or most <= _NOT_WORTH_A_LAUNCH or (2 if side.plain else 1) * tiles > wanted:
+        if call.deterministic or most <= _NOT_WORTH_A_LAUNCH or (2 if even else 1) * tiles > wanted:
             most = 1
         room, tasks = min(rows * most, wanted * height), min(tiles * most, tiles + wanted)
     memory = recorder.buffer((room * part_bytes + 8 * rows,), torch.uint8) if most > 1 else None

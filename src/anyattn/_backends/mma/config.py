@@ -79,7 +79,11 @@ def _forwards(problem: Problem) -> Iterator[Forward]:
     if problem.few_queries:  # what counts is how many bytes are on their way
         if heads.direct:
             yield Forward(2, 64) if Feature.PAGED in problem.features else Forward(4, 128)
-        yield from (Forward(4, 64), Forward(4, 64, team=2), Forward(4, 32), Forward(4, 32, team=2))
+        if heads.parts > 1:  # a team sums a score in another order than the backward pass, which shows in float32
+            yield from (Forward(4, 64), Forward(4, 32))
+        latent = heads.direct and problem.dim > problem.value_dim >= 256 and not (problem.dim | problem.value_dim) % 64
+        for block, team in product((64, 32), (1, 2)):
+            yield Forward(4, block, team=team, latent=latent)
     elif max(problem.dim, problem.value_dim) <= 64:
         yield Forward(4, 64 if heads.direct else 32)
     elif heads.direct:

@@ -53,6 +53,7 @@ class Forward:
     held: bool = True  # Q is in registers
     overlaid: bool = False
     skips: bool = True  # a warp skips a block that its rows do not see. The branch keeps conversions from overlapping
+    latent: bool = False  # it reads a cache once if v is the first columns of k
 
     name: ClassVar[str] = "forward"
     most_registers: ClassVar[int] = 216
@@ -63,7 +64,8 @@ class Forward:
 
     def shared_bytes(self, heads: Heads) -> int:
         dim, value_dim = heads.widths(self.team)
-        tiles = (max if self.overlaid else sum)([heads.tile_bytes(self.block, width) for width in (dim, value_dim)])
+        widths = dim, dim if self.latent else value_dim
+        tiles = (max if self.overlaid else sum)([heads.tile_bytes(self.block, width) for width in widths])
         exchange = 64 * self.warps * self.strips * self.block * (self.team > 1)
         return tiles + heads.tile_bytes(self.rows, dim) * (not self.held) + exchange + _SMALL_MEMBERS
 

@@ -26,7 +26,8 @@ DEVICE void store_row(unsigned short* row, int columns, Pairs pair) {
     UNROLL for (int i = 0; i < 4; i++) x[i] = j + i < COLUMNS / 8 ? pair(j + i) : 0;
     const uint4 run = gather_run(x);
     const int column = 8 * (SPREAD * j + lane_in_quad() + (SPREAD - 1) * (lane_in_quad() & 2));
-    if (column < columns) *reinterpret_cast<uint4*>(row + column) = run;
+    const bool is_own = j + 4 <= COLUMNS / 8 || j + lane_in_quad() < COLUMNS / 8;  // another block may have the next run
+    if (is_own && column < columns) *reinterpret_cast<uint4*>(row + column) = run;
   }
 }
 

@@ -5,11 +5,13 @@
 // block, and computes the exponentials of S while P V runs. With HOLDS_Q it keeps Q in registers, which saves a third
 // of the shared-memory reads of Q K'.
 //
-// In one more warpgroup, warp 0 schedules, warp 1 loads, and warps 2 and 3 write the rows that no tile covers.
+// In one more warpgroup, warp 0 schedules, warp 1 loads, and warps 2 and 3 write the rows that no tile covers. Small
+// pages need more copies than one warp can issue, so with PAGED warp 2 loads V.
 #include "forward.cuh"
 
 constexpr int BLOCK_Q = 64 * WARPGROUPS;
 constexpr int LEAD = MASKED ? 4 : 2;  // blocks before a tile's end at which the next is asked for. A list takes longer
+constexpr int LOADERS = PAGED ? 2 : 1;  // warps
 
 struct Shared {
   Ring<Tile<BLOCK_Q, DIM>, Q_STAGES> q;
@@ -21,8 +23,9 @@ struct Shared {
 };
 
 // Run by one thread, or with PAGED by a warp.
+template <bool KEYS, bool VALUES>
 DEVICE void load(const Forward& call, Shared& shared) {
-  const bool leads = !PAGED || lane() == 0;
+  const bool leads = KEYS && (!PAGED || lane() == 0);
   call.q.prefetch_map();
   call.k.prefetch_map();
   call.v.prefetch_map();
@@ -32,7 +35,7 @@ DEVICE void load(const Forward& call, Shared& shared) {
     const auto k = call.keys(call.k, work), v = call.keys(call.v, work);
     Walk<BLOCK_KV> walk(call.schedule.lists, work);
     if (leads && work.blocks <= LEAD) shared.queue.ask();
-    fill(shared.k[use], shared.k_gate, use, k, walk.column());
+    if (KEYS) fill(shared.k[use], shared.k_gate, use, k, walk.column());
     if (leads) {
       const int bytes = sizeof(shared.q[0]) / BLOCK_Q * call.rows_loaded<BLOCK_Q>();
       shared.q[number].load(call.queries(work), shared.q_gate.await_empty(number).expect(bytes), work.row);
@@ -40,9 +43,9 @@ DEVICE void load(const Forward& call, Shared& shared) {
     NO_UNROLL for (int left = work.blocks - 1; left >= 0; left--, use++) {
       const int column = walk.column();
       walk.next();
-      if (left > 0) fill(shared.k[use + 1], shared.k_gate, use + 1, k, walk.column());
+      if (KEYS && left > 0) fill(shared.k[use + 1], shared.k_gate, use + 1, k, walk.column());
       if (leads && left == LEAD) shared.queue.ask();
-      fill(shared.v[use], shared.v_gate, use, v, column);
+      if (VALUES) fill(shared.v[use], shared.v_gate, use, v, column);
     }
   }
 }
@@ -127,7 +130,7 @@ extern "C" __global__ void __launch_bounds__(128 * WARPGROUPS + 128, 1) forward(
     shared.q_gate.init(HOLDS_Q ? 128 * WARPGROUPS : WARPGROUPS);
     shared.k_gate.init(WARPGROUPS);
     shared.v_gate.init(WARPGROUPS);
-    shared.queue.init(128 * WARPGROUPS + (PAGED ? 32 : 1));
+    shared.queue.init(128 * WARPGROUPS + (PAGED ? 64 : 1));
   }
   if (call.rows_loaded<BLOCK_Q>() < BLOCK_Q) clear_queries(shared);
   __syncthreads();
@@ -135,8 +138,9 @@ extern "C" __global__ void __launch_bounds__(128 * WARPGROUPS + 128, 1) forward(
   if (warp < 4) {
     shrink_registers<WARPGROUPS == 2 ? 40 : 32>();
     if (warp == 0) call.hand_out_tiles<BLOCK_Q, BLOCK_KV>(shared.queue);
-    else if (warp > 1) call.fill_idle_rows(warp - 2, 2);
-    else if (PAGED || elected()) load(call, shared);
+    else if (warp >= LOADERS + 1) call.fill_idle_rows(warp - LOADERS - 1, 3 - LOADERS);
+    else if (PAGED && warp == 2) load<false, true>(call, shared);
+    else if (PAGED || elected()) load<true, !PAGED>(call, shared);
   } else {
     grow_registers<WARPGROUPS == 2 ? 232 : 160>();
     compute(call, shared, warp / 4 - 1);

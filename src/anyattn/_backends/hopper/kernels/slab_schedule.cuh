@@ -92,6 +92,7 @@ class SlabWalk {
     const int kv_head = of_keys ? task.head : task.head / layout.group;
     const Cells::Part map = slabs.mask.of(layout, task.sequence, kv_head * layout.group, layout.group);
     const int own = task.tile * CELL, start = task.start, stop = task.stop;
+    __syncwarp();  // lane 0 is about to change the task
     int count = 0;
     NO_UNROLL for (int first = start; first < stop; first += 32) {
       const int n = first + lane(), other = (is_score ? n : n / 2) * CELL;

@@ -3,6 +3,9 @@
 // A thread block takes ROWS rows of queries and streams BLOCK keys at a time, from the last to the first. There is one
 // tile for K and one for V: V is on its way while S = Q K' runs, and the next K while O += P V does. Where the two
 // do not fit, they are OVERLAID, and wait in registers.
+//
+// In latent attention v is the first columns of k. With LATENT the kernel checks for that, and then reads only K, which
+// takes turns at the two tiles.
 #include "band.cuh"
 #include "ending.cuh"
 #include "grid.cuh"
@@ -24,8 +27,18 @@ union Streamed {
 struct Streamed {
 #endif
   Tile<BLOCK, DIM> k;
-  Tile<BLOCK, VALUE_DIM> v;
+  Tile<BLOCK, LATENT ? DIM : VALUE_DIM> v;
+
+  // Planes are stored in panels, so a tile starts with any narrower one.
+  template <int WIDTH>
+  DEVICE Tile<BLOCK, WIDTH>& at(bool second) { return *static_cast<Tile<BLOCK, WIDTH>*>(second ? (void*)&v : &k); }
 };
+
+static_assert(!LATENT || (DIRECT && DIM % 64 == 0 && VALUE_DIM % 64 == 0 && DIM > VALUE_DIM));
+
+DEVICE bool are_same(const Strided& a, const Strided& b) {
+  return a.data == b.data && a.batch_stride == b.batch_stride && a.token_stride == b.token_stride && a.head_stride == b.head_stride;
+}
 
 struct Shared {
   Streamed tiles;
@@ -106,28 +119,36 @@ extern "C" __global__ void __launch_bounds__(THREADS, OCCUPANCY) forward(const _
     const int top = work.row + team_row();
     const Reach reach = Reach::of<false>(band, fold.into(top), fold.into(top + 16 * STRIPS - 1));
 
+    const bool latent = LATENT && are_same(call.k, call.v);
+    bool swapped = false;
     NO_UNROLL do {
       // S, while V arrives
       Products s;
       const bool works = !SKIPS || reach.touches(block.column, BLOCK);
       const int columns = band.columns;
+      Block next = LATENT ? call.grid.next(scan, layout, work) : block;
       const auto values = source(call.v, shared.first_v, block);
       if (OVERLAID) __syncthreads();
       k.land(shared.tiles.k);
       await_tiles();
-      v.start(shared.tiles.v, HELD ? source(call.v, shared.first_v, block) : values, columns - block.column);
+      if (!latent)
+        v.start(shared.tiles.at<VALUE_DIM>(true), HELD ? source(call.v, shared.first_v, block) : values, columns - block.column);
+      else if (next.exists())
+        k.start(shared.tiles.at<DIM>(!swapped), source(call.k, shared.first_k, next), columns - next.column);
       if (works) {
-        inner<false>(s, q, shared.tiles.k);
+        inner<false>(s, q, shared.tiles.at<DIM>(swapped));
         shared.exchange.put(s);
       }
 
-      // P and O, while the next K arrives
-      const Block next = call.grid.next(scan, layout, work);
+      // The softmax and P V, while the next K arrives
+      if (!LATENT) next = call.grid.next(scan, layout, work);
       const auto keys = source(call.k, shared.first_k, next);
-      if (OVERLAID) __syncthreads();
-      v.land(shared.tiles.v);
-      await_tiles();
-      if (next.exists()) k.start(shared.tiles.k, HELD ? source(call.k, shared.first_k, next) : keys, columns - next.column);
+      if (OVERLAID || latent) __syncthreads();
+      if (!latent) {
+        v.land(shared.tiles.at<VALUE_DIM>(true));
+        await_tiles();
+        if (next.exists()) k.start(shared.tiles.k, HELD ? source(call.k, shared.first_k, next) : keys, columns - next.column);
+      }
       if (works) {
         shared.exchange.sum(s);
         UNROLL for (int n = 0; n < STRIPS; n++) {
@@ -140,8 +161,9 @@ extern "C" __global__ void __launch_bounds__(THREADS, OCCUPANCY) forward(const _
         }
         Rounded p;
         round_weights(p, s);
-        accumulate(out, p, shared.tiles.v);
+        accumulate(out, p, shared.tiles.at<VALUE_DIM>(!latent || swapped));
       }
+      swapped = latent && !swapped;
       block = next;
     } while (block.exists());
   }
