@@ -46,7 +46,7 @@ def test_a_block_takes_many_batch_rows(shape):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("length", [65, 130, 197, 256])
+@pytest.mark.parametrize("length", [65, 128, 130, 190, 197, 256])
 def test_several_tiles(length):
     check_short("causal", length, length, 64, "bfloat16", batch=256)
 

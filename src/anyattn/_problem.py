@@ -16,7 +16,7 @@ from ._score.programs import untraced
 MOST_SUMMED = 1 << 18  # elements of a gradient that kernels sum exactly, in 256 bytes each
 TILE = 64  # rows
 _LONG = 1024  # tokens: fewer queries may not fill a card, and fewer keys are not worth splitting
-_SHORT = (16, 32, 48, 64, 128, 192, 256)  # tokens
+_SHORT = (16, 32, 48, *range(TILE, 257, 32))  # tokens
 _MANY = 512  # heads of all sequences: with fewer, launching a short call takes longer than running it
 
 # From torch 2.9 on, reading the old switch for TF32 raises once the new one has been set.
@@ -65,6 +65,7 @@ class Problem(NamedTuple):
     many_rows: bool = False  # the queries of a sequence, in all the heads of a KV head, fill a tile
     page_alignment: int = TILE  # pages start at multiples of this many of a sequence's keys. A power of two
     short: int = 0  # there are many whole batch rows, of at most so many tokens, and each head has its own keys
+    narrow: bool = False  # a window shows each query no more keys than a short sequence has
     shared_bias: bool = False  # all batch rows have the same bias, and no other tensor of the scores has a gradient
 
 
@@ -104,6 +105,7 @@ def problem_of(call: Call, device: Device, bias_needs_grad: bool) -> Problem:
         many_rows=sides[0].max_len * q.shape[2] >= TILE * call.k.shape[2],
         page_alignment=_page_alignment(call),
         short=_short(call),
+        narrow=call.band.width() <= _SHORT[-1],
         shared_bias=call.bias is not None and bias_needs_grad and call.bias.shape[0] == 1 and call.captured is None,
     )
 

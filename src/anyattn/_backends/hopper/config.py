@@ -49,9 +49,14 @@ def _forward(problem: Problem, serves: bool) -> Config:
         block_kv = 128 if dim <= 512 else 64
         return _config(problem, "forward_wide", 128, block_kv, BLOCK_KV=block_kv)
     heavy = bool(problem.features & (_HEAVY | MASKS))
-    warpgroups = 3 if max(dim, value_dim) <= 64 and not (heavy or serves or problem.short % 192) else 2
+    # A third warpgroup hides more of the softmax, if it has the registers and its tile of 192 queries wastes little.
+    wastes = serves or problem.narrow or problem.short % 192 or Feature.BLOCK_MASK in problem.features
+    warpgroups = 3 if max(dim, value_dim) <= 64 and not (wastes or problem.features & _HEAVY) else 2
     block_kv = 80 if value_dim > 192 or dim + value_dim > 384 else 96 if dim + value_dim > 320 else 128
-    block_kv = 64 if block_kv < 128 and heavy else block_kv
+    if heavy and (block_kv < 128 or warpgroups == 3):
+        block_kv = 64
+    elif problem.short and block_kv == 128 and not heavy:
+        block_kv = problem.short if problem.short <= 128 else problem.short // 2
     # On an H100, queries in registers gain a few percent at 128, and next to nothing at 64, 96 or (in part) 256.
     holds_q = 96 < problem.dim <= 128 and value_dim <= 128 and not heavy
     return _config(
@@ -61,7 +66,7 @@ def _forward(problem: Problem, serves: bool) -> Config:
         block_kv,
         WARPGROUPS=warpgroups,
         BLOCK_KV=block_kv,
-        STAGES=2,
+        STAGES=3 if heavy and warpgroups == 3 else 2,
         Q_STAGES=2 if dim + value_dim <= 256 and not holds_q else 1,
         HOLDS_Q=holds_q,
     )
@@ -73,7 +78,8 @@ def backward(problem: Problem) -> Config:
         return _config(problem, "backward_slab", 128, 128)
     block_q, stages = (96, 3) if widest <= 64 else (64, 2)
     # The blocks of a mask are powers of two, as a rule.
-    block_q = 64 if problem.features & {*_HEAVY, Feature.BLOCK_MASK} or problem.short % 96 else block_q
+    if problem.features & {*_HEAVY, Feature.BLOCK_MASK} or problem.narrow or problem.short % 96:
+        block_q = 64
     return _config(problem, "backward", block_q, 128, BLOCK_Q=block_q, STAGES=stages)
 
 
