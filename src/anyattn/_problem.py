@@ -106,7 +106,7 @@ def problem_of(call: Call, device: Device, bias_needs_grad: bool) -> Problem:
         page_alignment=_page_alignment(call),
         short=_short(call),
         narrow=call.band.width() <= _SHORT[-1],
-        shared_bias=call.bias is not None and bias_needs_grad and call.bias.shape[0] == 1 and call.captured is None,
+        shared_bias=call.bias is not None and call.bias.shape[0] == 1 and call.captured is None,
     )
 
 

@@ -55,7 +55,7 @@ def _forward(problem: Problem, serves: bool) -> Config:
     block_kv = 80 if value_dim > 192 or dim + value_dim > 384 else 96 if dim + value_dim > 320 else 128
     if heavy and (block_kv < 128 or warpgroups == 3):
         block_kv = 64
-    elif problem.short and block_kv == 128 and not heavy:
+    elif problem.short >= 64 and block_kv == 128 and not heavy:
         block_kv = problem.short if problem.short <= 128 else problem.short // 2
     # On an H100, queries in registers gain a few percent at 128, and next to nothing at 64, 96 or (in part) 256.
     holds_q = 96 < problem.dim <= 128 and value_dim <= 128 and not heavy
