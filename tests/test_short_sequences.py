@@ -47,8 +47,9 @@ def test_a_block_takes_many_batch_rows(shape):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("length", [65, 128, 130, 190, 197, 256])
-def test_several_tiles(length):
-    check_short("causal", length, length, 64, "bfloat16", batch=256)
+@pytest.mark.parametrize("dim", [64, 128])
+def test_several_tiles(length, dim):
+    check_short("causal", length, length, dim, "bfloat16", batch=256)
 
 
 @pytest.mark.gpu

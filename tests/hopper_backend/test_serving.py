@@ -9,7 +9,7 @@ import anyattn
 from anyattn import Sequences, masks
 from anyattn._backends import faults
 from harness.cards import with_forward_on
-from harness.cases import SERVED
+from harness.cases import SERVED, random_case
 from harness.compare import check, run
 
 WIDTHS = [(64, 64, "bfloat16"), (128, 128, "float16"), (256, 256, "bfloat16"), (576, 512, "bfloat16")]
@@ -41,6 +41,15 @@ def test_page_sizes(name, dim, page_size):
 @pytest.mark.parametrize("name", ["ragged", "chunk"])
 def test_options(name):
     check_served(SERVED[name].at(softcap=4.0, alibi="bh", dropout=0.2, bias="1h1k", bias_grad=False, strides="wider"))
+
+
+@pytest.mark.hopper
+@pytest.mark.parametrize("kind", range(4))
+def test_random_cases(kind):
+    for seed in range(25 * kind, 25 * kind + 25):
+        case = random_case(seed, alike=25, dims=(16, 72, 128, 192), dtypes=(torch.float16, torch.bfloat16))
+        pages = {"storage": "packed_paged", "page_size": (8, 16, 24, 64, 256)[seed % 5]}
+        check_served(case.at(**pages, masks=(), bool_mask=None))
 
 
 @pytest.mark.hopper
