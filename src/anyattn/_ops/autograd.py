@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterable, Sequence
+from operator import itemgetter
+from typing import Any, Callable
 
 import torch
 from torch import Tensor
@@ -55,13 +56,12 @@ def _differentiable(spec: Spec, chain: str, tensors: Tensors) -> Sequence[Any]:
         recording = _any_requires_grad(tensors)
     if not (recording or transforming or forward_ad._current_level >= 0):
         return _below_autograd(spec, chain, tensors)
-    given = {at: x for at, x in enumerate(tensors) if x is not None}
-    if recording and not chain:
-        _take_snapshots(given)
+    form = _form(chain, len(tensors), *[at for at, x in enumerate(tensors) if x is not None])
+    given = form.present(tensors)
+    if recording and not chain and len(given) > _BIAS:
+        given = (*given[:_BIAS], *_snapshots(given[_BIAS:]))
     function = TransformedPass if transforming else Pass
-    return with_gaps(
-        function.apply(_Form(spec, chain, list(given), len(tensors)), *given.values()), spec, chain, tensors
-    )
+    return with_gaps(function.apply(_Given(spec, form), *given), spec, chain, tensors)
 
 
 def _any_requires_grad(tensors: Tensors) -> bool:
@@ -84,45 +84,60 @@ def _below_autograd(spec: Spec, chain: str, tensors: Tensors) -> Sequence[Any]:
 
 
 class _Form:
-    """A pass without its tensors. A Function is given only those that are not None, since each argument takes time."""
+    """Which of a pass's tensors are there. A Function is given only those, since each argument takes time."""
 
-    def __init__(self, spec: Spec, chain: str, places: list[int], count: int) -> None:
-        self.spec, self.chain, self.places, self.count = spec, chain, places, count
+    def __init__(self, chain: str, count: int, *places: int) -> None:
+        roles, first = chains.roles(chain)[0], count - len(chains.extra_roles(chain))
+        inputs = [*range(len(LEARNED)), *range(first, count)][: len(roles)]
+        self.chain, self.present, self.inputs = chain, itemgetter(*places), itemgetter(*inputs)
+        self.biases = [places.index(at) for at, role in zip(inputs, roles) if role == "bias" and at in places]
+        # From a value for each tensor that is there, one for each of the pass.
+        self.spread = _picker(places, range(count))
+        # The same for the next derivative, which works the result of the forward pass out anew.
+        self.operands = _picker(places, range(count - len(chains.RESULT) * (chain in chains.FIRST_BACKWARD)))
+        # From a gradient for each input, one for each tensor that is there.
+        self.gradients = _picker(inputs, places)
 
-    def spread(self, values: Sequence[Any]) -> tuple[Any, ...]:
-        """From a value for each tensor that is there, one for each of the pass."""
-        return tuple(map(dict(zip(self.places, values)).get, range(self.count)))
 
-    def operands(self, saved: Sequence[Tensor]) -> Tensors:
-        """Of the next derivative. That works the result of the forward pass out anew."""
-        return self.spread(saved)[: -len(chains.RESULT) if self.chain in chains.FIRST_BACKWARD else None]
+_form = functools.cache(_Form)
+
+
+def _picker(given: Sequence[int], wanted: Iterable[int]) -> Callable[[Sequence[Any]], tuple[Any, ...]]:
+    """From values for the given places, those for the wanted ones, or None."""
+    pick = itemgetter(*[given.index(at) if at in given else -1 for at in wanted])
+    return lambda values: pick((*values, None))
+
+
+class _Given:
+    """A pass without its tensors. torch.func would look inside a tuple."""
+
+    def __init__(self, spec: Spec, form: _Form) -> None:
+        self.spec, self.form = spec, form
 
 
 class Pass(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, form: _Form, *tensors: Tensor) -> tuple[Tensor, ...]:
-        outputs = _outputs(form, tensors)
-        _save(ctx, form, tensors, outputs)
+    def forward(ctx: Any, given: _Given, *tensors: Tensor) -> tuple[Tensor, ...]:
+        outputs = _outputs(given, tensors)
+        _save(ctx, given, tensors, outputs)
         return outputs
 
     @staticmethod
     def backward(ctx: Any, *upstream: Tensor | None) -> tuple[Tensor | None, ...]:
         form, saved, spec = ctx.form, ctx.saved_tensors, ctx.spec
-        chain, tensors, inputs = form.chain, form.operands(saved), _inputs(form.chain, form.count)
+        chain, tensors = form.chain, form.operands(saved)
         result: Tensors = () if chain else saved[-2:]
         if not chain and ctx.watched is not None and ctx.watched._version != ctx.version:
             with torch.no_grad():
                 result = apply(spec, "", tensors)[0].detach(), result[1]
-        wanted = dict(zip(form.places, ctx.needs_input_grad[1:]))
-        with_bias = any([wanted.get(at) for at, role in inputs.items() if role == "bias"])
+        step = "B" if form.biases and any([ctx.needs_input_grad[1 + n] for n in form.biases]) else "b"
         given = [x if x is None else plain("a gradient", x) for x in with_gaps(upstream, spec, chain, tensors)]
-        found = dict(zip(inputs, apply(spec, chain + "bB"[with_bias], (*tensors, *given, *result))))
-        return None, *[found.get(at) if is_wanted else None for at, is_wanted in wanted.items()]
+        return None, *form.gradients(apply(spec, chain + step, (*tensors, *given, *result)))
 
     @staticmethod
     def jvp(ctx: Any, _: None, *tangents: Tensor | None) -> tuple[Tensor, ...]:
-        form, by_place = ctx.form, ctx.form.spread(tangents)
-        tensors = *form.operands(ctx.saved_tensors), *[by_place[at] for at in _inputs(form.chain, form.count)]
+        form = ctx.form
+        tensors = *form.operands(ctx.saved_tensors), *form.inputs(form.spread(tangents))
         return tuple(without_gaps(apply(ctx.spec, form.chain + "f", tensors)))
 
 
@@ -130,28 +145,30 @@ class TransformedPass(Pass):
     """The same, in the form that torch.func needs. torch takes much longer to call one of this form."""
 
     @staticmethod
-    def forward(form: _Form, *tensors: Tensor) -> tuple[Tensor, ...]:  # type: ignore[override]
-        return _outputs(form, tensors)
+    def forward(given: _Given, *tensors: Tensor) -> tuple[Tensor, ...]:  # type: ignore[override]
+        return _outputs(given, tensors)
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
         _save(ctx, inputs[0], inputs[1:], output)
 
     @staticmethod
-    def vmap(info: Any, dims: tuple[Any, ...], form: _Form, *tensors: Tensor) -> tuple[Any, ...]:
-        given = form.spread(dims[1:]), form.spec, form.chain, form.spread(tensors)
-        found = without_gaps(batching.vmap(apply, info.batch_size, *given))
+    def vmap(info: Any, dims: tuple[Any, ...], given: _Given, *tensors: Tensor) -> tuple[Any, ...]:
+        form = given.form
+        mapped = form.spread(dims[1:]), given.spec, form.chain, form.spread(tensors)
+        found = without_gaps(batching.vmap(apply, info.batch_size, *mapped))
         return tuple(found), (0,) * len(found)
 
 
-def _outputs(form: _Form, tensors: Sequence[Tensor]) -> tuple[Tensor, ...]:
+def _outputs(given: _Given, tensors: Sequence[Tensor]) -> tuple[Tensor, ...]:
     """No view is among them, which autograd would forbid the caller to edit in place."""
-    found = _below_autograd(form.spec, form.chain, form.spread(tensors))
+    found = _below_autograd(given.spec, given.form.chain, given.form.spread(tensors))
     return tuple([x.detach() if x._is_view() else x for x in found if x is not None])
 
 
-def _save(ctx: Any, form: _Form, tensors: Sequence[Tensor], outputs: tuple[Tensor, ...]) -> None:
-    ctx.form, ctx.spec = form, _frozen(form.spec) if not form.chain and untraced(form.spec) else form.spec
+def _save(ctx: Any, given: _Given, tensors: Sequence[Tensor], outputs: tuple[Tensor, ...]) -> None:
+    form, spec = given.form, given.spec
+    ctx.form, ctx.spec = form, _frozen(spec) if spec[0] and not form.chain and untraced(spec) else spec
     if form.chain in chains.FIRST_BACKWARD:
         tensors = tensors[: -len(chains.RESULT)]
     ctx.set_materialize_grads(False)
@@ -160,20 +177,10 @@ def _save(ctx: Any, form: _Form, tensors: Sequence[Tensor], outputs: tuple[Tenso
     ctx.save_for_backward(*tensors, *(() if form.chain else (_watched(ctx, outputs[0]), outputs[1].detach())))
 
 
-@functools.cache
-def _inputs(chain: str, count: int) -> dict[int, str]:
-    """Where the inputs of the chain are among so many tensors, and their roles."""
-    roles, first = chains.roles(chain)[0], count - len(chains.extra_roles(chain))
-    return dict(zip((*range(len(LEARNED)), *range(first, count)), roles))
-
-
-def _take_snapshots(given: dict[int, Tensor]) -> None:
+def _snapshots(tensors: Sequence[Tensor]) -> list[Tensor]:
     """The backward pass must see the lengths and masks that the forward pass saw."""
-    copies: dict[int, Tensor] = {}
-    for at, x in list(given.items())[_BIAS:]:  # after q, k and v
-        if id(x) not in copies:
-            copies[id(x)] = snapshot(x)
-        given[at] = copies[id(x)]
+    copies = {key: snapshot(x) for key, x in {id(x): x for x in tensors}.items()}
+    return [copies[id(x)] for x in tensors]
 
 
 def _frozen(spec: Spec) -> Spec:
