@@ -24,10 +24,11 @@ from ._features import lengths
 from ._features.autocast import autocast_for
 from ._plan import select
 from ._plan.plan import Choice
-from ._problem import Problem, Stage, problem_of, uses_tf32
+from ._problem import Problem, Stage, is_cache, problem_of, uses_tf32
 from ._score.programs import untraced
 
 _CHECKED, _BIAS = Call._fields.index("checked") - NAMED, Call._fields.index("bias")
+_PAGES = Call._fields.index("pages")
 
 served: Counter[str] = Counter()  # passes, by the name of their backend
 
@@ -82,7 +83,9 @@ def run(tensors: Tensors, spec: Spec, flags: tuple[bool, ...] = ()) -> Any:
         if x is not None:
             addresses.append(address := x.data_ptr())
             layouts.append((n, x.shape, x.stride(), x.dtype, address & 15))
-    measures = _take_measures(layouts) if not flags and layouts[0][1][1] <= FEW_QUERIES else []
+    rows = layouts[0][1][1]
+    grows = rows <= FEW_QUERIES and not flags and tensors[_PAGES] is None and is_cache(rows, layouts[1][1][1])
+    measures = _take_measures(layouts) if grows else []
     if spec[0] or tensors[_BIAS] is not None:
         for x in (tensors[_BIAS], *tensors[NAMED : len(tensors) - 4 * bool(flags)]):
             if x is not None and x.dim() == 4 and x.shape[3] % 8:  # whether a row's last vector can be read

@@ -116,11 +116,16 @@ def _page_alignment(call: Call) -> int:
     return math.gcd(call.k.shape[1], TILE) if call.kv_starts is None else 1
 
 
+def is_cache(rows: int, columns: int) -> bool:
+    """Whether so many keys look like a cache, which grows from call to call, beside so many queries."""
+    return rows == 1 or 4 * rows < columns
+
+
 def _short(call: Call) -> int:
-    """Never in decoding, whose cache soon outgrows it, nor if a sequence must get the same kernel in any batch."""
+    """Never over a cache, where one plan serves many lengths, nor if a sequence must get the same kernel in any batch."""
     (batch, rows, heads, _), (_, columns, kv_heads, _) = call.q.shape, call.k.shape
     plain = call.q_side.plain and call.kv_side.plain and call.pages is None
-    if not plain or call.deterministic or heads != kv_heads or batch * heads < _MANY or 4 * rows < columns or rows == 1:
+    if not plain or call.deterministic or heads != kv_heads or batch * heads < _MANY or is_cache(rows, columns):
         return 0
     return next((size for size in _SHORT if size >= max(rows, columns)), 0)
 

@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+import anyattn
 from anyattn import _problem
 from harness import emulator
 from harness.cases import CASES, SPLIT, many_short
@@ -49,3 +50,13 @@ def test_short_sequences_that_share_a_bias(monkeypatch):
     monkeypatch.setattr(_problem, "_MANY", 0)
     with emulator.emulated("a100"):
         check(many_short("bias_over_batch", 40, 33, batch=21, dim=16, window=(9, 2), sinks=True, lse_grad=True), "mma")
+
+
+def test_a_plan_for_short_sequences_is_not_used_for_longer_ones(monkeypatch):
+    """Misaligned operands are copied, so these passes have a plan and no tape."""
+    monkeypatch.setattr(_problem, "_MANY", 0)
+    with emulator.emulated("a100"), torch.no_grad():
+        for columns in (32, 40):
+            q, k, v, *_ = many_short("strides_misaligned", 12, columns, batch=2, dim=16).draw()
+            wanted = anyattn.attention(q.double(), k.double(), v.double())
+            assert (anyattn.attention(q, k, v, backend="mma") - wanted).norm() < 0.01 * wanted.norm()

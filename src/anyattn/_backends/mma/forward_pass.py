@@ -44,6 +44,6 @@ def run(call: Call, config: Config, recorder: Recorder) -> Result:
 
 def _measures(call: Call, recorder: Recorder) -> Sequence[int]:
     """Where it can, one tape serves a cache as it grows."""
-    if not recorder.measures or call.pages is not None or call.terms or call.score is not None:
+    if not recorder.measures or call.terms or call.score is not None:
         return ()
     return recorder.variable_measures() if call.k is recorder.operands[1] and call.v is recorder.operands[2] else ()
