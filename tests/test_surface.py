@@ -13,7 +13,7 @@ from anyattn import _cli, _settings, masks, parallel
 DOCS = "\n".join(page.read_text(encoding="utf-8") for page in (Path(__file__).parents[1] / "docs").glob("*.md"))
 PUBLIC = {
     anyattn: "Plan Sequences attention compat explain masks merge parallel patch",
-    masks: "Mask band blocks chunks intervals picture predicate prefix spans",
+    masks: "Mask band blocks chunks intervals picture predicate prefix selected spans",
     masks.Mask: "",
     anyattn.Sequences: "from_lengths from_mask from_offsets from_padding from_positions",
     anyattn.Plan: "backward forward",

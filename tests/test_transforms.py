@@ -13,7 +13,7 @@ from anyattn import Sequences, masks
 from anyattn._bench.timing import peak_memory
 from anyattn.compat import flash_attn, sdpa, xformers
 from harness import reference
-from harness.cases import CASES, Case, random_case
+from harness.cases import CASES, Case, random_case, selecting
 
 OPTIONS = [
     *("grouped", "packed_window", "padded_unequal", "paged_prefill", "spans_packed", "predicate", "masks_together"),
@@ -131,6 +131,13 @@ def test_second_derivatives_of_random_cases(seed, monkeypatch):
     monkeypatch.setenv("ANYATTN_SCRATCH_MB", "4")
     case = random_case(seed, dims=(3, 8), dtypes=(torch.float64,), longest=140, rarity=0.3)
     check(case.at(strides="contiguous"), DERIVATIVES["gradient of a jvp"], None, "cpu")
+
+
+@pytest.mark.plain_memory
+@pytest.mark.parametrize("derivative", ["gradient of a jvp", "penalty", "batched gradients"])
+@pytest.mark.parametrize(("n", "name"), [(0, "paged_prefill"), (1, "everything"), (2, "sinks_without_keys")])
+def test_derivatives_with_selected_keys(n, name, derivative):
+    check(selecting(CASES[name].at(dim=4, dtype=torch.float64), n), DERIVATIVES[derivative], None, "cpu")
 
 
 def test_pieces_of_a_narrow_window_share_keys():

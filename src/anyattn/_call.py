@@ -76,6 +76,8 @@ class Term(NamedTuple):
     "chunks"     none, or the offsets [sequences]       the size and the offset
     "spans"      numbers of runs [lines, columns]       how far a query looks back
     "intervals"  starts and stops [batch or 1, rows]
+    "selected"   indices [batch or 1, kv_heads or 1, rows, k], and for marked documents the first column and the
+                 length of each query's own, [batch, 1, rows, 1]
     "predicate"  those that `function` reads            those that it reads
     "score"      likewise                               likewise
     """
@@ -150,9 +152,13 @@ class Call(NamedTuple):
         return [term for term in self.terms if term.kind == "predicate"]
 
     @property
+    def selections(self) -> list[Term]:
+        return [term for term in self.terms if term.kind == "selected"]
+
+    @property
     def intervals(self) -> list[Term]:
         """The terms that leave each query one interval of keys."""
-        return [term for term in self.terms if term.kind not in ("tensor", "predicate")]
+        return [term for term in self.terms if term.kind not in ("tensor", "predicate", "selected")]
 
     @property
     def has_own_biases(self) -> bool:

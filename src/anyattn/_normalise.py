@@ -18,9 +18,10 @@ from ._call import MAX_ROWS, MAX_TOKENS, NO_BAND, UNLIMITED, Band, Call, Term, s
 from ._features.arguments import broadcastable, finite, float_tensor, integer, on_device, plain
 from ._features.autocast import autocast_for
 from ._features.dropout import draw_seed
+from ._features.selection import past_the_end
 from ._features.sequences import Sequences
 from ._features.snapshots import moved
-from ._features.tracing import is_compiling, needs_gradient
+from ._features.tracing import is_compiling, is_plainly_eager, needs_gradient
 from ._features.visibility import COMPOUND, Mask, dense_term
 from ._plan.select import BACKENDS
 from ._score import builtins, functions
@@ -70,9 +71,9 @@ def normalise(
     band = _band(causal, window)
     terms: tuple[Term, ...] = ()
     if isinstance(mask, Mask):
-        band, terms = band.intersect(mask._band), tuple([_term(term, q, count, columns) for term in mask._terms])
+        band, terms = band.intersect(mask._band), tuple([_term(term, q, k, count, columns) for term in mask._terms])
     elif mask is not None:
-        terms = (_term(dense_term(mask), q, count, columns),)
+        terms = (_term(dense_term(mask), q, k, count, columns),)
     if bias is not None:
         bias = broadcastable("bias", float_tensor("bias", bias, q.device), _score_shape(q, columns))
     step, captured = (None, None) if score is None else functions.score(score, q, needs_gradient, is_compiling())
@@ -183,17 +184,19 @@ def _score_shape(q: Tensor, columns: int, block_q: int = 1, block_kv: int = 1) -
     return batch, heads, (rows + block_q - 1) // block_q, (columns + block_kv - 1) // block_kv
 
 
-def _term(term: Term, q: Tensor, sequences: int, columns: int) -> Term:
+def _term(term: Term, q: Tensor, k: Tensor, sequences: int, columns: int) -> Term:
     """With its tensors checked, on q's device and at their full rank."""
     kind, tensors, numbers, _ = term
     if kind == "predicate" or kind in COMPOUND:
-        visible = _visible(term, builtins.Place(q), q, sequences, columns)
+        visible = _visible(term, builtins.Place(q), q, k, sequences, columns)
         return functions.on_device(Writer().term("predicate", visible), q.device)
     if kind == "tensor":
         name = "mask" if numbers[0] == 1 and numbers[1] == 1 else "the block layout of mask"
         shape = _score_shape(q, columns, numbers[0], numbers[1])
         tensor = broadcastable(name, on_device(name, tensors[0], q.device), shape)
         return term if tensor is tensors[0] else Term(kind, (tensor,), numbers)
+    if kind == "selected":
+        return Term(kind, (_indices(tensors[0], q, k.shape[2], columns),))
     batch, rows, placed = q.shape[0], q.shape[1], []
     for n, given in enumerate(tensors):
         tensor = given if given.dim() == 2 or kind in ("prefix", "chunks") else given.unsqueeze(0)
@@ -210,21 +213,39 @@ def _term(term: Term, q: Tensor, sequences: int, columns: int) -> Term:
     return Term(kind, tuple([_runs(placed[0])] if kind == "spans" else placed), numbers)
 
 
+def _indices(indices: Tensor, q: Tensor, kv_heads: int, columns: int) -> Tensor:
+    (lines, heads, size, count), batch, rows = indices.shape, q.shape[0], q.shape[1]
+    if 1 != lines != batch or 1 != heads != kv_heads or size != rows:
+        raise ValueError(
+            f"masks.selected: indices has shape {tuple(indices.shape)}; it must be "
+            f"[batch or 1, kv_heads or 1, q_len, k], with a batch of {batch}, {kv_heads} KV heads and {rows} queries"
+        )
+    indices = plain("the indices of mask", indices)
+    if count == 0:  # backends get no empty tensor
+        return torch.full((1, 1, rows, 1), -1, dtype=torch.int32, device=q.device)
+    if columns == 0 and is_plainly_eager() and not indices.is_meta and (indices >= 0).any():  # no backend will look
+        line, head, row, slot = (indices >= 0).nonzero()[0].tolist()
+        raise past_the_end(int(indices[line, head, row, slot]), line, row, 0)
+    return moved("the indices of mask", indices, q.device)
+
+
 def _runs(ids: Tensor) -> Tensor:
     """Numbers the spans, and the tokens outside them, in order."""
     return ((ids != torch.cat((ids[:, :1], ids[:, :-1]), 1)) | (ids < 0)).cumsum(1, dtype=torch.int32)
 
 
-def _visible(term: Term, at: builtins.Place, q: Tensor, sequences: int, columns: int) -> Value:
+def _visible(term: Term, at: builtins.Place, q: Tensor, k: Tensor, sequences: int, columns: int) -> Value:
     kind, _, _, function = term
     if kind == "predicate":
         return functions.predicate(function, at, is_compiling())
+    if kind == "selected":
+        raise ValueError("masks.selected combines by & only, not by | or ~; for a union, put both sets in its indices")
     if kind not in COMPOUND:
-        checked = _term(term, q, sequences, columns)
+        checked = _term(term, q, k, sequences, columns)
         return number(False) if any([x.numel() == 0 for x in checked.tensors]) else builtins.MASKS[kind](checked, at)
     shown = []
     for mask in function:
-        parts = [builtins.in_band(mask._band, at), *[_visible(x, at, q, sequences, columns) for x in mask._terms]]
+        parts = [builtins.in_band(mask._band, at), *[_visible(x, at, q, k, sequences, columns) for x in mask._terms]]
         shown.append(number(True) if (whole := builtins.all_of(parts)) is None else whole)
     return shown[0].logical_not() if kind == "none" else shown[0] | shown[1]
 

@@ -39,6 +39,7 @@ class Feature(str, enum.Enum):
     DENSE_MASK = "bool mask"
     BLOCK_MASK = "block-sparse mask"
     PREDICATE = "predicate, or masks combined with | or ~"
+    SELECTED = "keys selected by each query"
     SOFTCAP = "softcap"
     BIAS = "bias"
     BIAS_GRAD = "bias gradient"
@@ -80,6 +81,7 @@ def problem_of(call: Call, device: Device, bias_needs_grad: bool) -> Problem:
         Feature.DENSE_MASK: (1, 1) in blocks,
         Feature.BLOCK_MASK: blocks.count((1, 1)) < len(blocks),
         Feature.PREDICATE: call.predicates,
+        Feature.SELECTED: call.selections,
         Feature.SOFTCAP: call.softcap is not None,
         Feature.BIAS: call.bias is not None,
         Feature.BIAS_GRAD: bias_needs_grad,

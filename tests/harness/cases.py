@@ -13,7 +13,7 @@ import torch
 
 from anyattn import Sequences
 
-from .drawing import MASKS, SCORES, STORAGES, STRIDES, Case
+from .drawing import MASKS, SCORES, SELECTIONS, STORAGES, STRIDES, Case
 
 _LONG = (150,)  # more than one tile of most kernels
 _DOCUMENTS = (70, 1, 0, 131, 17)
@@ -156,6 +156,11 @@ def many_short(name: str, rows: int, columns: int, batch: int, **changes: Any) -
     """The options of a named case, on whole batch rows in which each head has its own keys."""
     lengths = {"q_lens": (rows,) * batch, "kv_lens": (columns,) * batch, "storage": "dense"}
     return CASES[name].at(**{**lengths, "kv_heads": CASES[name].heads, "deterministic": False, **changes})
+
+
+def selecting(case: Case, n: int) -> Case:
+    """With `masks.selected` too: shared lists, one for each KV head, or both masks at once."""
+    return case.at(masks=(*case.masks, *(SELECTIONS[:1], SELECTIONS[1:], SELECTIONS)[n % 3]))
 
 
 # Pairs of head dim and value dim that libraries have refused or got wrong.

@@ -27,6 +27,7 @@ MASKS = (
     "either",
     "neither",
 )
+SELECTIONS = ("selected", "selected_by_head")  # masks that not every backend takes
 STRIDES = ("contiguous", "heads_first", "sequence_first", "misaligned", "wider", "spaced")
 
 
@@ -217,12 +218,24 @@ class _Drawing:
             size = self.case.block_size
             layout = self.normal(1, heads, -(-rows // size[0]), -(-columns // size[1])) > 0
             return masks.blocks(layout.to(self.device), size)
+        if name in SELECTIONS:
+            return masks.selected(self.indices(name == "selected_by_head").to(self.device))
         if name == "either":
             return masks.band(2, 1) | (self.mask("chunks") & self.mask("top_left")) | self.mask("spans")
         if name == "neither":
             return ~(self.mask("intervals") & self.mask("blocks")) & ~(self.mask("prefix") & self.mask("predicate"))
         assert name == "predicate", name
         return masks.predicate(lambda b, h, row, column: (b + h + row + 2 * column) % 3 != 0)
+
+    def indices(self, by_head: bool) -> Tensor:
+        """With repeats, negative entries and empty lists. Those of padding lie far past the end."""
+        live, count = self.q_side.live.view(self.sizes["b"], -1), max(self.kv_lens, default=0) // 3 + 2
+        lengths = torch.zeros(live.shape, dtype=torch.int64)
+        lengths[live] = torch.tensor(self.kv_lens).repeat_interleave(torch.tensor(self.case.q_lens))
+        shape = (len(live), self.case.kv_heads if by_head else 1, live.shape[1], count)
+        indices = torch.randint(1 << 20, shape, generator=self.generator) % (lengths[:, None, :, None] + 2) - 2
+        indices[:, -1, 2::7] = -1
+        return indices.masked_fill(~live[:, None, :, None], 1 << 30).to(torch.int32 if by_head else torch.int64)
 
     def paged(self, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Rows cut into shuffled pages. The entries of unused pages are -1."""

@@ -101,6 +101,9 @@ def attention(
                 elif kind == "intervals":
                     start, stop = (edge.expand(batch, rows)[b, own[0], None] for edge in given)
                     visible &= (start <= j) & (j < stop)
+                elif kind == "selected":
+                    lists = given[0].expand(batch, -1, -1, -1)[b, :, own[0]].long()
+                    visible &= (lists[..., None] == j).any(2).repeat_interleave(heads // len(lists), 0)
                 elif kind == "tensor":
                     layout = given[0].expand(batch, heads, -(-rows // numbers[0]), -(-columns // numbers[1]))
                     visible &= layout[b, head, address[2][0] // numbers[0], address[3][0] // numbers[1]]

@@ -74,6 +74,15 @@ def equals_one_rank(device, placed, name, kv_heads):
     assert_close(found, step(function, operands, learned, lambda x: x))
 
 
+def selected_by_head(device, kv_heads):
+    torch.manual_seed(0)
+    operands = [normal(device, 3, 6, heads, 8) for heads in (4, kv_heads, kv_heads)]
+    function = functools.partial(attention, mask=masks.selected(torch.randint(-1, 6, (3, kv_heads, 6, 3))))
+    for placed in ("heads", "both"):
+        found = step(function, operands, {}, lambda x, on=PLACEMENTS[placed]: distribute_tensor(x, mesh(device), on))
+        assert_close(found, step(function, operands, {}, lambda x: x))
+
+
 def packed_by_head(device):
     torch.manual_seed(0)
     function = functools.partial(anyattn.attention, seqs=Sequences.from_lengths([2, 7]), causal=True)
@@ -133,6 +142,7 @@ def checks(device):
     ]
     found += [
         (packed_by_head,),
+        (selected_by_head, 2),
         (sends_nothing_and_keeps_its_placements,),
         (dropout_differs_by_shard_and_not_by_replica,),
     ]

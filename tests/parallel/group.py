@@ -169,6 +169,7 @@ def bad_arguments_are_named():
         (local(heads=5, kv_heads=5), {"strategy": "all_to_all"}, "q's heads, 5, to be a multiple"),
         (local(tokens=5), {"layout": "zigzag"}, "Sharding pads them"),
         (local(), {"seqs": pages}, "pages"),
+        (local(), {"mask": anyattn.masks.selected(torch.zeros(1, 1, 12, 1).long())}, "does not take masks.selected"),
     ):
         with pytest.raises(ValueError, match=message):
             parallel.attention(*operands, group=None, **options)

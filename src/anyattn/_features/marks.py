@@ -285,6 +285,8 @@ def _placed(part: Part, device: torch.device) -> Part:
 
 
 def _in_documents(term: Term, documents: QueryPlaces) -> Term:
+    if term.kind == "selected":
+        return Term(term.kind, (*term.tensors, *[x[:, None, :, None] for x in (documents.kv_start, documents.kv_len)]))
     if term.kind != "predicate":
         return term
     first = read(documents.kv_start, variable("batch"), variable("row"))
@@ -295,7 +297,7 @@ def _applied(part: Part, call: Call) -> Call:
     """Derived lengths are in bounds whatever the marks hold, so the call stays `checked`."""
     terms, q, kv = call.terms, part.q, part.kv
     if part.documents is not None:  # the call's own intervals count from the start of each document
-        others = [_in_documents(term, part.documents) for term in terms if term.kind in ("tensor", "predicate")]
+        others = [_in_documents(x, part.documents) for x in terms if x.kind in ("tensor", "predicate", "selected")]
         terms = (*others, Term("intervals", seen_columns(call, part.documents)))
     changes: dict[str, Any] = {
         "terms": terms + part.terms,

@@ -15,6 +15,8 @@ from .._score.programs import variable
 
 def attend(spec: Spec, tensors: Tensors) -> tuple[Tensor, Tensor]:
     call = join(tensors, spec)
+    if call.selections:
+        raise NotImplementedError("masks.selected cannot be exported to ONNX; give the same keys as a bool mask")
     call = call._replace(max_q_len=0, max_kv_len=0)  # `Side` would compare these with symbolic sizes
     q, k, v, device, wide = call.q, call.k, call.v, call.q.device, stats_dtype(call.q.dtype)
     heads, count, queries = q.shape[2], call.sequences, intervals.places(call)

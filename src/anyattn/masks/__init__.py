@@ -4,7 +4,7 @@ Query `i` and key `j` are counted inside their sequence, and a query's position 
 """
 
 from .._features.visibility import Mask
-from ._constructors import band, blocks, chunks, intervals, predicate, prefix, spans
+from ._constructors import band, blocks, chunks, intervals, predicate, prefix, selected, spans
 from ._picture import picture
 
-__all__ = ["Mask", "band", "blocks", "chunks", "intervals", "picture", "predicate", "prefix", "spans"]
+__all__ = ["Mask", "band", "blocks", "chunks", "intervals", "picture", "predicate", "prefix", "selected", "spans"]

@@ -79,6 +79,16 @@ def blocks(layout: Tensor, size: int | tuple[int, int]) -> Mask:
 
 
 @untraced_on_old_torch
+def selected(indices: Tensor) -> Mask:
+    """Keep the keys `j` that each stored query lists: integer `indices` is `[batch or 1, kv_heads or 1, q_len, k]`.
+
+    A negative index hides, a repeat counts once, and an index past the sequence's keys raises. Work and memory grow
+    with k, not with the number of keys. It combines with other masks by `&` only.
+    """
+    return _of(Term("selected", (integer_tensor("indices", indices, 4),)))
+
+
+@untraced_on_old_torch
 def predicate(function: Predicate) -> Mask:
     """Keep the scores where `function(batch, head, row, column)` is true.
 

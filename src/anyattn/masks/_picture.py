@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from .._call import Call, Term
-from .._features import intervals, lengths
+from .._features import intervals, lengths, selection
 from .._features.arguments import integer
 from .._features.sequences import Sequences
 from .._features.visibility import COMPOUND, Mask, as_mask
@@ -21,6 +21,7 @@ from .._score.programs import in_order
 
 _BLOCK = 1024  # the most queries, and the most keys, that are evaluated at once
 _SHADES = ".+#"
+_RANK_4 = ("tensor", "selected")
 
 Shown = Callable[[Tensor, Tensor], Tensor]  # from rows and columns to bool [rows, columns]
 
@@ -48,7 +49,7 @@ def picture(
         q_len: the queries that a batch row stores.
         kv_len: the keys that it stores, or that its pages have room for. The default is `q_len`.
         batch: the batch row to draw.
-        head: the query head to draw.
+        head: the query head to draw. Unless a mask tensor has more, there is one for each head of `selected`.
         cells: the most cells on each side of the picture.
         tile: the side of a tile, up to 1024.
         device: where to evaluate. The default is where the mask's tensors are.
@@ -87,11 +88,13 @@ def _operands(
     terms: list[Term], seqs: Sequences | None, q_len: int, kv_len: int, batch: int, head: int, device: torch.device
 ) -> tuple[Tensor, Tensor]:
     """A q and a k that take no memory, with the batch size and the head count that the mask and `seqs` imply."""
-    batches, heads = list[int](), list[int]()
+    batches, heads, kv_heads = list[int](), list[int](), 1
     for kind, x in [(term.kind, x) for term in terms for x in term.tensors]:
         if kind == "tensor":
             heads += x.shape[-3:-2]
-        batches += x.shape[-4:-3] if kind == "tensor" else x.shape[:-1] if kind in ("spans", "intervals") else x.shape
+        elif kind == "selected":
+            kv_heads = max(kv_heads, x.shape[1])
+        batches += x.shape[-4:-3] if kind in _RANK_4 else x.shape[:-1] if kind in ("spans", "intervals") else x.shape
     if seqs is not None and seqs._marks is not None:
         batches += [n for x in (seqs._marks.keep, seqs._marks.positions) if x is not None for n in x.shape[:-1]]
     count = None if seqs is None else seqs._count()
@@ -99,7 +102,7 @@ def _operands(
         count = max([n for n in batches if n != 1], default=batch + 1)
     q_shape = [1 if seqs is not None and seqs._q.packed else count, q_len]
     k_shape = [q_shape[0], kv_len]
-    head_count = max([n for n in heads if n != 1], default=head + 1)
+    head_count = max([n for n in heads if n != 1], default=head + 1 if kv_heads == 1 else kv_heads)
     for name, index, size in (("batch", batch, q_shape[0]), ("head", head, head_count)):
         if index >= size:
             raise ValueError(f"{name} is {index}; it must be below {size}")
@@ -109,12 +112,13 @@ def _operands(
         k_shape = [max(int(pages.max()), 0) + 1, kv_len // pages.shape[1]]
     q_flat, kv_flat = (False, False) if seqs is None else seqs._flat
     zero = torch.zeros((), dtype=torch.float32, device=device)
-    return zero.expand(*q_shape[q_flat:], head_count, 1), zero.expand(*k_shape[kv_flat:], 1, 1)
+    return zero.expand(*q_shape[q_flat:], head_count, 1), zero.expand(*k_shape[kv_flat:], kv_heads, 1)
 
 
 def _shown(call: Call, batch: int, head: int, q_len: int, kv_len: int) -> Shown:
     device, queries, at = call.q.device, intervals.places(call), builtins.Place()
-    root = builtins.all_of([at.key >= 0, builtins.in_band(call.band, at), builtins.visible(call.terms, at)])
+    others = [term for term in call.terms if term.kind != "selected"]
+    root = builtins.all_of([at.key >= 0, builtins.in_band(call.band, at), builtins.visible(others, at)])
     used = lengths.in_use(call.q_side, call.sequences, call.q.shape[1], device)
     line, before = (0, batch) if call.q_packed else (batch, 0)  # marked documents may have joined the rows into one
     fixed = {name: torch.full((1, 1, 1, 1), n, device=device) for name, n in (("batch", line), ("head", head))}
@@ -128,7 +132,14 @@ def _shown(call: Call, batch: int, head: int, q_len: int, kv_len: int) -> Shown:
 
         assert root is not None
         (keep,) = evaluate([root], given, torch.float32, device)
-        return (keep & used[line, row] & (column < given("kv_start") + given("kv_len")))[0, 0]
+        keep = (keep & used[line, row] & (column < given("kv_start") + given("kv_len")))[0, 0]
+        for term in call.selections:
+            real = used[line, row.flatten()]
+            stored = row.flatten()[real]
+            listed = selection.listed_columns(term, queries, torch.full_like(stored, line), stored)
+            own = head * listed.shape[1] // call.q.shape[2]
+            keep[real] &= selection.is_listed(column[0], listed[:, own : own + 1])[:, 0]
+        return keep
 
     return shown
 

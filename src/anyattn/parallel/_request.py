@@ -60,6 +60,8 @@ def request(link: Link, q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Requ
                 raise ValueError(f"{name} must be a tensor [tokens, heads, dim] with packed seqs")
         q, k, v = q.unsqueeze(0), k.unsqueeze(0), v.unsqueeze(0)
     mask = None if mask is None else as_mask(mask)
+    if mask is not None and any(term.kind == "selected" for term in mask._terms):
+        raise ValueError("context parallelism does not take masks.selected")
     call = normalise(q, k, v, mask=None if mask is None else Mask(mask._band), **options)
     q_tokens, kv_tokens = tokens_of(call, seqs, layout, link.ranks)
 

@@ -2,6 +2,7 @@
 
 `pieces` and `groups` turn a call into dense batches, and `strips` cuts those into blocks of queries with the keys that
 they see. A group runs on torch's own kernel where `fused` finds that exact, and otherwise through `unfused`.
+`chosen` makes the groups of a call whose queries select their keys.
 `derivatives` has every derivative beyond the first backward pass, for all backends.
 """
 
@@ -20,7 +21,7 @@ from ..tape import Recorder
 from . import fused, unfused
 from .groups import Given, groups, is_one_group
 
-_NEVER_FUSED = {Feature.SOFTCAP, Feature.DROPOUT}
+_NEVER_FUSED = {Feature.SOFTCAP, Feature.DROPOUT, Feature.SELECTED}
 
 
 class Config(NamedTuple):
@@ -73,6 +74,7 @@ def backward(call: Call, result: Result, upstream: Upstream, config: Config, rec
     delta = torch.zeros_like(result.stats[0])
     whole = is_one_group(call)
     shared = call.pages is not None or call.band.width() < call.columns  # pieces may have keys in common
+    shared = shared or bool(call.terms and call.selections)
     if not whole:
         dq = q.new_zeros(q.shape)
         dk, dv = (tensor.new_zeros(tensor.shape, dtype=wide if shared else q.dtype) for tensor in (k, v))

@@ -16,6 +16,7 @@ from torch import Tensor
 
 from ..._call import Call
 from ..._features import intervals
+from . import chosen
 from .pieces import Batch, Piece, batches
 from .places import Place, Windows
 from .rules import Rules
@@ -54,12 +55,15 @@ class Given(NamedTuple):
 def is_one_group(call: Call) -> bool:
     """Whole batch rows, and no window that is narrow beside them."""
     plain = call.q_starts is call.q_used is call.kv_starts is call.kv_used is call.pages is None
-    plain = plain and not call.batch_invariant
+    plain = plain and not call.batch_invariant and not (call.terms and call.selections)
     return plain and (call.q.shape[1] < 256 or 3 * call.band.width() > call.k.shape[1])
 
 
 def groups(call: Call) -> Iterator[Group]:
     table, rules = None, Rules(call)
+    if call.terms and call.selections:
+        yield from _selected(call, rules) if call.sequences else ()
+        return
     if call.intervals and call.columns and call.sequences:
         table = torch.stack(intervals.seen_columns(call, rules.places), -1)[:, :, None]
     if is_one_group(call):
@@ -77,6 +81,15 @@ def groups(call: Call) -> Iterator[Group]:
             yield _repeated(call, rules, batch.pieces[0], table)
         else:
             yield _gathered(call, rules, batch, table)
+
+
+def _selected(call: Call, rules: Rules) -> Iterator[Group]:
+    k, v = call.k, call.v
+    latent = v.data_ptr() == k.data_ptr() and v.stride() == k.stride() and v.shape[3] <= k.shape[3]
+    for numbers, queries, keys in chosen.blocks(call, rules.places):
+        own = keys.take(k)
+        operands = queries.take(call.q), own, own[..., : v.shape[3]] if latent else keys.take(v)
+        yield Group(call, rules, numbers, queries, keys, *operands, 0, own.shape[2] - 1, None)
 
 
 def _viewed(call: Call, rules: Rules, piece: Piece, table: Tensor | None) -> Group:

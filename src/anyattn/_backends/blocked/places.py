@@ -83,6 +83,38 @@ class Windows(Place):
             own.add_(share)
 
 
+class Chosen(Place):
+    """Keys that differ by member and perhaps by KV head. The tensors are `[members, kv_heads or 1, length]`."""
+
+    stored: Tensor
+
+    def __init__(self, where: tuple[Tensor, Tensor], stored: Tensor, filling: Tensor) -> None:
+        super().__init__(where, stored)
+        self.filling = filling
+
+    def take(self, tensor: Tensor, fill_with_zeros: bool = False) -> Tensor:
+        """The filling repeats a real key, or is zero where a list has none."""
+        if tensor.is_contiguous():
+            index = self._vectors(tensor)
+            part = tensor.flatten(0, 2).index_select(0, index.flatten()).view(*index.shape, tensor.shape[3])
+        else:
+            part = tensor[(*self.where, self._heads(tensor))]
+        if (empty := self.filling.all(2)).any():
+            part.masked_fill_(empty[..., None, None], 0)
+        return part
+
+    def add(self, total: Tensor, part: Tensor, deterministic: bool) -> None:
+        accumulate(total.flatten(0, 2), self._vectors(total).flatten(), part.flatten(0, 2), deterministic)
+
+    def _vectors(self, tensor: Tensor) -> Tensor:
+        """Into the first three dims as one."""
+        batch, token = self.where
+        return (batch * tensor.shape[1] + token) * tensor.shape[2] + self._heads(tensor)
+
+    def _heads(self, tensor: Tensor) -> Tensor:
+        return torch.arange(tensor.shape[2], device=tensor.device)[:, None]
+
+
 def _as_words(*tensors: Tensor) -> list[Tensor]:
     """As int64 if all of them can be. Copying by index takes its time for each element, whatever the element's size."""
     step = 8 // tensors[0].element_size()

@@ -18,7 +18,7 @@ from ..._features import dropout, intervals
 from ..._score.evaluate import evaluate, in_dtype
 from ..._score.values import VARIABLES, Value
 from .groups import Group
-from .places import Place, accumulate
+from .places import Chosen, Place, accumulate
 
 
 class Chunk(NamedTuple):
@@ -58,9 +58,10 @@ class Strip(NamedTuple):
     def address(self) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         """The batch, head, row and column where each score is stored, at rank 4."""
         group, batch = self.group, self._numbers()[:, None, None, None]
-        row, column = self._stored(group.queries, self.rows), self._stored(group.keys, self.columns)
+        row, keys = self._stored(group.queries, self.rows), group.keys
+        column = self._chosen(keys.stored) if type(keys) is Chosen else self._stored(keys, self.columns)[:, None, None]
         heads = self._range(self.chunk.heads)[None, :, None, None]
-        return batch[:1] * 0 if group.call.q_packed else batch, heads, row[:, None, :, None], column[:, None, None]
+        return batch[:1] * 0 if group.call.q_packed else batch, heads, row[:, None, :, None], column
 
     def read(self, tensor: Tensor, block_q: int = 1, block_kv: int = 1) -> Tensor:
         """This strip of a tensor that broadcasts over the scores, or over blocks of them."""
@@ -122,6 +123,8 @@ class Strip(NamedTuple):
         if group.intervals is not None:
             edges, j = group.intervals[self.chunk.members, :, rows], self._range(columns)
             parts.append((j < edges[..., :1]) | (j >= edges[..., 1:]))
+        if type(group.keys) is Chosen:
+            parts.append(self._chosen(group.keys.filling))
         parts += [~self.read(mask.tensors[0], *mask.numbers) for mask in group.call.masks]
         if (visible := group.rules.visible) is not None:
             parts.append(~self.evaluate([visible], stats_dtype(group.q.dtype))[0])
@@ -182,6 +185,12 @@ class Strip(NamedTuple):
         if isinstance(place.stored, Tensor):
             return place.stored[self.chunk.members][:, span]
         return self._range(_moved(span, place.stored.start))[None]
+
+    def _chosen(self, tensor: Tensor) -> Tensor:
+        """From `[members, kv_heads or 1, length]` to this strip's `[members, heads or 1, 1, columns]`."""
+        part = tensor[self.chunk.members, :, None, self.columns]
+        share = self.group.q.shape[1] // self.group.k.shape[1]
+        return part if part.shape[1] == 1 else part[:, self.chunk.kv_heads].repeat_interleave(share, 1)
 
     def _numbers(self) -> Tensor:
         numbers, members = self.group.numbers, self.chunk.members

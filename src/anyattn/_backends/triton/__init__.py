@@ -18,7 +18,9 @@ from .config import Config, configure
 
 __all__ = ["SUPPORT", "backward", "configure", "forward", "refusals"]
 
-SUPPORT = Support((torch.float16, torch.bfloat16, torch.float32), range(1, 1025), frozenset(Feature))
+SUPPORT = Support(
+    (torch.float16, torch.bfloat16, torch.float32), range(1, 1025), frozenset(Feature) - {Feature.SELECTED}
+)
 
 _OLDEST = (3, 4)
 _TRIED, _NEWEST_CARD = (3, 6), (12, 1)  # for a newer card, that Triton's LLVM would abort the process
