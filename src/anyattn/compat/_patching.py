@@ -11,9 +11,10 @@ from types import ModuleType
 from typing import Any, Callable
 
 from ._importing import Callback, Distribution, Finder, Modules
+from ._installed import Installed
 
 NAMES = ("sdpa", "flex", "flash_attn", "xformers", "transformers", "transformer_engine", "megatron", "infllm")
-OPTIONAL = ("flash_attn_3",)  # programs change course on finding these, so they are not among the defaults
+OPTIONAL = ("flash_attn_3", "flash_mla")  # programs change course on finding these, so they come only if installed
 
 _ABSENT = object()
 _lock = threading.RLock()
@@ -27,8 +28,8 @@ def patch(*names: str) -> Patch:
 
     Args:
         names: any of "sdpa", "flex", "flash_attn", "xformers", "transformers", "transformer_engine", "megatron",
-            "infllm" and "flash_attn_3". None named means all but the last, which comes with "flash_attn" where
-            FlashAttention 3 is installed.
+            "infllm", "flash_attn_3" and "flash_mla". None named means all, but the last two only where their own
+            package is installed. "flash_attn" alone also covers an installed FlashAttention 3.
 
     Returns:
         A handle with `undo()`, which is also a context manager. Dropping it leaves the patch in place.
@@ -36,7 +37,7 @@ def patch(*names: str) -> Patch:
     for name in names:
         if name not in NAMES + OPTIONAL:
             raise ValueError(f"patch got {name!r}; each name must be one of {', '.join(NAMES + OPTIONAL)}")
-    handle = Patch(tuple(dict.fromkeys(names or NAMES)))
+    handle = Patch(tuple(dict.fromkeys(names or _defaults())))
     with _lock, contextlib.ExitStack() as on_failure:
         on_failure.callback(handle.undo)
         for name in handle._names:
@@ -48,6 +49,10 @@ def patch(*names: str) -> Patch:
                 adapter._patch(_active[name][0])
         on_failure.pop_all()
     return handle
+
+
+def _defaults() -> tuple[str, ...]:
+    return (*NAMES, "flash_mla") if Installed.find("flash_mla") else NAMES
 
 
 class Patch:
@@ -99,6 +104,11 @@ class Patcher:
     def on_undo(self, action: Callable[[], object]) -> None:
         """Run `action` when the patch is undone, latest first."""
         self._inverses.callback(action)
+
+    def forget_on_undo(self, *modules: ModuleType) -> None:
+        """Have these loaded afresh by the first import after the patch."""
+        for module in modules:
+            self._inverses.callback(_forget, module)
 
     def set(self, owner: Any, name: str, value: object) -> None:
         """Set an attribute of a module, class or object. Undoing leaves a later value of someone else's alone."""
