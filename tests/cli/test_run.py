@@ -74,12 +74,6 @@ def test_torch_loads_only_when_the_program_reaches_for_it_or_for_a_patched_packa
     assert (tuple(result.stdout.split()), result.stderr) == (run.NAMES, NOTHING)
 
 
-def test_flash_mla_is_patched_by_default_where_the_program_finds_it(tmp_path, monkeypatch):
-    (tmp_path / "flash_mla.py").write_text("raise OSError('undefined symbol')")
-    (tmp_path / "serve.py").write_text("import flash_mla\nprint(flash_mla.flash_mla_with_kvcache.__module__)")
-    assert under_run(monkeypatch, tmp_path, tmp_path / "serve.py").stdout.startswith("anyattn.")
-
-
 def test_threads_that_import_at_once_all_get_the_patch(tmp_path, monkeypatch):
     for name in ("flash_attn", "flash_attn_2_cuda", "xformers"):
         (tmp_path / f"{name}.py").write_text("raise OSError('undefined symbol')")

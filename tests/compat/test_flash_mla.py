@@ -13,7 +13,7 @@ import torch
 from torch.testing import assert_close
 
 import anyattn
-from anyattn.compat import _following, flash_mla
+from anyattn.compat import _following, _patching, flash_mla
 from anyattn.compat._installed import Installed
 from anyattn.compat.flash_mla import flash_mla_sparse_fwd, flash_mla_with_kvcache, get_mla_metadata
 from harness.graphs import captured
@@ -339,13 +339,15 @@ def test_an_absent_package_is_supplied_only_if_named():
 
 @absent
 @pytest.mark.parametrize("early", [False, True])
-def test_an_installed_package_is_patched_unasked_and_keeps_what_is_refused(install, monkeypatch, early):
+def test_an_installed_package_is_patched_only_if_named_and_keeps_what_is_refused(install, monkeypatch, early):
     monkeypatch.setattr(_following, "left", Counter())
     install(release())
     if early:
         importlib.import_module("flash_mla")
     q, cache, table, lengths = paged()
     with anyattn.patch():
+        assert "flash_mla" not in _patching._active
+    with anyattn.patch("flash_mla"):
         assert bool(loaded()) == early
         package = importlib.import_module("flash_mla")
         decode = partial(package.flash_mla_with_kvcache, q, cache, table, lengths, WIDTH)
@@ -364,7 +366,7 @@ def test_an_installed_package_is_patched_unasked_and_keeps_what_is_refused(insta
 @pytest.mark.parametrize("file", release())
 def test_a_broken_package_is_replaced_until_the_patch_is_undone(install, file):
     install({**release(), file: "raise OSError('undefined symbol')"})
-    with anyattn.patch():
+    with anyattn.patch("flash_mla"):
         assert importlib.import_module("flash_mla").flash_mla_with_kvcache is flash_mla_with_kvcache
     with pytest.raises(OSError, match="undefined symbol"):
         importlib.import_module("flash_mla")

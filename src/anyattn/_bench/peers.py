@@ -257,6 +257,8 @@ def _fa4(pattern: Pattern) -> Attend:
 def _flash_mla(pattern: Pattern) -> Attend:
     from flash_mla import flash_mla_with_kvcache, get_mla_metadata
 
+    if inspect.unwrap(flash_mla_with_kvcache).__module__.startswith("anyattn."):
+        raise ValueError("anyattn's patch has replaced FlashMLA in this process")
     work = pattern.work
     schedule = get_mla_metadata(pattern.lengths, work.rows * work.heads // work.kv_heads, work.kv_heads)
     arguments = pattern.pages, pattern.lengths, work.out_dim, *schedule

@@ -23,8 +23,8 @@ _PATCHES, _PID = "_ANYATTN_RUN_PATCHES", "_ANYATTN_RUN_PID"
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage = "anyattn run [--patch NAME,...] (script.py | -m module | command) [arguments]"
-    names = f"any of {', '.join(NAMES + OPTIONAL)} (all, but {' and '.join(OPTIONAL)} only if installed)"
-    parser.add_argument("--patch", metavar="NAME,...", help=names)
+    names = f"any of {', '.join(NAMES + OPTIONAL)} (all but {', '.join(OPTIONAL)})"
+    parser.add_argument("--patch", default=",".join(NAMES), metavar="NAME,...", help=names)
 
 
 def split(words: list[str]) -> tuple[list[str], list[str]]:
@@ -39,9 +39,7 @@ def split(words: list[str]) -> tuple[list[str], list[str]]:
 
 def main(arguments: argparse.Namespace) -> int:
     command = _command(arguments.program)
-    # With no names, each process picks the defaults by what it finds installed.
-    packages = _packages(list(NAMES) if arguments.patch is None else arguments.patch.split(","))
-    request = f"{arguments.patch or ''}:{','.join(packages)}"
+    request = f"{arguments.patch}:{','.join(_packages(arguments.patch.split(',')))}"
     search_path = os.pathsep.join(filter(None, (str(_STARTUP), os.environ.get("PYTHONPATH"))))
     environment = {**os.environ, "PYTHONPATH": search_path, _PATCHES: request, _PID: str(os.getpid())}
     if os.name == "nt":  # its exec returns to the shell at once

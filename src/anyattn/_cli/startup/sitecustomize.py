@@ -110,9 +110,9 @@ def _run_the_hidden_sitecustomize() -> None:
 
 def _arm() -> None:
     patches, _, packages = os.environ.get("_ANYATTN_RUN_PATCHES", "").partition(":")
-    if packages:
+    if patches:
         _anyattn_summary.start()
-        tripwire = _Tripwire(patches.split(",") if patches else [], packages.split(","))
+        tripwire = _Tripwire(patches.split(","), packages.split(","))
         sys.meta_path.insert(0, tripwire)
         if any(name in sys.modules for name in ("torch", *packages.split(","))):  # a .pth file got there first
             tripwire._patch()
