@@ -188,8 +188,11 @@ def _packed(ours, eager, device):
     apart = torch.zeros(len(number), len(number), device=device).masked_fill(number[:, None] != number, -1e30)
 
     def alone(function, module, query, key, value, attention_mask=None, *rest, **options):
-        """Layers of other kinds may mix documents, so the reference hides them inside attention."""
-        if query.shape[2] == len(number) <= key.shape[2]:
+        """Layers of other kinds may mix documents, so the reference hides them inside attention.
+
+        An indexer chooses keys without regard to positions, and its choice stands.
+        """
+        if query.shape[2] == len(number) <= key.shape[2] and options.get("indices") is None:
             hidden = torch.nn.functional.pad(apart, (0, key.shape[2] - len(number)))[None, None]
             attention_mask = hidden if attention_mask is None else attention_mask + hidden
         return function(module, query, key, value, attention_mask, *rest, **options)

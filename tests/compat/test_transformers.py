@@ -572,3 +572,17 @@ def test_the_name_is_registered_only_while_patched(patched):
     assert all("anyattn" in registry for registry in registries)
     patched.undo()
     assert not any("anyattn" in name for registry in registries for name in registry)
+
+
+@pytest.mark.parametrize("kind", ["none", "bool", "additive"])
+@pytest.mark.parametrize("rows", [1, 6])
+def test_indices_hide_keys_beside_a_layers_own_mask(rows, kind):
+    torch.manual_seed(0)
+    q, k, indices = torch.randn(2, 2, rows, 8), torch.randn(2, 2, 6, 8), torch.randint(-2, 9, (2, rows, 4))
+    keep = (torch.rand(2, 1, rows, 6) < 0.7) | (torch.arange(6) == 0) | (kind == "none")
+    indices[..., 0], mask = 0, {"none": None, "bool": keep, "additive": keep.float().log()}[kind]
+    shown = keep & (indices[:, None, :, :, None] == torch.arange(6)).any(3)
+    right = (q @ k.mT / 8**0.5).masked_fill(~shown, -torch.inf).softmax(3) @ k
+    with torch.no_grad():
+        same(adapter.attention_forward(torch.nn.Module(), q, k, k, mask, indices=indices)[0], right.transpose(1, 2))
+    assert torch.equal(adapter._sparse.additive(indices, mask, 6, torch.float32) == 0, shown)

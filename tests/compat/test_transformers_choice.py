@@ -110,12 +110,12 @@ def test_torchs_context_parallelism_still_gets_its_calls(monkeypatch, calls):
     assert (seen, calls) == ([True, True], [])
 
 
-@pytest.mark.parametrize("kind", ["sam", "gpt_neo", "bark", "git", "deepseek_v32"])
+@pytest.mark.parametrize("kind", ["sam", "gpt_neo", "bark", "git", "minimax_m3_vl"])
 def test_a_model_that_cannot_be_served_keeps_its_attention_and_says_so(kind):
     if kind not in transformers.CONFIG_MAPPING:
         pytest.skip(f"this transformers has no {kind}")
     cls, config = tiny_models.model_class(kind), transformers.CONFIG_MAPPING[kind]()
-    config = config if kind != "deepseek_v32" else next(tiny_models.configs(kind))()
+    config = config if kind != "minimax_m3_vl" else next(tiny_models.configs(kind))()
     for attention in ("anyattn", None):
         before = _tally.left.copy()
         with warnings.catch_warnings(record=True) as said, torch.device("meta"):
@@ -123,6 +123,31 @@ def test_a_model_that_cannot_be_served_keeps_its_attention_and_says_so(kind):
             assert tiny_models.build(cls, config, attention).config._attn_implementation in ("sdpa", "eager")
         assert any("anyattn does not serve" in str(each.message) for each in said) == (attention is not None)
         assert any(kind in words for words in _tally.left - before)
+
+
+def test_a_model_that_passes_indices_is_served_if_it_names_anyattn(monkeypatch):
+    if not hasattr(transformers.masking_utils, "build_attention_mask_from_topk"):
+        pytest.skip("this transformers has no models that pass indices alone")
+    cls, config = tiny_models.model_class("deepseek_v32"), next(tiny_models.configs("deepseek_v32"))()
+    assert config.index_topk < IDS.shape[1]
+    assert tiny_models.build(cls, config, None).config._attn_implementation == "sdpa"
+    eager, ours = tiny_models.randomised(cls, config), tiny_models.build(cls, config, "anyattn")
+    ours.load_state_dict(eager.state_dict())
+    seen, attend = [], anyattn._ops.attend
+    monkeypatch.setattr(anyattn._ops, "attend", lambda call, lse: seen.append(call) or attend(call, lse))
+    keep, offsets = (torch.arange(12) >= torch.tensor([[0], [3]])).long(), torch.tensor([0, 7, 12], dtype=torch.int32)
+
+    def results(model):
+        padded = model(IDS, attention_mask=keep).logits[keep.bool()]
+        packed = model(IDS[:1], cu_seq_lens_q=offsets, cu_seq_lens_k=offsets, use_cache=False).logits
+        (padded.sin().sum() + packed.sin().sum()).backward()
+        steps = transformers_sweep._generate(model, {"input_ids": IDS, "attention_mask": keep}, "dynamic")
+        return padded, packed, torch.stack(steps), *[x.grad for x in model.parameters() if x.grad is not None]
+
+    for found, right in zip(results(ours), results(eager)):
+        assert (found - right).norm() <= 1e-4 * right.norm()
+    assert len(seen) == 5 * config.num_hidden_layers
+    assert all([term.kind for term in call.terms] == ["selected"] and call.bias is None for call in seen)
 
 
 @pytest.mark.parametrize("attention", ["anyattn", "flash_anyattn", None])

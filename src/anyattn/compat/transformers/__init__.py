@@ -12,7 +12,7 @@ from torch import Tensor
 from ... import attention
 from .. import _tally
 from .._patching import Patcher
-from . import _cpu_step
+from . import _cpu_step, _sparse
 from ._choice import FLASH_NAME, NAME, replaced_attention
 from ._documents import stated_offsets
 from ._layout import Layout, lay_out
@@ -22,8 +22,8 @@ from ._supply import supply
 
 __all__ = ["attention_forward", "attention_mask"]
 
-# A flash kernel's own paged cache, and sparse selections.
-_REFUSED = frozenset(("block_table", "k_cache", "indices", "block_indices"))
+# A flash kernel's own paged cache, and selections of whole blocks.
+_REFUSED = frozenset(("block_table", "k_cache", "block_indices"))
 _NO_LIMIT = Layout()
 
 
@@ -41,19 +41,26 @@ def attention_forward(
     for name in _REFUSED:
         if options.get(name) is not None:
             raise NotImplementedError(f'attn_implementation="{NAME}" does not take {name}, which this model passes')
+    if (indices := options.get("indices")) is not None:
+        attention_mask = _beside_indices(module, attention_mask, options)
     needs_more = options.get("output_attentions") or options.get("head_mask") is not None or is_context_parallel()
     if needs_more and (other := _other_attention(module, attention_mask, options)) is not None:
         mask = attention_mask.dense_for(options) if isinstance(attention_mask, ModelMask) else attention_mask
+        mask = mask if indices is None else _sparse.additive(indices, mask, key.shape[2], query.dtype)
         return other(module, query, key, value, mask, dropout=dropout, scaling=scaling, **options)
     (batch, _, q_len, _), kv_len = query.shape, key.shape[2]
-    is_cpu_step = q_len == 1 and query.is_cpu and not dropout
+    is_cpu_step = q_len == 1 and query.is_cpu and not dropout and indices is None
     if is_cpu_step and (step := _cpu_step.attend(query, key, value, attention_mask, scaling, options)) is not None:
         return step, None
     bias, sinks = options.get("position_bias"), options.get("sinks")
     if type(attention_mask) is ModelMask and attention_mask.fits(batch, q_len):
         seqs, window, mask, columns, joined = attention_mask.layout(module, kv_len, options, bias is None, query.device)
     else:
-        seqs, window, mask, columns, joined = _from_arguments(module, query, kv_len, attention_mask, options)
+        seqs, window, mask, columns, joined = (
+            _from_arguments(module, query, kv_len, attention_mask, options)
+            if indices is None
+            else Layout(mask=_sparse.selection(indices, kv_len))
+        )
         if attention_mask is not None and not _is_flash_padding(module, attention_mask):
             given = attention_mask[..., :kv_len].to(query.device)
             if given.is_floating_point():
@@ -85,6 +92,13 @@ def attention_forward(
         lse = lse.transpose(1, 2).reshape(batch, q_len, -1, 1)
         out = out * torch.sigmoid(lse - sinks.transpose(1, 2)).to(out.dtype).reshape(*out.shape[:3], 1)
     return out.view(batch, q_len, *out.shape[2:]) if joined and batch != 1 else out, None
+
+
+def _beside_indices(module: Any, mask: Any, options: dict[str, Any]) -> Tensor | None:
+    """As for eager attention, the indices and this tensor say all that is visible."""
+    if _is_flash(module) and getattr(mask, "ndim", None) != 4:
+        raise NotImplementedError(f'"{FLASH_NAME}" does not take indices here; use attn_implementation="{NAME}"')
+    return mask.dense_for(options) if isinstance(mask, ModelMask) else mask
 
 
 def _from_arguments(module: Any, query: Tensor, kv_len: int, mask: Any, options: dict[str, Any]) -> Layout:

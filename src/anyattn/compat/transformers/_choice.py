@@ -41,6 +41,8 @@ def obstacle(cls: type, config: Any, named: bool) -> Obstacle | None:
         return Obstacle("")
     if re.search(r"_update_causal_mask|_prepare_4d_(causal_)?attention_mask_for_sdpa", source):
         return Obstacle("it builds dense masks for any attention but sdpa")
+    if modules_with_indices(cls):
+        return Obstacle("no fused kernel takes the indices of its sparse attention")
     if getattr(config, "output_attentions", False):
         return Obstacle("its config asks for the attention weights")
     if os.environ.get("PARALLELISM_CONFIG_CP_SIZE", "1") != "1":
@@ -74,21 +76,31 @@ def hides_positions(cls: Any) -> bool:
 
 
 @lru_cache(maxsize=256)
+def modules_with_indices(cls: type) -> tuple[Any, ...]:
+    """Those of a model in which a layer passes `indices` to its attention."""
+    return tuple(x for x in _modules(cls) if re.search(rf"attention_interface{_ARGUMENTS}\bindices=", _text(x)))
+
+
+@lru_cache(maxsize=256)
 def _in_source(cls: type) -> Obstacle | None:
     source = _source(cls)
     if re.search(r"\b(?!ALL_)\w+\[[^\]]*attn_implementation\s*\]", source):
         return Obstacle("it keeps its own table of attention classes", fatal=True)
-    if re.search(rf"attention_interface{_ARGUMENTS}indices=", source):
-        return Obstacle("its sparse attention passes indices", fatal=True)
+    if re.search(rf"attention_interface{_ARGUMENTS}block_indices=", source):
+        return Obstacle("its sparse attention passes block_indices", fatal=True)
     if "ALL_ATTENTION_FUNCTIONS" not in source and re.search(r"^class \w*Attention\w*\(", source, re.MULTILINE):
         return Obstacle("its layers compute attention by themselves")
     return None
 
 
 def _source(cls: type) -> str:
-    """Of the modules that define the class and those of its bases that are models."""
+    return "\n".join(map(_text, _modules(cls)))
+
+
+def _modules(cls: type) -> list[Any]:
+    """Those that define the class and those of its bases that are models."""
     names = dict.fromkeys(base.__module__ for base in cls.__mro__ if hasattr(base, "base_model_prefix"))
-    return "\n".join(_text(sys.modules.get(name)) for name in names if name != "transformers.modeling_utils")
+    return [sys.modules.get(name) for name in names if name != "transformers.modeling_utils"]
 
 
 def _text(definition: Any) -> str:

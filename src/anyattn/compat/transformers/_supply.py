@@ -17,6 +17,7 @@ from ._carrying import carry_positions
 from ._choice import FLASH_NAME, NAME, NAMES, PAGED_NAME, REPLACED, name_for, obstacle, replaced_attention
 from ._mask import ModelMask, attention_mask
 from ._pattern import FACTORIES, Made
+from ._sparse import spare_dense_masks
 
 
 def supply(patcher: Patcher, forward: Callable[..., Any]) -> None:
@@ -62,6 +63,7 @@ class _Default:
                 name = self._choose(type(instance), instance.config, attn_implementation, usual)
                 if name in NAMES:
                     carry_positions(instance)
+                    spare_dense_masks(patcher, type(instance))
                 return name
 
             def with_its_layers(instance: Any) -> None:
