@@ -51,9 +51,9 @@ EVIDENCE = """\
 | Apple GPU | Nothing | `blocked`, on a CPU and on a Hopper card | |
 
 A card's `mma` kernels are those with its instructions, tiles and limit on shared memory. *Tested* means the accuracy
-tests, repeated runs and, except with the L4's tiles, compute-sanitizer. They are compiled by NVRTC 13.0, and a sample by
-11.7 and 12.1. An H200 only emulates the V100's instruction, so neither its speed nor its rounding on a V100 is known.
-On every card but an H100 or H200, `mma` must pass a
+tests, repeated runs and, except with the L4's tiles, compute-sanitizer. They are compiled by NVRTC 13.0, and a sample
+by 11.7 and 12.1. An H200 only emulates the V100's instruction, so neither its speed nor its rounding on a V100 is
+known. On every card but an H100 or H200, `mma` must pass a
 [self-test](troubleshooting.md#a-backend-fails-its-self-test) before it is used.
 """
 
