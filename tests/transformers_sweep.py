@@ -188,14 +188,14 @@ def _packed(ours, eager, device):
     apart = torch.zeros(len(number), len(number), device=device).masked_fill(number[:, None] != number, -1e30)
 
     def alone(function, module, query, key, value, attention_mask=None, *rest, **options):
-        """Layers of other kinds may mix documents, so the reference hides them inside attention.
-
-        An indexer chooses keys without regard to positions, and its choice stands.
-        """
-        if query.shape[2] == len(number) <= key.shape[2] and options.get("indices") is None:
+        """Layers of other kinds may mix documents, so the reference hides them inside attention."""
+        if query.shape[2] == len(number) <= key.shape[2]:
             hidden = torch.nn.functional.pad(apart, (0, key.shape[2] - len(number)))[None, None]
             attention_mask = hidden if attention_mask is None else attention_mask + hidden
-        return function(module, query, key, value, attention_mask, *rest, **options)
+        out, *others = function(module, query, key, value, attention_mask, *rest, **options)
+        if options.get("indices") is not None:  # all the keys that a query chose may lie in other documents
+            out = out * (attention_mask > -1e29).any(3).mT[..., None]
+        return out, *others
 
     if "anyattn" not in str(ours.config.get_text_config()._attn_implementation):
         return

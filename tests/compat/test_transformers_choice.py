@@ -148,6 +148,9 @@ def test_a_model_that_passes_indices_is_served_if_it_names_anyattn(monkeypatch):
         assert (found - right).norm() <= 1e-4 * right.norm()
     assert len(seen) == 5 * config.num_hidden_layers
     assert all([term.kind for term in call.terms] == ["selected"] and call.bias is None for call in seen)
+    ours(IDS, position_ids=torch.tensor([[*range(7), *range(5)]]))
+    later = seen[-1].terms[0].tensors[0][:, :, 7:]
+    assert (later >= 7).any() and not ((later >= 0) & (later < 7)).any()
 
 
 @pytest.mark.parametrize("attention", ["anyattn", "flash_anyattn", None])

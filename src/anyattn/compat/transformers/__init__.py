@@ -43,6 +43,7 @@ def attention_forward(
             raise NotImplementedError(f'attn_implementation="{NAME}" does not take {name}, which this model passes')
     if (indices := options.get("indices")) is not None:
         attention_mask = _beside_indices(module, attention_mask, options)
+        indices = _sparse.within_documents(indices, options)
     needs_more = options.get("output_attentions") or options.get("head_mask") is not None or is_context_parallel()
     if needs_more and (other := _other_attention(module, attention_mask, options)) is not None:
         mask = attention_mask.dense_for(options) if isinstance(attention_mask, ModelMask) else attention_mask

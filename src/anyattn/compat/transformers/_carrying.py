@@ -7,13 +7,13 @@ from typing import Any
 
 from torch import Tensor
 
-from ._choice import NAMES, hides_positions
+from ._choice import NAMES, hides_positions, modules_with_indices
 from ._mask import PADDING, POSITIONS, ModelMask
 
 
 def carry_positions(model: Any) -> None:
     cls: Any = type(model)
-    if not hides_positions(cls):
+    if not (hides_positions(cls) or modules_with_indices(cls)):
         return
     encoders = [child for name, child in model.named_children() if name == "encoder"]
     for module, hook in [(model, _as_keywords), *[(encoder, _into_the_mask) for encoder in encoders]]:

@@ -11,8 +11,22 @@ from torch import Tensor
 from ... import masks
 from .._patching import Patcher
 from ._choice import NAME, modules_with_indices
+from ._documents import are_positions, restarts
+from ._mask import PADDING, POSITIONS
 
 _BUILDER = "build_attention_mask_from_topk"
+
+
+def within_documents(indices: Tensor, options: dict[str, Any]) -> Tensor:
+    """An indexer knows only the collator's offsets. So hide what it chose from documents that the positions part."""
+    batch, q_len, positions, padding = indices.shape[0], indices.shape[-2], options.get(POSITIONS), options.get(PADDING)
+    if q_len == 1 or positions is None or not are_positions(positions, batch, q_len):
+        return indices
+    if padding is not None and padding.shape != (batch, q_len):  # earlier tokens are in a cache
+        return indices
+    starts = restarts(positions, None if padding is None else padding.bool()).to(indices.device)
+    first = (starts * torch.arange(q_len, device=indices.device)).cummax(1).values
+    return indices.masked_fill(indices < first.view(len(first), *[1] * (indices.dim() - 3), q_len, 1), -1)
 
 
 def selection(indices: Tensor, kv_len: int) -> masks.Mask:
