@@ -68,6 +68,18 @@ def test_real_targets(card, dtype, dim, request):
         assert int(re.search(r"(\d+) bytes stack frame", report)[1]) <= MOST_SPILLED[dtype], report
 
 
+@pytest.mark.parametrize(("card", "length", "dim"), [("a100", 16, 64), ("l4", 49, 32)])
+def test_short_sequences_for_real_targets(card, length, dim):
+    pytest.importorskip("nvidia")
+    q = torch.empty(512, length, 1, dim, dtype=torch.bfloat16)
+    call = normalise(q, q, q)
+    chosen = config.forward(problem_of(call, CARDS[card], False))
+    with mock.patch.object(builds, "describe", return_value=CARDS[card]):
+        step = builds.of_step(builds.family(chosen, q.device), call, chosen, lower(call, ()))
+    assert [build.name for build in step] == ["short_backward", "short_forward"]
+    assert all(" 0 bytes spill stores" in compile_kernel(build)[1] for build in step)
+
+
 @pytest.mark.parametrize("card", NVIDIA)
 def test_every_head_has_tiles_that_fit(card):
     dims = [*((dim, dim) for dim in range(8, 513, 24)), (576, 512), (8, 512), (512, 8)]
