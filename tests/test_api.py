@@ -148,6 +148,7 @@ def planned(device="h100", rows=4096, dim=128, dtype=torch.bfloat16, **options):
         ({"dtype": torch.float32}, "triton", "triton", "not hopper: takes float16, bfloat16, not float32"),
         ({"dropout": 0.1}, "hopper", "hopper", "dropout"),
         ({"bias": torch.empty(4096, device="meta")}, "triton", "triton", "bias"),
+        ({"mask": masks.prefix(9), "dim": 256}, "hopper", "hopper", "prefix"),
         ({"mask": masks.prefix(9), "dim": 512}, "hopper", "hopper", "prefix"),
         ({"score": lambda s, *_: s.cumsum(-1)}, "blocked", "blocked", "not triton: cannot trace the score function"),
         ({"dim": 1025}, "blocked", "blocked", "not triton: takes head dims 1 to 1024, not 1025"),

@@ -14,9 +14,9 @@ from ._device import Device
 from ._score.programs import untraced
 
 MOST_SUMMED = 1 << 18  # elements of a gradient that kernels sum exactly, in 256 bytes each
-TILE = 64  # rows
+_TILE = 64  # rows
 _LONG = 1024  # tokens: fewer queries may not fill a card, and fewer keys are not worth splitting
-_SHORT = (16, 32, 48, *range(TILE, 257, 32))  # tokens
+_SHORT = (16, 32, 48, *range(_TILE, 257, 32))  # tokens
 _MANY = 512  # heads of all sequences: with fewer, launching a short call takes longer than running it
 
 # From torch 2.9 on, reading the old switch for TF32 raises once the new one has been set.
@@ -64,10 +64,15 @@ class Problem(NamedTuple):
     untraced: str | None = None  # why a score function or predicate needs real tensors
     long_cache: bool = False  # a short run of queries has many times as many keys
     many_rows: bool = False  # the queries of a sequence, in all the heads of a KV head, fill a tile
-    page_alignment: int = TILE  # pages start at multiples of this many of a sequence's keys. A power of two
+    page_alignment: int = _TILE  # pages start at multiples of this many of a sequence's keys. A power of two
     short: int = 0  # there are many whole batch rows, of at most so many tokens, and each head has its own keys
     narrow: bool = False  # a window shows each query no more keys than a short sequence has
     shared_bias: bool = False  # all batch rows have the same bias, and no other tensor of the scores has a gradient
+
+    @property
+    def fits_one_tile(self) -> bool:
+        """Whether it is `short` enough that one tile holds all the scores of a sequence."""
+        return 0 < self.short <= _TILE
 
 
 def problem_of(call: Call, device: Device, bias_needs_grad: bool) -> Problem:
@@ -104,7 +109,7 @@ def problem_of(call: Call, device: Device, bias_needs_grad: bool) -> Problem:
         tf32=uses_tf32(q),
         untraced=(program := untraced(split(call)[1])) and program.reason,
         long_cache=sides[0].max_len <= _LONG and sides[1].max_len >= max(_LONG, 4 * sides[0].max_len),
-        many_rows=sides[0].max_len * q.shape[2] >= TILE * call.k.shape[2],
+        many_rows=sides[0].max_len * q.shape[2] >= _TILE * call.k.shape[2],
         page_alignment=_page_alignment(call),
         short=_short(call),
         narrow=call.band.width() <= _SHORT[-1],
@@ -114,8 +119,8 @@ def problem_of(call: Call, device: Device, bias_needs_grad: bool) -> Problem:
 
 def _page_alignment(call: Call) -> int:
     if call.pages is None:
-        return TILE
-    return math.gcd(call.k.shape[1], TILE) if call.kv_starts is None else 1
+        return _TILE
+    return math.gcd(call.k.shape[1], _TILE) if call.kv_starts is None else 1
 
 
 def is_cache(rows: int, columns: int) -> bool:

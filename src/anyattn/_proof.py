@@ -19,7 +19,7 @@ from ._backends.tape import Recorder
 from ._call import Band, Call, Result, Upstream, split
 from ._device import Device, describe
 from ._plan.select import BACKENDS
-from ._problem import TILE, Problem, Stage, problem_of
+from ._problem import Problem, Stage, problem_of
 
 RUN_ON = {(9, 0)}
 
@@ -54,7 +54,7 @@ def refusal(name: str, problem: Problem, stage: Stage, device: torch.device) -> 
 def _plain(problem: Problem) -> Problem:
     """Without what the test leaves out."""
     kept = {name: getattr(problem, name) for name in ("kv_dtype", "few_queries", "deterministic", "tf32")}
-    return Problem(*problem[:4], **kept, short=problem.short if problem.short <= TILE else 0)
+    return Problem(*problem[:4], **kept, short=problem.short if problem.fits_one_tile else 0)
 
 
 def _on_own_thread(name: str, problem: Problem, stage: Stage, device: torch.device) -> Refusal | None:

@@ -168,7 +168,7 @@ def _outputs(given: _Given, tensors: Sequence[Tensor]) -> tuple[Tensor, ...]:
 
 def _save(ctx: Any, given: _Given, tensors: Sequence[Tensor], outputs: tuple[Tensor, ...]) -> None:
     form, spec = given.form, given.spec
-    ctx.form, ctx.spec = form, _frozen(spec) if spec[0] and not form.chain and untraced(spec) else spec
+    ctx.form, ctx.spec = form, _frozen(spec) if not form.chain and untraced(spec) else spec
     if form.chain in chains.FIRST_BACKWARD:
         tensors = tensors[: -len(chains.RESULT)]
     ctx.set_materialize_grads(False)

@@ -10,7 +10,7 @@ import torch
 from .._backends import blocked, hopper, mma, triton
 from .._backends.base import Backend
 from .._backends.errors import Refusal
-from .._problem import TILE, Feature, Problem, Stage
+from .._problem import Feature, Problem, Stage
 from .plan import Choice, Plan, explained
 
 BACKENDS = cast("dict[str, Backend]", {"hopper": hopper, "mma": mma, "triton": triton, "blocked": blocked})
@@ -37,7 +37,7 @@ def choose(problem: Problem, stage: Stage, forced: str | None) -> Choice:
 
 def _fastest_first(problem: Problem, stage: Stage) -> tuple[str, ...]:
     """As measured: docs/speed.md has the figures."""
-    if 0 < problem.short <= TILE and problem.dtype != torch.float32:
+    if problem.fits_one_tile and problem.dtype != torch.float32:
         return "mma", "triton", "hopper", "blocked"
     if Feature.BIAS in problem.features:  # Triton loads a bias tile by tile, and the others element by element
         return "triton", "hopper", "mma", "blocked"

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ..._problem import TILE, Feature, Problem
+from ..._problem import Feature, Problem
 from ..cuda import operands
 from ..cuda.compiler import Macros
 from .tiling import Backward, Forward, Heads, ShortBackward, ShortForward, SlabProducts, SlabScores, Tiling
@@ -68,7 +68,7 @@ def backward(problem: Problem) -> Config:
 
 
 def _short(kind: type[ShortForward], problem: Problem, **options: Any) -> Kernel | None:
-    if not 0 < problem.short <= TILE or not _heads(problem).direct:
+    if not (problem.fits_one_tile and _heads(problem).direct):
         return None
     return _first([kind(problem.short // 16, problem.short, **options)], problem)
 

@@ -24,7 +24,7 @@ struct Ending {
     }
   }
 
-  // As `Target::store`.
+  // Stores an accumulator, times a factor for each row, from this column on. SPREAD is as in `store_row`.
   template <int SPREAD = 1, int N>
   DEVICE void store(const float (&d)[N], const float (&factor)[2], int column) const {
     UNROLL for (int half = 0; half < 2; half++) {

@@ -53,13 +53,13 @@ struct Target {
   Stored* data;
 
   // Stores an accumulator, times a factor for each row, from this row and column of a sequence on.
-  template <int SPREAD = 1, int N>
+  template <int N>
   DEVICE void store(const float (&d)[N], const float (&factor)[2], const SideLayout& side, const Tokens& to, int row,
                     int column = 0) const {
     UNROLL for (int half = 0; half < 2; half++) {
       const int own_row = row + thread_row() + 8 * half;
       Stored* start = data + side.token_major(to.batch, to.start + own_row, to.head) * WIDTH + column;
-      store_half<SPREAD>(start, own_row < to.length ? WIDTH - column : 0, d, half, factor[half]);
+      store_half(start, own_row < to.length ? WIDTH - column : 0, d, half, factor[half]);
     }
   }
 
