@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+from functools import partial
 from typing import Any, Literal, overload
 
 import torch
@@ -16,6 +17,7 @@ from ._features.sequences import Sequences
 from ._features.tracing import COMPILES_FUNCTIONS, is_compiling, outside_the_graph, untraced_on_old_torch
 from ._features.visibility import COMPOUND, Mask
 from ._normalise import flag, normalise
+from ._ops import widening
 from ._plan import select
 from ._plan.plan import Plan
 from ._problem import problem_of
@@ -48,6 +50,8 @@ def attention(
     score: Score | None = None,
     sinks: Tensor | None = None,
     dropout: float = 0.0,
+    kv_scale: tuple[float | Tensor, float | Tensor] | None = None,
+    quantize: bool = False,
     deterministic: bool | None = None,
     return_lse: bool = False,
     backend: str | None = None,
@@ -59,7 +63,7 @@ def attention(
 
     Args:
         q: `[batch, q_len, heads, dim]`, or `[tokens, heads, dim]` with packed `seqs`. Any strides.
-        k: like q, with `kv_heads` heads. Query head h reads KV head `h // (heads // kv_heads)`.
+        k: like q, with `kv_heads` heads. Query head h reads KV head `h // (heads // kv_heads)`. It may be float8.
         v: like k, with any last dim.
         causal: hide later keys, aligned bottom-right inside each sequence.
         window: `(left, right)` keys on each side of that diagonal, inclusive; `None` is unlimited.
@@ -72,6 +76,8 @@ def attention(
         score: `score(score, batch, head, row, column)` gives a new score. Tensors that it reads get gradients.
         sinks: `[heads]`, one more logit in each row's denominator. It may require a gradient.
         dropout: the probability of dropping a weight, drawn from torch's generator.
+        kv_scale: what k and v are to be multiplied by: numbers, or tensors that broadcast to `[sequences, kv_heads]`.
+        quantize: allow eight-bit products, where they are faster and no gradient is needed.
         deterministic: identical bits on every run. The default is torch's own switch.
         return_lse: also return each row's log-sum-exp, `[batch, heads, q_len]` or `[heads, tokens]`, with a gradient.
         backend: "hopper", "mma", "triton" or "blocked", to raise rather than use another.
@@ -98,11 +104,15 @@ def attention(
         score=score,
         sinks=sinks,
         dropout=dropout,
+        kv_scale=kv_scale,
+        quantize=quantize,
         deterministic=deterministic,
         backend=backend,
         seeded=True,
     )
     attend = outside_the_graph(_ops.attend) if compiles_functions and not _fits_a_graph(call) else _ops.attend
+    if kv_scale is not None or k.dtype is not q.dtype:
+        attend = partial(widening.attend, attend)
     return_lse = return_lse is not False and flag("return_lse", return_lse)
     out, lse = attend(call, return_lse) if marks is None else marks.attend(call, attend, return_lse)
     if q.dim() == 3:
@@ -150,4 +160,4 @@ def explain(
         lengths.read_call(call)
     bias_needs_grad = call.bias is not None and call.bias.requires_grad and torch.is_grad_enabled()
     facts = describe(q.device) if card is None else card
-    return select.plan(problem_of(call, facts, bias_needs_grad), call.backend)
+    return select.plan(problem_of(call, facts, bias_needs_grad), call.backend, bool(options.get("quantize")))

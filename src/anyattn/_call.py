@@ -97,12 +97,14 @@ class Call(NamedTuple):
     """
 
     q: Tensor  # [batch, rows, heads, dim], any strides
-    k: Tensor  # [batch, columns, kv_heads, dim]
+    k: Tensor  # [batch, columns, kv_heads, dim], in q's dtype or, in a forward pass, in float8
     v: Tensor  # [batch, columns, kv_heads, value_dim]
     bias: Tensor | None = None  # rank 4, any floating dtype
     sinks: Tensor | None = None  # [heads]; like alibi, contiguous and in the dtype of the statistics
     captured: Tensor | None = None  # the tensors that `score` reads and that get gradients, flat and end to end
     alibi: Tensor | None = None  # [sequences or 1, heads]: adds -slope * |i - j + kv_len - q_len|
+    k_scale: Tensor | None = None  # [sequences or 1, kv_heads or 1]: multiplies k. A number is part of `scale`
+    v_scale: Tensor | None = None  # likewise. A number is `v_factor`
     seed: Tensor | None = None  # int64 [2], when dropout > 0
     pages: Tensor | None = None  # [sequences, pages a sequence]. This and the next four are contiguous int32
     q_starts: Tensor | None = None  # see `Side`
@@ -115,9 +117,11 @@ class Call(NamedTuple):
 
     band: Band = NO_BAND
     scale: float = 1.0
+    v_factor: float = 1.0
     softcap: float | None = None
     dropout: float = 0.0
     deterministic: bool = False
+    quantize: bool = False  # the forward pass may round to eight bits
     backend: str | None = None
     q_packed: bool = False
     kv_packed: bool = False
@@ -181,6 +185,16 @@ SEQUENCE_FIELDS = (
 
 Tensors = tuple[Optional[Tensor], ...]
 Spec = tuple[Any, ...]  # all of a call but its tensors. It is hashable
+
+_PLACES = {name: at for at, name in enumerate(Call._fields)}
+
+
+def changed(call: Call, changes: dict[str, Any]) -> Call:
+    """As `_replace`, which torch.compile follows only from 2.11 on."""
+    values: list[Any] = list(call)
+    for name, value in changes.items():
+        values[_PLACES[name]] = value
+    return Call(*values)
 
 
 def split(call: Call) -> tuple[Tensors, Spec]:

@@ -20,7 +20,7 @@ from ._backends.errors import Unavailable
 from ._backends.tape import Recorder, Tape
 from ._call import FEW_QUERIES, NAMED, Call, Gradients, Result, Spec, Tensors, Upstream, join, split, stats_dtype
 from ._device import describe
-from ._features import lengths
+from ._features import lengths, scales
 from ._features.autocast import autocast_for
 from ._plan import select
 from ._plan.plan import Choice
@@ -119,6 +119,8 @@ def _plan_and_run(
             return _plan_and_run(prepared, tensors, spec, flags, measures)
     recorder = Recorder(q.device, tensors, measures)
     call, more = join(recorder.operands, spec), _given(recorder.operands[-4:], flags)
+    if more:
+        scales.refuse_derivatives(call)
     if q.is_meta or not (q.numel() and call.k.numel() and call.sequences and call.columns):
         return _no_gradients(call, *more) if more else _no_result(call)
     stage = Stage.BACKWARD if more else Stage.FORWARD

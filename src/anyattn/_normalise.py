@@ -15,7 +15,8 @@ import torch
 from torch import Tensor
 
 from ._call import MAX_ROWS, MAX_TOKENS, NO_BAND, UNLIMITED, Band, Call, Term, stats_dtype
-from ._features.arguments import broadcastable, finite, float_tensor, integer, on_device, plain
+from ._features import scales
+from ._features.arguments import FLOATS, broadcastable, finite, float_tensor, integer, on_device, plain
 from ._features.autocast import autocast_for
 from ._features.dropout import draw_seed
 from ._features.selection import past_the_end
@@ -30,6 +31,7 @@ from ._score.values import Value, number
 
 _LEAST_SOFTCAP = 1e-6  # the scale over the cap must fit float32
 _CAUSAL = Band(bottom_high=0)
+_STORED = FLOATS + scales.FLOAT8
 
 # torch.jit.trace warns whenever a size is compared. Here that only ever decides whether to raise.
 warnings.filterwarnings("ignore", category=torch.jit.TracerWarning, module=r"anyattn\._(normalise|features)")
@@ -51,6 +53,8 @@ def normalise(
     score: functions.Score | None = None,
     sinks: Tensor | None = None,
     dropout: float = 0.0,
+    kv_scale: tuple[float | Tensor, float | Tensor] | None = None,
+    quantize: bool = False,
     deterministic: bool | None = None,
     backend: str | None = None,
     seeded: bool = False,
@@ -78,6 +82,12 @@ def normalise(
         bias = broadcastable("bias", float_tensor("bias", bias, q.device), _score_shape(q, columns))
     step, captured = (None, None) if score is None else functions.score(score, q, needs_gradient, is_compiling())
     make: Callable[..., Call] = Call if seqs is None else partial(Call, **seqs._fields(q, k, count, columns))
+    if kv_scale is not None:
+        (k_factor, k_scale), (v_factor, v_scale) = scales.checked(kv_scale, q, count, k.shape[2])
+        scale = finite("scale times the kv_scale of k", scale * k_factor)
+        make = partial(make, k_scale=k_scale, v_scale=v_scale, v_factor=v_factor)
+    if quantize is not False and flag("quantize", quantize):
+        make = partial(make, quantize=not scales.any_needs_gradient(q, k, v, bias, sinks, captured))
     return make(
         q,
         k,
@@ -105,11 +115,14 @@ def normalise(
 def _typed(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     q = float_tensor("q", q, None)
     device = q.device
-    k, v = float_tensor("k", k, device), float_tensor("v", v, device)
+    k, v = float_tensor("k", k, device, _STORED), float_tensor("v", v, device, _STORED)
     if (dtype := autocast_for(q)) is not None:
-        q, k, v = (tensor if tensor.dtype == torch.float64 else tensor.to(dtype) for tensor in (q, k, v))
-    if not q.dtype == k.dtype == v.dtype:
-        raise TypeError(f"q, k and v have dtypes {q.dtype}, {k.dtype} and {v.dtype}; they must have the same")
+        q, k, v = (x if x.dtype == torch.float64 or x.dtype in scales.FLOAT8 else x.to(dtype) for x in (q, k, v))
+    if (dtype := k.dtype) != v.dtype or (dtype != q.dtype and dtype not in scales.FLOAT8):
+        raise TypeError(
+            f"q, k and v have dtypes {q.dtype}, {k.dtype} and {v.dtype}; "
+            "they must have the same, unless k and v have the same float8"
+        )
     return q, k, v
 
 

@@ -17,6 +17,7 @@ MOST_SUMMED = 1 << 18  # elements of a gradient that kernels sum exactly, in 256
 _TILE = 64  # rows
 _LONG = 1024  # tokens: fewer queries may not fill a card, and fewer keys are not worth splitting
 _SHORT = (16, 32, 48, *range(_TILE, 257, 32))  # tokens
+_LARGE = 4096  # keys, and queries that read each
 _MANY = 512  # heads of all sequences: with fewer, launching a short call takes longer than running it
 
 # From torch 2.9 on, reading the old switch for TF32 raises once the new one has been set.
@@ -40,6 +41,8 @@ class Feature(str, enum.Enum):
     BLOCK_MASK = "block-sparse mask"
     PREDICATE = "predicate, or masks combined with | or ~"
     SELECTED = "keys selected by each query"
+    SELECTED_AND_MORE = "selected keys with a bias, ALiBi, dropout, a function, a mask by head or a second selection"
+    KV_SCALE = "kv_scale"
     SOFTCAP = "softcap"
     BIAS = "bias"
     BIAS_GRAD = "bias gradient"
@@ -68,6 +71,8 @@ class Problem(NamedTuple):
     short: int = 0  # there are many whole batch rows, of at most so many tokens, and each head has its own keys
     narrow: bool = False  # a window shows each query no more keys than a short sequence has
     shared_bias: bool = False  # all batch rows have the same bias, and no other tensor of the scores has a gradient
+    quantize: bool = False  # the forward pass may round to eight bits
+    large: bool = False  # each of many keys is read by so many queries that rounding it first can pay
 
     @property
     def fits_one_tile(self) -> bool:
@@ -87,6 +92,8 @@ def problem_of(call: Call, device: Device, bias_needs_grad: bool) -> Problem:
         Feature.BLOCK_MASK: blocks.count((1, 1)) < len(blocks),
         Feature.PREDICATE: call.predicates,
         Feature.SELECTED: call.selections,
+        Feature.SELECTED_AND_MORE: call.selections and _is_more_than_lists(call),
+        Feature.KV_SCALE: call.k_scale is not None or call.v_scale is not None or call.v_factor != 1,
         Feature.SOFTCAP: call.softcap is not None,
         Feature.BIAS: call.bias is not None,
         Feature.BIAS_GRAD: bias_needs_grad,
@@ -114,7 +121,24 @@ def problem_of(call: Call, device: Device, bias_needs_grad: bool) -> Problem:
         short=_short(call),
         narrow=call.band.width() <= _SHORT[-1],
         shared_bias=call.bias is not None and call.bias.shape[0] == 1 and call.captured is None,
+        quantize=call.quantize,
+        large=call.quantize and _is_large(call),
     )
+
+
+def _is_more_than_lists(call: Call) -> bool:
+    """Kernels fold the mask into one list of keys for each query and KV head, and then know no score's column."""
+    by_head = any(mask.tensors[0].shape[1] > 1 for mask in call.masks)
+    placed = call.dropout or call.predicates or not (call.bias is call.alibi is call.score is None)
+    return bool(by_head or placed) or len(call.selections) > 1
+
+
+def _is_large(call: Call) -> bool:
+    """Sequences of their own lengths always count as large, so that none changes how another is computed."""
+    if not (call.q_side.plain and call.kv_side.plain):
+        return True
+    readers = min(call.q.shape[1], call.band.width()) * call.q.shape[2] // call.k.shape[2]
+    return min(readers, call.columns, call.band.width()) >= _LARGE
 
 
 def _page_alignment(call: Call) -> int:

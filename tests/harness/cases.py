@@ -152,6 +152,12 @@ SERVED = {
 }
 
 
+def cached(case: Case, n: int) -> Case:
+    """With k and v in float8, and their scales in each of the forms by turns."""
+    cache = torch.float8_e5m2 if n % 4 == 3 else torch.float8_e4m3fn
+    return case.at(cache=cache, kv_scale=("bh", "numbers", "h", "", None)[n % 5])
+
+
 def many_short(name: str, rows: int, columns: int, batch: int, **changes: Any) -> Case:
     """The options of a named case, on whole batch rows in which each head has its own keys."""
     lengths = {"q_lens": (rows,) * batch, "kv_lens": (columns,) * batch, "storage": "dense"}

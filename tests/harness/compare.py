@@ -49,6 +49,8 @@ def errors(attention: Callable[..., Any], inputs: Inputs) -> dict[str, Error]:
 def run(attention: Callable[..., Any], inputs: Inputs, dtype: torch.dtype | None = None) -> dict[str, Tensor]:
     """ "out", "lse", "dq", "dk", "dv", and the gradient of each other tensor that requires one."""
     options = dict(inputs.options)
+    if inputs.k.dtype != inputs.q.dtype:
+        return _forward_only(attention, inputs, dtype)
     leaves = {name: t.detach().to(dtype or t.dtype).requires_grad_() for name, t in zip(("dq", "dk", "dv"), inputs[:3])}
     for name in ("bias", "sinks", "alibi"):
         if (tensor := options.get(name)) is not None:
@@ -69,6 +71,14 @@ def run(attention: Callable[..., Any], inputs: Inputs, dtype: torch.dtype | None
     return {"out": out.detach(), "lse": lse.detach(), **dict(zip(leaves, gradients))}
 
 
+def _forward_only(attention: Callable[..., Any], inputs: Inputs, dtype: torch.dtype | None) -> dict[str, Tensor]:
+    """With a gradient, a float8 cache would be widened before any kernel saw it."""
+    with torch.random.fork_rng([inputs.q.device] if inputs.q.is_cuda else []), torch.no_grad():
+        torch.manual_seed(0)
+        out, lse = attention(inputs.q.to(dtype or inputs.q.dtype), *inputs[1:3], return_lse=True, **inputs.options)
+    return {"out": out, "lse": lse}
+
+
 def _references(inputs: Inputs) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
     """The float64 results, and how far plain attention is from each."""
     exact, plain = run(reference.attention, inputs, torch.float64), run(reference.attention, inputs)
@@ -81,8 +91,10 @@ def _exactness_problems(inputs: Inputs, found: dict[str, Tensor], exact: dict[st
     dtype, empty = inputs.q.dtype, (exact["lse"] == -torch.inf).mT
     if (found["out"].dtype, found["lse"].dtype) != (dtype, torch.promote_types(dtype, torch.float32)):
         problems.append(f"out is {found['out'].dtype} and lse {found['lse'].dtype}")
-    problems += [f"{name} is not contiguous" for name in ("out", "dq", "dk", "dv") if not found[name].is_contiguous()]
-    zeros = {"out": empty[..., None], "dq": empty[..., None], "dk": inputs.k.isnan(), "dv": inputs.v.isnan()}
+    zeros = {"out": empty[..., None]}
+    if "dq" in found:
+        zeros.update(dq=empty[..., None], dk=inputs.k.isnan(), dv=inputs.v.isnan())
+    problems += [f"{name} is not contiguous" for name in zeros if not found[name].is_contiguous()]
     written = torch.stack([((found[name] != 0) & unused).any() for name, unused in zeros.items()]).tolist()
     return problems + [f"{name} is not 0 in unused rows" for name, wrong in zip(zeros, written) if wrong]
 

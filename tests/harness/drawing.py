@@ -93,6 +93,8 @@ class Case:
     strides: str = "contiguous"
     upstream: str = "contiguous"  # one of STRIDES, or "sum"
     latent: bool = False  # v is the first columns of k
+    cache: torch.dtype | None = None  # the float8 of k and v. Only the forward pass is then checked
+    kv_scale: str | None = None  # "numbers", or the shape of two tensors: "", "h" or "bh", by sequence and KV head
     seed: int = 0
 
     def at(self, **changes: Any) -> Case:
@@ -129,11 +131,13 @@ class _Drawing:
         q, d_out = (self.normal(*q_live.shape, case.heads, dim) for dim in (case.dim, value_dim))
         k, v = (self.normal(*kv_live.shape, case.kv_heads, dim) for dim in (case.dim, value_dim))
         q, k, v = _shape_data(case, q, k, v)
+        k, v = (k, v) if case.kv_scale is None else (16 * k, 32 * v)
         q[~q_live], d_out[~q_live], k[~kv_live], v[~kv_live] = (torch.nan,) * 4
         pages = None
         if "paged" in case.storage:
             k, v, pages = self.paged(k, v)
-        q, k, v = (self.strided(tensor, case.strides, n + 1) for n, tensor in enumerate((q, k, v)))
+        q = self.strided(q, case.strides, 1)
+        k, v = (self.strided(tensor, case.strides, n, case.cache) for n, tensor in enumerate((k, v), 2))
         v = k[..., :value_dim] if case.latent else v
         d_out = self.strided(d_out, case.upstream, 1)
         d_lse = None
@@ -174,6 +178,11 @@ class _Drawing:
                 for letters in shapes
             ]
             options["score"] = Score(function, tensors)
+        if case.kv_scale == "numbers":
+            options["kv_scale"] = 0.07, 0.03
+        elif case.kv_scale is not None:
+            shape = [{"b": len(case.q_lens), "h": case.kv_heads}[letter] for letter in case.kv_scale]
+            options["kv_scale"] = tuple((self.normal(*shape).sigmoid() / size).to(device) for size in (8, 16))
         if case.sinks:
             options["sinks"] = (self.normal(case.heads) + 2).to(device, case.dtype).requires_grad_()
         return options
@@ -245,9 +254,9 @@ class _Drawing:
         k, v = (tensor.unflatten(1, (-1, size)).flatten(0, 1)[order] for tensor in (k, v))
         return k, v, order.argsort().view(live.shape).masked_fill(~live, -1).to(self.device, torch.int32)
 
-    def strided(self, tensor: Tensor, strides: str, offset: int) -> Tensor:
+    def strided(self, tensor: Tensor, strides: str, offset: int, dtype: torch.dtype | None = None) -> Tensor:
         # From `empty`, so that hostile memory puts guard bands around it.
-        tensor = torch.empty(tensor.shape, dtype=self.case.dtype, device=self.device).copy_(tensor)
+        tensor = torch.empty(tensor.shape, dtype=dtype or self.case.dtype, device=self.device).copy_(tensor)
         dim = tensor.shape[-1]
         if strides == "sum":  # the gradient that `.sum()` sends: every stride is 0
             return tensor.new_ones(()).expand(tensor.shape)

@@ -32,6 +32,8 @@ def attention(
     score: Any = None,
     sinks: Tensor | None = None,
     dropout: float = 0.0,
+    kv_scale: tuple[Any, Any] | None = None,
+    quantize: bool = False,
     deterministic: bool | None = None,
     return_lse: bool = False,
     backend: str | None = None,
@@ -44,7 +46,7 @@ def attention(
     seed = draw_seed(q.device) if dropout else None
     q_side, kv_side = seqs._sides(torch.device("cpu"))
     packed = q_side.packed
-    q = q[None] if packed else q
+    q, k, v = q[None] if packed else q, k.to(q.dtype), v.to(q.dtype)
     if seqs._pages is not None:
         pages = seqs._pages.to(k.device).long().clamp(0, len(k) - 1)
         k, v = k[pages].flatten(1, 2), v[pages].flatten(1, 2)
@@ -67,7 +69,10 @@ def attention(
         position = i + len(j) - len(i)
         address = (torch.full((1, 1, 1, 1), b, device=device), head[None], row[None, None], column[None, None, None])
 
-        scores = _rounded(torch.matmul, q[b, own_rows].transpose(0, 1), k[kv_b, own_columns].permute(1, 2, 0)) * scale
+        keys, values = k[kv_b, own_columns], v[kv_b, own_columns]
+        if kv_scale is not None:
+            keys, values = (_scaled(x, factor, n) for x, factor in zip((keys, values), kv_scale))
+        scores = _rounded(torch.matmul, q[b, own_rows].transpose(0, 1), keys.permute(1, 2, 0)) * scale
         if softcap is not None:
             scores = softcap * _rounded(torch.tanh, scores / softcap)
         if bias is not None:
@@ -131,12 +136,19 @@ def attention(
         weights = _rounded(lambda x: x.softmax(-1), scores).masked_fill(empty, 0)[..., : len(j)]
         if seed is not None:
             weights = weights * kept(seed, dropout, *address)[0] / (1 - dropout if dropout < 1 else 1)
-        values = v[kv_b, own_columns].transpose(0, 1)
-        out[b, own_rows] = _rounded(torch.matmul, weights.to(v.dtype), values).transpose(0, 1)
+        out[b, own_rows] = _rounded(torch.matmul, weights.to(v.dtype), values.transpose(0, 1)).transpose(0, 1)
         lse[b, :, own_rows] = scores.to(lse.dtype).logsumexp(-1).masked_fill(empty[..., 0], -torch.inf)
 
     out, lse = (out[0], lse[0]) if packed else (out, lse)
     return (out, lse) if return_lse else out
+
+
+def _scaled(x: Tensor, factor: Any, sequence: int) -> Tensor:
+    """One sequence's `[tokens, heads, dim]`, whose KV heads have been repeated."""
+    if isinstance(factor, Tensor):
+        factor = torch.atleast_2d(factor)
+        factor = factor[sequence % len(factor)].repeat_interleave(x.shape[1] // factor.shape[1])[:, None]
+    return (x * factor).to(x.dtype)
 
 
 def _rounded(operation: Callable[..., Tensor], *operands: Tensor) -> Tensor:

@@ -38,12 +38,14 @@ class Support(NamedTuple):
     dims: range  # of both head dims
     features: frozenset[Feature]
     wider_keys: int = 0  # a head dim that q and k may reach while v stays within `dims`
+    caches: tuple[torch.dtype, ...] = ()  # other dtypes that k and v may have
 
     def refusals(self, problem: Problem) -> list[Refusal]:
         found = []
-        for dtype in (problem.dtype, problem.kv_dtype):
-            if dtype is not None and dtype not in self.dtypes:
-                found.append(f"takes {', '.join(map(dtype_name, self.dtypes))}, not {dtype_name(dtype)}")
+        if problem.dtype not in self.dtypes:
+            found.append(f"takes {', '.join(map(dtype_name, self.dtypes))}, not {dtype_name(problem.dtype)}")
+        if problem.kv_dtype is not None and problem.kv_dtype not in self.caches:
+            found.append(f"takes no k and v in {dtype_name(problem.kv_dtype)}")
         key_dims = range(self.dims.start, max(self.dims.stop, self.wider_keys + 1))
         if problem.dim not in key_dims or problem.value_dim not in self.dims:
             dim = problem.value_dim if problem.dim in key_dims else problem.dim

@@ -56,10 +56,12 @@ def integer_tensor(name: str, value: object, *ranks: int) -> Tensor:
     return value
 
 
-def float_tensor(name: str, value: object, device: torch.device | None) -> Tensor:
+def float_tensor(
+    name: str, value: object, device: torch.device | None, dtypes: tuple[torch.dtype, ...] = FLOATS
+) -> Tensor:
     if not isinstance(value, Tensor):
         raise TypeError(f"{name} is a {type(value).__name__}; it must be a tensor")
-    if value.dtype not in FLOATS:
+    if value.dtype not in dtypes:
         raise TypeError(f"{name} has dtype {value.dtype}; it must be float16, bfloat16, float32 or float64")
     return plain(name, value) if device is None or value.device == device else on_device(name, value, device)
 

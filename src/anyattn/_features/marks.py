@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from .._call import MAX_TOKENS, NO_BAND, UNLIMITED, Band, Call, Side, Term
+from .._call import MAX_TOKENS, NO_BAND, UNLIMITED, Band, Call, Side, Term, changed
 from .._score.programs import substituted, variable
 from .._score.values import read
 from .intervals import QueryPlaces, seen_columns
@@ -24,7 +24,6 @@ from .tracing import is_exporting_onnx, is_plainly_eager
 
 # Kernels set scratch memory aside for each sequence, so an unknown number of documents gets only so much room.
 _TOKENS_A_DOCUMENT, _SPARE_DOCUMENTS = 64, 16
-_PLACES = {name: at for at, name in enumerate(Call._fields)}
 
 
 class Frame(NamedTuple):
@@ -62,6 +61,7 @@ class Marks:
     def calls(self, call: Call) -> list[Call]:
         """In place of one that was made without `seqs`. Each gives padding where another gives a result."""
         bare = len(call.terms) == 0 and call.bias is None and call.alibi is None and call.score is None
+        bare = bare and call.k_scale is None and call.v_scale is None
         frame = Frame(call.q.shape[0], call.q.shape[1], call.k.shape[1], call.band, bare, call.q.device)
         return [_applied(part, call) for part in self.parts(frame)]
 
@@ -311,7 +311,4 @@ def _applied(part: Part, call: Call) -> Call:
         changes.update({"q_packed": True, "kv_packed": True, "max_q_len": q.max_len, "max_kv_len": kv.max_len})
         if call.q.shape[0] != 1:
             changes.update({name: x.flatten(0, 1).unsqueeze(0) for name, x in zip("qkv", (call.q, call.k, call.v))})
-    values: list[Any] = list(call)
-    for name, value in changes.items():
-        values[_PLACES[name]] = value
-    return Call(*values)  # torch.compile follows `_replace` only from 2.11 on
+    return changed(call, changes)

@@ -18,7 +18,7 @@ _FIELDS = list(Call._fields[:NAMED])
 
 BY_ROLE = {
     **dict.fromkeys(("q", "k", "v", "out"), Axes(0, 2)),
-    **dict.fromkeys(("bias", "alibi", "tensor", "selected"), Axes(0, 1)),
+    **dict.fromkeys(("bias", "alibi", "k_scale", "v_scale", "tensor", "selected"), Axes(0, 1)),
     **dict.fromkeys(("pages", "q_starts", "q_used", "kv_starts", "kv_used"), Axes(0)),
     **dict.fromkeys(("prefix", "chunks", "spans", "intervals"), Axes(0)),
     **dict.fromkeys(("seed", "predicate", "score", "captured"), Axes()),

@@ -11,7 +11,7 @@ from .. import _dispatch
 from .._backends import scratch
 from .._backends.blocked.derivatives import derivative
 from .._call import LEARNED, Spec, join
-from .._features import chains
+from .._features import chains, scales
 from .._features.autocast import autocast_for
 from .._features.statistics import sink_gradient
 
@@ -30,6 +30,7 @@ def compute(spec: Spec, chain: str, tensors: tuple[Any, ...]) -> Sequence[Any]:
         d_sinks = None if own[_SINKS] is None else sink_gradient(own[_SINKS], stats, found.delta)
         return *found[:4], d_sinks, found.d_captured
     call = join(tensors, spec)
+    scales.refuse_derivatives(call)
     if call.q.is_meta:
         return empty_outputs(spec, chain, tensors)
     if autocast_for(call.q) is not None:

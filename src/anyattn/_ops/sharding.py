@@ -53,9 +53,9 @@ def attend(call: Call, run: Callable[[Call], tuple[Tensor, Tensor | None]]) -> t
             if kv_heads > 1 and kv_heads % ways:  # ranks that share a KV head each get a copy
                 x = x.redistribute(mesh, placements(axes.Axes(along.batch), x.shape))
                 x = x.unsqueeze(3).expand(-1, -1, -1, ways // math.gcd(kv_heads, ways), -1).flatten(2, 3)
-        if role == "selected" and x.shape[1] > 1 and kv_heads % ways:  # and a copy of its indices
+        if role in ("selected", "k_scale", "v_scale") and x.shape[1] > 1 and kv_heads % ways:  # and of these
             x = x.redistribute(mesh, placements(axes.Axes(along.batch), x.shape))
-            x = x.unsqueeze(2).expand(-1, -1, ways // math.gcd(kv_heads, ways), -1, -1).flatten(1, 2)
+            x = x.unsqueeze(2).expand(-1, -1, ways // math.gcd(kv_heads, ways), *x.shape[2:]).flatten(1, 2)
         wanted = placements(along, x.shape)
         gradients = [Partial() if cut and each.is_replicate() else each for cut, each in zip(cuts, wanted)]
         x = plain(role, x.redistribute(mesh, wanted).to_local(grad_placements=gradients if x.requires_grad else None))

@@ -24,6 +24,7 @@ class Plan:
     _problem: Problem
     _forward: Choice
     _backward: Choice
+    _unrounded: str | None = None  # why `quantize=True` is not used
 
     @property
     def forward(self) -> str:
@@ -39,11 +40,15 @@ class Plan:
         problem = self._problem
         dims = str(problem.dim) if problem.dim == problem.value_dim else f"{problem.dim}/{problem.value_dim}"
         facts = [dtype_name(problem.dtype), f"head dim {dims}", *sorted(f.value for f in problem.features)]
+        if problem.kv_dtype is not None:
+            facts.insert(1, f"k and v in {dtype_name(problem.kv_dtype)}")
         if problem.few_queries:
             facts.append(f"decoding (at most {FEW_QUERIES} queries a sequence)")
         lines = [f"{problem.device}: {'; '.join(facts)}"]
         for stage, choice in (("forward", self._forward), ("backward", self._backward)):
             lines.append(f"  {stage + ':':<9} {choice.backend} ({choice.config})")
+        if self._unrounded is not None:
+            lines.append(f"  in full precision: {self._unrounded}")
         for entry in dict.fromkeys(self._forward.refusals + self._backward.refusals):
             forward, backward = entry in self._forward.refusals, entry in self._backward.refusals
             stage = "" if forward and backward else " forward" if forward else " backward"

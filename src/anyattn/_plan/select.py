@@ -10,6 +10,7 @@ import torch
 from .._backends import blocked, hopper, mma, triton
 from .._backends.base import Backend
 from .._backends.errors import Refusal
+from .._backends.hopper.config import against_eight_bits
 from .._problem import Feature, Problem, Stage
 from .plan import Choice, Plan, explained
 
@@ -52,8 +53,16 @@ def _fastest_first(problem: Problem, stage: Stage) -> tuple[str, ...]:
     return "hopper", "triton", "mma", "blocked"
 
 
-def plan(problem: Problem, forced: str | None) -> Plan:
-    return Plan(problem, choose(problem, Stage.FORWARD, forced), choose(problem, Stage.BACKWARD, forced))
+def plan(problem: Problem, forced: str | None, quantize: bool = False) -> Plan:
+    """`quantize` is the caller's keyword, which the problem lacks if a gradient is needed."""
+    forward = choose(problem, Stage.FORWARD, forced)
+    backward = choose(problem._replace(kv_dtype=None), Stage.BACKWARD, forced)  # a cache is widened for it
+    unrounded = None
+    if quantize:
+        unrounded = (
+            against_eight_bits(problem) if forward.backend == "hopper" else "only hopper has an eight-bit kernel"
+        )
+    return Plan(problem, forward, backward, unrounded)
 
 
 def record_failure(name: str, problem: Problem, stage: Stage, refusal: Refusal) -> None:

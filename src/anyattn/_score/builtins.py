@@ -7,7 +7,7 @@ from typing import Any, Callable
 
 from .._call import UNLIMITED, Band, Call, Term
 from .programs import expression, variable
-from .values import VARIABLES, Value, read
+from .values import VARIABLES, Value, number, read
 
 
 class Place:
@@ -24,7 +24,7 @@ class Place:
 
 def score(call: Call, scaled: Any, at: Place) -> Value:
     """The final score, from `scale * q.k`."""
-    x = scaled
+    x = scaled if call.k_scale is None else scaled * _by_kv_head(call, call.k_scale, at)
     if call.softcap is not None:
         x = call.softcap * (x / call.softcap).tanh()
     if call.bias is not None:
@@ -33,6 +33,17 @@ def score(call: Call, scaled: Any, at: Place) -> Value:
         # Converting once a row and once a column is cheaper than once a score, and exact up to 2^24 tokens.
         x = x - read(call.alibi, at.sequence, at.head) * abs(at.position.float() - at.key.float())
     return x if call.score is None else expression(call.score, {**at.variables, "score": x})
+
+
+def gain(call: Call, at: Place) -> Value | None:
+    """What a row of the output is multiplied by, if anything. It depends on no key."""
+    if call.v_scale is not None:
+        return _by_kv_head(call, call.v_scale, at)
+    return None if call.v_factor == 1 else number(call.v_factor)
+
+
+def _by_kv_head(call: Call, scale: Any, at: Place) -> Value:
+    return read(scale, at.sequence, 0 if scale.shape[1] == 1 else at.head // (call.q.shape[2] // scale.shape[1]))
 
 
 def visible(terms: Iterable[Term], at: Place) -> Value | None:

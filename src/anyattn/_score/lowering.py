@@ -59,6 +59,7 @@ class Code(NamedTuple):
     slope: int | None = None  # the final score's derivative by q.k, apart from a factor. None is 1
     gentle: bool = True  # that lies between -1 and 1
     gradients: tuple[Gradient, ...] = ()
+    gain: int | None = None  # of a row of the output. None is 1
 
     def needed(self, *results: int) -> list[int]:
         """The steps that those depend on, in order."""
@@ -105,7 +106,8 @@ def lower(
         exactly = call.deterministic and not (name == "bias" and call.has_own_biases)
         gradients.append(Gradient(LEARNED.index(name), writer.write(offset), writer.write(own_slope), exactly))
     results = writer.write(score), shown, None if slope is ONE else writer.write(slope), _is_gentle(slope)
-    code = Code(tuple(writer.steps), tuple(x.dtype for x in writer.tensors), *results, tuple(gradients))
+    gain = None if (value := builtins.gain(call, at)) is None else writer.write(value)
+    code = Code(tuple(writer.steps), tuple(x.dtype for x in writer.tensors), *results, tuple(gradients), gain)
     return Lowered(code, writer.tensors, writer.numbers, unit, factor, frozenset(_variables(visible)))
 
 

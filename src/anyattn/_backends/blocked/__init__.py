@@ -13,6 +13,7 @@ from typing import NamedTuple
 import torch
 
 from ..._call import Call, Gradients, Result, Upstream, stats_dtype
+from ..._features import scales
 from ..._features.statistics import add_sinks
 from ..._problem import Feature, Problem, Stage
 from ..base import dtype_name
@@ -21,7 +22,7 @@ from ..tape import Recorder
 from . import fused, unfused
 from .groups import Given, groups, is_one_group
 
-_NEVER_FUSED = {Feature.SOFTCAP, Feature.DROPOUT, Feature.SELECTED}
+_NEVER_FUSED = {Feature.SOFTCAP, Feature.DROPOUT, Feature.SELECTED, Feature.KV_SCALE}
 
 
 class Config(NamedTuple):
@@ -54,12 +55,16 @@ def forward(call: Call, config: Config, recorder: Recorder) -> Result:
         out = q.new_zeros((batch, rows, heads, call.v.shape[3]))
         stats = q.new_zeros((2, batch, heads, rows), dtype=stats_dtype(q.dtype))
         stats[1] = -torch.inf
+    gains = scales.gains(call) if call.v_scale is not None or call.v_factor != 1 else None
     for group in groups(call):
+        group = group if group.k.dtype is q.dtype else group._replace(k=group.k.to(q.dtype), v=group.v.to(q.dtype))
         found = None if config.fused is None else fused.forward(group, config.fused)
         part, part_stats = found or unfused.forward(group, config.operands)
         if call.sinks is not None:
             part_stats, share = add_sinks(part_stats, call.sinks)
             part = part * share[..., None]
+        if gains is not None:
+            part = part * (gains if isinstance(gains, float) else group.queries.take(gains.expand(batch, rows, -1, 1)))
         if whole:
             return Result(_stored(part, q.dtype), part_stats.contiguous())
         group.queries.put(out, part)

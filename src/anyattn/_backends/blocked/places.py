@@ -19,6 +19,8 @@ class Place:
 
     def take(self, tensor: Tensor, fill_with_zeros: bool = False) -> Tensor:
         """`[members, heads, length, ...]`"""
+        if tensor.is_floating_point() and tensor.element_size() == 1:  # torch has few operations on float8
+            return self.take(tensor.view(torch.uint8), fill_with_zeros).view(tensor.dtype)
         if (index := self._flat_index(tensor)) is None:
             part = tensor[self.where]
         else:  # it copies whole tokens, several times faster than indexing
@@ -94,6 +96,8 @@ class Chosen(Place):
 
     def take(self, tensor: Tensor, fill_with_zeros: bool = False) -> Tensor:
         """The filling repeats a real key, or is zero where a list has none."""
+        if tensor.is_floating_point() and tensor.element_size() == 1:
+            return self.take(tensor.view(torch.uint8)).view(tensor.dtype)
         if tensor.is_contiguous():
             index = self._vectors(tensor)
             part = tensor.flatten(0, 2).index_select(0, index.flatten()).view(*index.shape, tensor.shape[3])

@@ -15,7 +15,7 @@ from ..._score.values import Value
 class Rules:
     def __init__(self, call: Call) -> None:
         self._call = call
-        self.changes_scores = not (call.softcap is call.bias is call.alibi is call.score is None)
+        self.changes_scores = not (call.softcap is call.bias is call.alibi is call.score is call.k_scale is None)
         # For a function's intermediate results, which may be int64.
         self.bytes_a_score = 0 if call.score is None and not call.predicates else 32
 

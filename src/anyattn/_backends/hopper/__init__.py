@@ -18,7 +18,7 @@ from .config import Config
 SUPPORT = Support(
     (torch.float16, torch.bfloat16),
     range(8, 513),  # below 8, an accurate dq needs each row's own mean key, which only the Triton kernel computes
-    frozenset(Feature) - {Feature.SELECTED},
+    frozenset(Feature) - {Feature.SELECTED, Feature.SELECTED_AND_MORE, Feature.KV_SCALE},
     wider_keys=576,
 )
 _OLDEST_NVRTC, _NEWER_NVRTC = (12, 1), "use a torch that was built for CUDA 12.1 or later"

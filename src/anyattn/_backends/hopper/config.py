@@ -11,6 +11,7 @@ from ..cuda.compiler import Macros
 # These take registers for each column of a tile, and so do masks.
 _HEAVY = {Feature.BIAS, Feature.SCORE, Feature.DROPOUT, Feature.PREDICATE}
 MASKS = {Feature.PREDICATE, Feature.INTERVALS, Feature.DENSE_MASK, Feature.BLOCK_MASK}
+_EIGHT_BIT = {Feature.BAND, Feature.PACKED, Feature.PADDED, Feature.SINKS}
 
 
 class Config(NamedTuple):
@@ -32,6 +33,19 @@ class Config(NamedTuple):
 
 def is_wide(problem: Problem) -> bool:
     return max(problem.dim, problem.value_dim) > 256
+
+
+def against_eight_bits(problem: Problem) -> str | None:
+    """Why a call with `quantize=True` runs in full precision, or None."""
+    if not problem.quantize:
+        return "a gradient is needed"
+    if problem.dim != problem.value_dim or problem.dim not in (64, 128):
+        return "the eight-bit kernel takes head dims 64 and 128"
+    if problem.kv_dtype is not None:
+        return "the eight-bit kernel takes no float8 cache"
+    if others := problem.features - _EIGHT_BIT:
+        return "the eight-bit kernel does not fuse: " + ", ".join(sorted(feature.value for feature in others))
+    return None if problem.large and not problem.few_queries else "rounding k and v would take more time than it saves"
 
 
 def forward(problem: Problem) -> Config:

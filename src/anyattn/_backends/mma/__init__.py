@@ -17,7 +17,7 @@ from .config import Config
 SUPPORT = Support(
     (torch.float16, torch.bfloat16, torch.float32),
     range(8, 513),  # as `hopper`
-    frozenset(Feature) - {Feature.SELECTED},
+    frozenset(Feature) - {Feature.SELECTED, Feature.SELECTED_AND_MORE, Feature.KV_SCALE},
     wider_keys=576,
 )
 

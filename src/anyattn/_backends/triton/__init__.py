@@ -19,7 +19,9 @@ from .config import Config, configure
 __all__ = ["SUPPORT", "backward", "configure", "forward", "refusals"]
 
 SUPPORT = Support(
-    (torch.float16, torch.bfloat16, torch.float32), range(1, 1025), frozenset(Feature) - {Feature.SELECTED}
+    (torch.float16, torch.bfloat16, torch.float32),
+    range(1, 1025),
+    frozenset(Feature) - {Feature.SELECTED, Feature.SELECTED_AND_MORE, Feature.KV_SCALE},
 )
 
 _OLDEST = (3, 4)
