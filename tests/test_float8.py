@@ -1,4 +1,4 @@
-"""k and v in float8, and `kv_scale`. The reference reads the same stored values, so the cache's own error is not counted."""
+"""k and v in float8, and `kv_scale`. The reference reads the same stored values."""
 
 import functools
 
@@ -9,8 +9,10 @@ from torch.testing import assert_close
 
 import anyattn
 from anyattn import Sequences
-from harness import compare, reference
+from harness import compare, emulator, reference
+from harness.cards import standing_in_for
 from harness.cases import CASES, LATENT, SERVED, SPLIT, cached, random_case, selecting
+from harness.hostile import hostile_memory
 
 pytestmark = pytest.mark.skipif(torch.__version__ < "2.4", reason="older versions have few operations on float8")
 
@@ -44,6 +46,21 @@ def test_named_cases(kernels, n):
 @pytest.mark.parametrize("name", [*SERVED, *SPLIT])
 def test_a_servers_calls(kernels, name):
     kernels.check(cached({**SPLIT, **SERVED}[name], 0))
+
+
+@pytest.mark.skipif(not emulator.RUNS, reason="needs g++ on Linux")
+@pytest.mark.parametrize(("card", "backend"), [("h100", "hopper"), ("a100", "mma"), ("t4", "mma")])
+def test_emulated(card, backend):
+    with emulator.emulated(card), hostile_memory("cpu"):
+        compare.check(cached(SERVED["mixed"], 0), backend)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("card", ["a100", "t4", "v100"])
+@pytest.mark.parametrize("name", ["paged_decode", "paged_prefill"])
+def test_other_cards(card, name):
+    with standing_in_for(card):
+        compare.check(cached(CASES[name].at(dim=128), 0), "mma", "cuda")
 
 
 @pytest.mark.gpu

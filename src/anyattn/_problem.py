@@ -155,7 +155,7 @@ def is_cache(rows: int, columns: int) -> bool:
 def _short(call: Call) -> int:
     """Never over a cache, where one plan serves many lengths, nor if a sequence needs one kernel in any batch."""
     (batch, rows, heads, _), (_, columns, kv_heads, _) = call.q.shape, call.k.shape
-    plain = call.q_side.plain and call.kv_side.plain and call.pages is None
+    plain = call.q_side.plain and call.kv_side.plain and call.pages is None and not call.selections
     if not plain or call.deterministic or heads != kv_heads or batch * heads < _MANY or is_cache(rows, columns):
         return 0
     return next((size for size in _SHORT if size >= max(rows, columns)), 0)

@@ -1,6 +1,6 @@
-"""How a kernel tells the host of bad lengths, with no synchronisation and no harm to the CUDA context.
+"""How a kernel tells the host of bad lengths and indices, with no synchronisation and no harm to the CUDA context.
 
-The kernel clamps them to its buffers and writes `4 * sequence + what` to a word of pinned memory. Every pass looks at
+The kernel clamps them to its buffers and writes `8 * sequence + what` to a word of pinned memory. Every pass looks at
 that word before it starts.
 """
 
@@ -19,7 +19,9 @@ _WHAT = (
     "its offsets in q decrease or leave the tensor, or it uses more tokens than its slot has",
     "its offsets in k decrease or leave the tensor, or it uses more tokens than its slot or its pages have",
     "it uses a page that k does not have",
+    "a query names a key past its end. Keys are numbered within their sequence, and a negative index hides",
 )
+_INDEX = 4
 
 _lock = threading.Lock()
 _memory: Tensor | None = None
@@ -44,10 +46,10 @@ def raise_any() -> None:
         if torch.cuda.is_current_stream_capturing():
             return
         torch.cuda.synchronize()  # or the layers still in the queue would report the same fault to a later call
-    (sequence, what), _word.value = divmod(_word.value, 4), 0
+    (sequence, what), _word.value = divmod(_word.value, 8), 0
     raise ValueError(
-        f"seqs of an earlier call was invalid, and that call's results are wrong. For sequence {sequence}, "
-        f"{_WHAT[what]}. Set ANYATTN_CHECK=1 to raise at that call"
+        f"{'masks.selected' if what == _INDEX else 'seqs'} of an earlier call was invalid, and that call's results are "
+        f"wrong. For sequence {sequence}, {_WHAT[what]}. Set ANYATTN_CHECK=1 to raise at that call"
     )
 
 

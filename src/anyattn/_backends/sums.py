@@ -48,3 +48,11 @@ def _round(sums: Tensor, gradient: Tensor) -> None:
         exponents = torch.arange(BINS, dtype=torch.float64, device=sums.device) * (256 // BINS) + _LOWEST_EXPONENT
         sums = (sums * exponents.exp2()).sum(-1).float()
     gradient.copy_(sums)
+
+
+def accumulate(total: Tensor, index: Tensor, part: Tensor, deterministic: bool) -> None:
+    """`total[index] += part`, with repeats. Which operation sums in a fixed order depends on the device."""
+    if deterministic and not total.is_cpu:
+        total.index_put_((index,), part.to(total.dtype), accumulate=True)
+    else:
+        total.index_add_(0, index, part.to(total.dtype))

@@ -21,8 +21,8 @@ from unittest import mock
 
 from anyattn import _settings
 from anyattn._backends import driver, hopper, mma, tape
-from anyattn._backends.cuda import cells, nvrtc, prepare, shares
-from anyattn._backends.hopper import forward_pass, fused_pass, slab_pass
+from anyattn._backends.cuda import cells, lists, nvrtc, prepare, shares
+from anyattn._backends.hopper import forward_pass, fused_pass, rounding, selected_pass, slab_pass
 
 from ..cards import standing_in_for
 
@@ -34,7 +34,7 @@ _MMA = mma.forward_pass, mma.short_pass, mma.backward_pass, mma.slab_pass
 _INSTRUCTIONS = {
     r"^$|setmaxnreg|prefetch|nanosleep|wgmma.fence|^fence[^;]*;$|bulk.(commit|wait)_group": "nothing",
     **{"ex2": "exp2", "tanh": "tanh", "rcp": "reciprocal", "sqrt": "sqrt", "min.NaN": "at_most_zero"},
-    **{"^cvt.f32.f16": "widen", "cvt.rn.f16": "pack<true>", "cvt.rn": "pack<false>", "cvt.f32.f16": "unpack"},
+    **{"^cvt.f32.f16": "widen", "cvt.rn.f16": "pack<true>", "cvt.rn.bf16": "pack<false>", "cvt.f32.f16": "unpack"},
     **{r"^sub\.|fma.rn.bf16": "subtract", "elect": "elect", "async.cg": "copy_run", "async.wait_all": "await_runs"},
     **{"m16n8k16.*bf16": "multiply_16<false>", "m16n8k16": "multiply_16<true>", "m16n8k8": "multiply_8"},
     **{
@@ -43,6 +43,7 @@ _INSTRUCTIONS = {
         for b in ("row", "col")
     },
     r"ldmatrix.*trans": "load_transposed",
+    **{"mul.rn.f16x2": "multiply_halves", "satfinite": "four_floats", "noinc": "arrive_after_runs"},
     **{
         "^red": "add",
         "red.release": "count",
@@ -50,7 +51,12 @@ _INSTRUCTIONS = {
         "ld.acquire": "load_acquire",
         "mapa": "map_address",
     },
-    **{"bar.sync": "named_sync", "bar.arrive": "named_arrive", "barrier.cluster": "cluster_sync"},
+    **{
+        "sync %0, 128": "warpgroup_sync",
+        "bar.sync": "named_sync",
+        "bar.arrive": "named_arrive",
+        "barrier.cluster": "cluster_sync",
+    },
     **{"multicast": "copy_box_to_both", "tensor.5d": "copy_folded_box", "bulk.tensor": "copy_box"},
     **{"cluster.shared::cta": "copy_to_block"},
     **{"cluster.global": "copy_bytes", "async.ca": "copy_word", "reduce.async": "send_sum", "bulk.global": "send"},
@@ -85,7 +91,7 @@ def emulated(card="h100"):
         (nvrtc, "target", lambda capability: "sm_90"),
         (tape.Recorder, "__init__", record),
         *((module, "compile_together", lambda builds: None) for module in (forward_pass, *_MMA[:2])),
-        *((module, "loaded", _loaded) for module in _MMA),
+        *((module, "loaded", _loaded) for module in (*_MMA, lists, rounding, selected_pass)),
         *((module, "loaded", _loaded) for module in (cells, forward_pass, fused_pass, prepare, shares, slab_pass)),
         (driver, "_function", lambda name, *_: _DRIVER[name]),
         (driver, "_bind_context", lambda: None),

@@ -56,6 +56,7 @@ inline float __fdividef(float a, float b) { return a / b; }
 #define __sinf sinf
 #define __cosf cosf
 inline unsigned atomicAdd(unsigned* at, unsigned x) { return (*at += x) - x; }
+inline void atomicOr(unsigned* at, unsigned x) { *at |= x; }
 inline void __threadfence() {}
 inline void __syncwarp() { machine::exchange(0); }
 inline void __syncthreads() { machine::meet(blockIdx.all, blockIdx.threads.size()); }
@@ -106,11 +107,23 @@ inline void unpack(float& first, float& second, unsigned pair) { first = from_ha
 inline void subtract(unsigned& a, unsigned b) { pack<FLOAT16>(a, real(a >> 16) - real(b >> 16), real(a) - real(b)); }
 inline void elect(unsigned& chosen) { chosen = threadIdx.x % 32 == 0; }
 template <class T> void add(T* sum, decltype(+*sum) x) { *sum += x; }
+inline void add(float* sums, float x, float y, float z, float w) { sums[0] += x, sums[1] += y, sums[2] += z, sums[3] += w; }
+inline void multiply_halves(unsigned& a, unsigned b) { pack<true>(a, from_half(a >> 16) * from_half(b >> 16), from_half(a) * from_half(b)); }
+inline float from_e4m3(unsigned char x) { return x % 128 == 127 ? NAN : 256 * from_half(x / 128 << 15 | x % 128 << 7); }
+
+inline unsigned to_e4m3(float x) {
+  if (x != x) return 127;
+  const float size = fminf(fabsf(x), 448), step = ldexpf(1, max(-6, ilogbf(size)) - 3);
+  return (x < 0) << 7 | rounded(rintf(size / step) * step / 256, true) >> 7;
+}
+
+inline void four_floats(unsigned& word, float a, float b, float c, float d) { word = to_e4m3(a) | to_e4m3(b) << 8 | to_e4m3(c) << 16 | to_e4m3(d) << 24; }
 inline void store(unsigned* to, unsigned x) { *to = x; }
 inline void count(unsigned* counter) { ++*counter, machine::events++; }
 inline void load_acquire(unsigned& x, const unsigned* from) { machine::yield(), x = *from; }
 inline void map_address(unsigned& found, unsigned address, int rank) { found = address | rank + 1 << 24; }
 inline void named_sync(int name) { machine::meet(blockIdx.named[name], 256); }
+inline void warpgroup_sync(int name) { machine::meet(blockIdx.named[name], 128); }
 inline void named_arrive(int name) { machine::meet(blockIdx.named[name], 256, false); }
 inline void cluster_sync() { machine::meet(blockIdx.cluster->in_cluster, machine::cluster_size * blockIdx.threads.size()); }
 
@@ -188,6 +201,7 @@ inline void await_runs() {
   threadIdx.runs.clear();
 }
 
+inline void arrive_after_runs(unsigned address) { await_runs(), arrive(address); }
 inline void copy_word(unsigned to, const float* from, int bytes) { *shared<float>(to) = bytes ? *from : 0; }
 inline void send(void* to, unsigned from, int bytes) { memcpy(to, shared(from), bytes); }
 
@@ -285,23 +299,29 @@ void multiply_4(float& s, float& t, float& u, float& v, float& w, float& x, floa
 }
 
 // Element (i, k) of the operand that a descriptor names, where k is summed over.
-inline float operand(uint64_t descriptor, bool transposed, int i, int k) {
+inline unsigned short operand(uint64_t descriptor, bool transposed, int i, int k) {
   const unsigned start = (descriptor & 0x3fff) << 4, leading = (descriptor >> 16 & 0x3fff) << 4;
   const unsigned stride = (descriptor >> 32 & 0x3fff) << 4;
   unsigned at = start + i / 8 * stride + k / 8 * leading + (transposed ? k % 8 * 16 + i % 8 * 2 : i % 8 * 16 + k % 8 * 2);
   if (descriptor >> 62 && transposed) at = swizzled(start + i / 64 * leading + k / 8 * stride + k % 8 * 128 + i % 64 * 2);
   else if (descriptor >> 62) at = swizzled(start + i / 8 * stride + i % 8 * 128 + k * 2);
-  return real(*shared<unsigned short>(at));
+  return *shared<unsigned short>(at);
 }
 
 inline void multiply(machine::Thread* threads, size_t n) {
   const machine::Product& first = threads[0].products[n];
-  static float a[64][16], b[256][16];
+  const int terms = first.operands == first.HALVES ? 16 : 32;
+  static float a[64][32], b[256][32];
+  const auto put = [&](float* row, int k, unsigned short bits) {
+    if (first.operands == first.HALVES) row[k] = real(bits);
+    for (int byte = 0; byte < 2 && terms == 32; byte++)
+      row[2 * k + byte] = first.operands == first.INT8 ? int8_t(bits >> 8 * byte) : from_e4m3(bits >> 8 * byte);
+  };
   for (int k = 0; k < 16; k++) {
-    for (int j = 0; j < first.columns; j++) b[j][k] = operand(first.b, first.b_transposed, j, k);
+    for (int j = 0; j < first.columns; j++) put(b[j], k, operand(first.b, first.b_transposed, j, k));
     for (int i = 0; i < 64; i++) {
       const uint32_t* own = threads[i / 16 * 32 + i % 8 * 4 + k % 8 / 2].products[n].registers;
-      a[i][k] = first.a ? operand(first.a, first.a_transposed, i, k) : real(own[k / 8 * 2 + i / 8 % 2] >> 16 * (k % 2));
+      put(a[i], k, first.a ? operand(first.a, first.a_transposed, i, k) : own[k / 8 * 2 + i / 8 % 2] >> 16 * (k % 2));
     }
   }
   for (int t = 0; t < 128; t++) {
@@ -309,9 +329,11 @@ inline void multiply(machine::Thread* threads, size_t n) {
     for (int e = 0; e < first.columns / 2; e++) {
       const float *row = a[t / 32 * 16 + t % 32 / 4 + e / 2 % 2 * 8], *column = b[e / 4 * 8 + t % 4 * 2 + e % 2];
       float parts[4] = {};
-      for (int k = 0; k < 16; k += 4)
+      for (int k = 0; k < terms; k += 4)
         for (int j = 0; j < 4; j++) parts[j] += row[k + j] * column[k + j];
-      sums[e] = (first.adds ? sums[e] : 0) + (parts[0] + parts[1] + parts[2] + parts[3]);
+      const float sum = parts[0] + parts[1] + parts[2] + parts[3];
+      if (first.operands == first.INT8) ((int*)sums)[e] = (first.adds ? ((int*)sums)[e] : 0) + int(sum);
+      else sums[e] = (first.adds ? sums[e] : 0) + sum;
     }
   }
 }
@@ -346,3 +368,15 @@ struct Wgmma {
     threadIdx.products.push_back({d, N, add, 0, B::TRANSPOSED, 0, described(b, k), {a[0], a[1], a[2], a[3]}, threadIdx.groups});
   }
 };
+
+template <int N, class A, class B>
+void issue_int8(int (&d)[N], A a, B b, int k) {
+  Wgmma<2 * N>::issue((float*)d, a, b, k, k);
+  threadIdx.products.back().operands = machine::Product::INT8;
+}
+
+template <int N, class B>
+void issue_e4m3(float (&d)[N], const unsigned* a, B b, int k) {
+  Wgmma<2 * N>::issue_from_registers(d, a, b, k, k);
+  threadIdx.products.back().operands = machine::Product::E4M3;
+}

@@ -32,6 +32,7 @@ struct Product {
   uint64_t a, b;
   uint32_t registers[4];
   unsigned group;
+  enum { HALVES, INT8, E4M3 } operands;
 };
 
 // A copy of 16 bytes to shared memory that has been issued.

@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..sums import accumulate
+
 
 class Place:
     """Tokens of tensors `[batch, tokens, heads, ...]`."""
@@ -129,11 +131,3 @@ def _as_words(*tensors: Tensor) -> list[Tensor]:
         for x in tensors
     )
     return [x.view(torch.int64) if fits else x for x in tensors]
-
-
-def accumulate(total: Tensor, index: Tensor, part: Tensor, deterministic: bool) -> None:
-    """`total[index] += part`, with repeats. Which operation sums in a fixed order depends on the device."""
-    if deterministic and not total.is_cpu:
-        total.index_put_((index,), part.to(total.dtype), accumulate=True)
-    else:
-        total.index_add_(0, index, part.to(total.dtype))

@@ -82,6 +82,7 @@ def header(code: Code) -> str:
             f"using GradientOffset = {offset};",
             _function(f"float score_of({given}, float product)", _returning(code, code.score)),
             _function(f"float slope_of({given}, float product)", _returning(code, code.slope)),
+            _function(f"float gain_of({given})", _returning(code, code.gain)),
             _function(f"bool is_visible({given})", _returning(code, code.visible)),
             _function("Bounds visibility(const Captured& given, const Variables<Bounds>& at)", _bounds(code)),
             "template <class Add>",

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from ..._call import Call
+from ..._features.scales import USUAL_FLOAT8
 from ..._problem import Problem
 from .compiler import Macros
 
@@ -15,6 +16,7 @@ def macros(problem: Problem) -> Macros:
     return (
         ("FLOAT16", problem.dtype == torch.float16),
         ("FLOAT32", problem.dtype == torch.float32),
+        ("CACHE", 0 if problem.kv_dtype is None else 4 + USUAL_FLOAT8.index(problem.kv_dtype)),
         ("DIM", problem.dim + -problem.dim % 8),
         ("VALUE_DIM", problem.value_dim + -problem.value_dim % 8),
     )
@@ -28,12 +30,12 @@ def readable(tensor: Tensor) -> Tensor:
             return tensor
         batch_step, token_step, head_step, step = tensor.stride()
         steps = (batch > 1) * batch_step | (tokens > 1) * token_step | (heads > 1) * head_step
-        if step == 1 and (token_step or tokens == 1) and not steps % 8:
+        if step == 1 and (token_step or tokens == 1) and not steps % (16 if tensor.element_size() == 1 else 8):
             return tensor
     copy = tensor.new_empty((batch, tokens, heads, dim + -dim % 8))
     copy[..., :dim] = tensor
     if dim % 8:
-        copy[..., dim:] = 0
+        copy.view(torch.uint8)[..., dim * copy.element_size() :] = 0
     return copy
 
 

@@ -35,7 +35,7 @@ def backward(
 ) -> Gradients:
     taken, out, d_out = operands.prepared(call), operands.readable(result.out), operands.readable(upstream.d_out)
     learned = _learned(call, upstream.bias_needs_grad)
-    lowered = lower(taken, call.terms, True, learned)
+    lowered = lower(taken, () if call.selections else call.terms, True, learned)  # lists have applied the mask
     totals = sums.start(call, lowered.code, learned, recorder)
     found = run(
         Job(taken, Result(out, result.stats), upstream._replace(d_out=d_out), lowered, totals, recorder), config

@@ -47,13 +47,19 @@ def build(family: Family, operands: Macros) -> Build:
     return Build(family, "prepare", operands, Prepare)
 
 
+def is_centred(job: Job) -> bool:
+    """Whether each row of dS sums to zero: see centres.cuh."""
+    call, _, upstream, lowered, _, _ = job
+    return lowered.code.slope is None and call.sinks is None and upstream.d_lse is None and not upstream.partial
+
+
 def run(job: Job, family: Family, operands: Macros, blank: int, zeros: int) -> Prepared:
     """The scratch starts with the caller's `blank` unwritten bytes and `zeros` cleared ones, both multiples of 16."""
     call, (out, stats), upstream, lowered, _, recorder = job
     q, k, v = call[:3]
     (batch, length, heads, dim), (_, columns, kv_heads, _), device = q.shape, k.shape, q.device
     rows = batch * heads * length
-    centred = lowered.code.slope is None and call.sinks is None and upstream.d_lse is None and not upstream.partial
+    centred = is_centred(job)
     centre_bytes = 2 * call.sequences * kv_heads * (dim + -dim % 64) if centred else 0
     scratch = recorder.buffer((blank + zeros + centre_bytes + 8 * rows,), torch.uint8)
     dq, dk, dv = [recorder.buffer(tensor.shape, tensor.dtype) for tensor in (q, k, v)]

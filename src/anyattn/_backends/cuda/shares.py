@@ -36,7 +36,7 @@ def build(family: Family, operands: Macros) -> Build:
 
 def split(call: Call, tiles: int, height: int, workers: int, recorder: Recorder) -> tuple[Shares, int]:
     """For at most so many tiles of `height` rows, of which `workers` run at once. With a bound on the tasks."""
-    rows, part_bytes, side = call.q[..., 0].numel(), 4 * call.v.shape[3] + 8, call.kv_side
+    rows, part_bytes, side = call.q[..., 0].numel(), _part_bytes(call), call.kv_side
     if call.batch_invariant:
         most, wanted, room, tasks = _INVARIANT_SHARES, 0, rows * _INVARIANT_SHARES, tiles * _INVARIANT_SHARES
     else:
@@ -48,10 +48,23 @@ def split(call: Call, tiles: int, height: int, workers: int, recorder: Recorder)
         if call.deterministic or most <= _NOT_WORTH_A_LAUNCH or (2 if even else 1) * tiles > wanted:
             most = 1
         room, tasks = min(rows * most, wanted * height), min(tiles * most, tiles + wanted)
-    memory = recorder.buffer((room * part_bytes + 8 * rows,), torch.uint8) if most > 1 else None
-    statistics, parts = Address(memory, room * (part_bytes - 8)), Address(memory, room * part_bytes)
+    return _shares(call, room, most, wanted, recorder), tasks
+
+
+def evenly(call: Call, count: int, recorder: Recorder) -> Shares:
+    """For a kernel that gives every tile so many."""
+    return _shares(call, call.q[..., 0].numel() * count, count, 0, recorder)
+
+
+def _shares(call: Call, room: int, most: int, wanted: int, recorder: Recorder) -> Shares:
+    size = room * _part_bytes(call)
+    memory = recorder.buffer((size + 8 * call.q[..., 0].numel(),), torch.uint8) if most > 1 else None
     limits = {"room": room, "most": most, "least": _LEAST_KEYS, "wanted": wanted}
-    return Shares(outputs=memory, statistics=statistics, parts=parts, **limits), tasks
+    return Shares(outputs=memory, statistics=Address(memory, size - 8 * room), parts=Address(memory, size), **limits)
+
+
+def _part_bytes(call: Call) -> int:
+    return 4 * call.v.shape[3] + 8
 
 
 def merge(call: Call, family: Family, operands: Macros, parameters: Merge, recorder: Recorder) -> None:

@@ -7,19 +7,22 @@ from collections.abc import Iterator
 import torch
 
 from ..._call import Call, Gradients, Result, Upstream
+from ..._features.scales import USUAL_FLOAT8
 from ..._problem import Feature, Problem, Stage
+from .. import selected
 from ..base import Support
-from ..cuda import nvrtc, passes
+from ..cuda import lists, nvrtc, passes
 from ..errors import Refusal, Unavailable
 from ..tape import Recorder
-from . import config, forward_pass, fused_pass, slab_pass
+from . import config, forward_pass, fused_pass, selected_pass, slab_pass
 from .config import Config
 
 SUPPORT = Support(
     (torch.float16, torch.bfloat16),
     range(8, 513),  # below 8, an accurate dq needs each row's own mean key, which only the Triton kernel computes
-    frozenset(Feature) - {Feature.SELECTED, Feature.SELECTED_AND_MORE, Feature.KV_SCALE},
+    frozenset(Feature) - {Feature.SELECTED_AND_MORE},
     wider_keys=576,
+    caches=USUAL_FLOAT8,
 )
 _OLDEST_NVRTC, _NEWER_NVRTC = (12, 1), "use a torch that was built for CUDA 12.1 or later"
 
@@ -28,8 +31,13 @@ def refusals(problem: Problem, stage: Stage) -> list[Refusal]:
     if problem.device.kind != "cuda" or problem.device.capability != (9, 0):
         return [Refusal(f"needs an sm90 card (H100, H200), not {problem.device}")]
     found = SUPPORT.refusals(problem) + passes.refusals(problem, stage)
-    if Feature.PAGED in problem.features:
+    if Feature.SELECTED in problem.features:
+        if problem.kv_dtype is not None or Feature.KV_SCALE in problem.features:
+            found.append(Refusal("takes selected keys without float8 or kv_scale"))
+    elif Feature.PAGED in problem.features:
         found += map(Refusal, _limits_on_pages(problem, stage))
+    if problem.kv_dtype is not None and (config.is_wide(problem) or (problem.dim | problem.value_dim) % 16):
+        found.append(Refusal("takes float8 at head dims that are multiples of 16, up to 256"))
     try:
         if (version := nvrtc.version()) < _OLDEST_NVRTC:
             found.append(Refusal("needs NVRTC 12.1 or later, not {}.{}".format(*version), _NEWER_NVRTC))
@@ -49,13 +57,18 @@ def _limits_on_pages(problem: Problem, stage: Stage) -> Iterator[str]:
 
 
 def configure(problem: Problem, stage: Stage) -> Config:
-    return config.forward(problem) if stage is Stage.FORWARD else config.backward(problem)
+    if stage is Stage.FORWARD:
+        return config.forward(problem)
+    # selected_backward.cu adds to dK and dV in any order.
+    return config.backward(selected.problem(problem, stage) if problem.deterministic else problem)
 
 
 def forward(call: Call, config: Config, recorder: Recorder) -> Result:
-    return passes.forward(forward_pass.run, call, config, recorder)
+    return passes.forward(selected_pass.forward if call.selections else forward_pass.run, call, config, recorder)
 
 
 def backward(call: Call, result: Result, upstream: Upstream, config: Config, recorder: Recorder) -> Gradients:
-    run = fused_pass.run if config.name == "backward" else slab_pass.run
-    return passes.backward(run, call, result, upstream, config, recorder)
+    if call.selections and call.deterministic:
+        return selected.backward(backward, call, lists.run(call, recorder), result, upstream, config)
+    runs = {"backward": fused_pass.run, "backward_slab": slab_pass.run, "selected_backward": selected_pass.backward}
+    return passes.backward(runs[config.name], call, result, upstream, config, recorder)

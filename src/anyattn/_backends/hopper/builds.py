@@ -15,13 +15,20 @@ FAMILY = Family(Path(__file__).with_name("kernels"), "sm_90a", 90, wgmma=True)
 _PARAMETERS = {
     **dict.fromkeys(("forward", "forward_wide"), structs.Forward),
     **{"backward": structs.Backward, "backward_slab": structs.SlabBackward},
+    **{"selected_forward": structs.SelectedForward, "selected_backward": structs.SelectedBackward},
+    "forward_eight": structs.ForwardEight,
 }
 
 
 def main(config: Config, code: Code) -> Build:
     macros = config.operands + config.macros
     parameters = structs.Serving if config.serves else _PARAMETERS[config.name]
-    return Build(FAMILY, config.name, macros, parameters, expression.header(code), "scores.given")
+    captured = "plain.scores.given" if parameters is structs.ForwardEight else "scores.given"
+    return Build(FAMILY, config.name, macros, parameters, expression.header(code), captured)
+
+
+def rounding(config: Config) -> Build:
+    return Build(FAMILY, "round_blocks", (*config.operands, ("BLOCK_KV", config.block_kv)), structs.Round)
 
 
 def finish(config: Config) -> Build:

@@ -12,6 +12,7 @@ from ..cuda.compiler import Macros
 _HEAVY = {Feature.BIAS, Feature.SCORE, Feature.DROPOUT, Feature.PREDICATE}
 MASKS = {Feature.PREDICATE, Feature.INTERVALS, Feature.DENSE_MASK, Feature.BLOCK_MASK}
 _EIGHT_BIT = {Feature.BAND, Feature.PACKED, Feature.PADDED, Feature.SINKS}
+_SELECTED_COLUMNS = 1664  # of tiles of 64 rows, which shared memory holds beside P and dS
 
 
 class Config(NamedTuple):
@@ -28,7 +29,8 @@ class Config(NamedTuple):
         return ("SERVING", True) in self.macros
 
     def __str__(self) -> str:
-        return f"{self.name}.cu, {self.block_q} queries x {self.block_kv} keys" + ", for a cache" * self.serves
+        rows = "heads" if self.name.startswith("selected") else "queries"
+        return f"{self.name}.cu, {self.block_q} {rows} x {self.block_kv} keys" + ", for a cache" * self.serves
 
 
 def is_wide(problem: Problem) -> bool:
@@ -49,12 +51,18 @@ def against_eight_bits(problem: Problem) -> str | None:
 
 
 def forward(problem: Problem) -> Config:
+    if Feature.SELECTED in problem.features:
+        slot = max(_panels(problem.dim), problem.value_dim + -problem.value_dim % 128)
+        stages = min(6, (_SELECTED_COLUMNS + 64 - _panels(problem.dim)) // slot) // 2 * 2
+        return _config(problem, "selected_forward", 64, 64, STAGES=stages)
+    if against_eight_bits(problem) is None:
+        return _config(problem, "forward_eight", 128, 256, BLOCK_KV=256, TURNS=True)
     paged = Feature.PAGED in problem.features
     # A deterministic sequence must get the same kernel in any batch.
     serves = paged or (problem.long_cache and not problem.deterministic and not problem.features & MASKS)
     found = _forward(problem, serves)
     macros = (*found.macros, ("SERVING", serves), ("PAGED", paged))
-    return found._replace(macros=macros, backward=None if paged else backward(problem))
+    return found._replace(macros=macros, backward=None if paged or problem.kv_dtype else backward(problem))
 
 
 def _forward(problem: Problem, serves: bool) -> Config:
@@ -65,11 +73,13 @@ def _forward(problem: Problem, serves: bool) -> Config:
     heavy = bool(problem.features & (_HEAVY | MASKS))
     # A third warpgroup hides more of the softmax, if it has the registers and its tile of 192 queries wastes little.
     wastes = serves or problem.narrow or problem.short % 192 or Feature.BLOCK_MASK in problem.features
+    float8 = problem.kv_dtype is not None  # it needs room for a block of K and V as they are stored
+    wastes = wastes or float8
     warpgroups = 3 if max(dim, value_dim) <= 64 and not (wastes or problem.features & _HEAVY) else 2
     block_kv = 80 if value_dim > 192 or dim + value_dim > 384 else 96 if dim + value_dim > 320 else 128
-    if heavy and (block_kv < 128 or warpgroups == 3):
+    if (heavy and (block_kv < 128 or warpgroups == 3)) or (float8 and dim + value_dim > 256):
         block_kv = 64
-    elif problem.short >= 64 and block_kv == 128 and not heavy:
+    elif problem.short >= 64 and block_kv == 128 and not (heavy or float8):
         block_kv = problem.short if problem.short <= 128 else problem.short // 2
     # On an H100, queries in registers gain a few percent at 128, and next to nothing at 64, 96 or (in part) 256.
     holds_q = 96 < problem.dim <= 128 and value_dim <= 128 and not heavy
@@ -88,6 +98,9 @@ def _forward(problem: Problem, serves: bool) -> Config:
 
 def backward(problem: Problem) -> Config:
     widest = max(problem.dim, problem.value_dim)
+    if Feature.SELECTED in problem.features:
+        stages = min(4, (_SELECTED_COLUMNS - _panels(problem.dim) - _panels(problem.value_dim)) // _panels(widest))
+        return _config(problem, "selected_backward", 64, 64, STAGES=stages, JOINED=False)
     if widest > 128:
         return _config(problem, "backward_slab", 128, 128)
     block_q, stages = (96, 3) if widest <= 64 else (64, 2)

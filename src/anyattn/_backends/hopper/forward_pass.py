@@ -1,4 +1,4 @@
-"""Launches forward.cu or forward_wide.cu."""
+"""Launches forward.cu, forward_wide.cu or forward_eight.cu."""
 
 from __future__ import annotations
 
@@ -9,10 +9,12 @@ from ..._device import describe
 from ..._score.lowering import lower
 from ..cuda import cells, expression, shares
 from ..cuda.compiler import compile_together, loaded
-from ..cuda.structs import divisor, layout, pages, results, scores, slots
+from ..cuda.structs import Struct, divisor, layout, pages, results, scores, slots
 from ..tape import Recorder
-from . import builds, structs
+from . import builds, rounding, structs
 from .config import Config
+
+_EDGE = 128  # keys that forward_eight.cu takes at a time in 16 bits
 
 
 def run(call: Call, config: Config, recorder: Recorder) -> Result:
@@ -26,7 +28,8 @@ def run(call: Call, config: Config, recorder: Recorder) -> Result:
     cluster = 2 if config.name == "forward_wide" else 1
     workers = describe(device).processors // cluster
     fold, unit = _fold(call, config), _unit(call, config)
-    box = config.block_kv if call.pages is None else unit
+    rounds = config.name == "forward_eight"
+    box = _EDGE if rounds else config.block_kv if call.pages is None else unit
     k_box, v_box = (config.block_kv // 2, 32) if cluster == 2 else (box, box)
     mask = cells.survey(call, lowered, builds.FAMILY, recorder)
     lists = structs.lists(recorder, mask, workers * cluster, -(-call.columns // config.block_kv))
@@ -36,13 +39,19 @@ def run(call: Call, config: Config, recorder: Recorder) -> Result:
         "k": structs.source(k, k_box),
         "v": structs.source(v, v_box),
         "layout": (places := layout(call)),
-        "schedule": structs.schedule(recorder, 2 * (dim + value_dim), lists=lists, **groups),
+        "schedule": structs.schedule(
+            recorder, (1 if rounds else k.element_size()) * (dim + value_dim), lists=lists, **groups
+        ),
         "results": described,
         "scores": scores(call, lowered),
     }
     captured = expression.captured(lowered).field()
     if not config.serves:
-        recorder.launch(kernel, workers * cluster, structs.Forward(**common).field(), captured)
+        plain: Struct = structs.Forward(**common)
+        parameters = (
+            structs.ForwardEight(rounded=rounding.run(call, config, recorder), plain=plain) if rounds else plain
+        )
+        recorder.launch(kernel, workers * cluster, parameters.field(), captured)
         return result
     height = config.block_q // fold
     split, _ = shares.split(call, slots(call, height) * heads // fold, config.block_q, workers, recorder)

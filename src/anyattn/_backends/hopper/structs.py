@@ -11,7 +11,7 @@ from ..._features.snapshots import is_capturing
 from ..cuda.cells import Cells
 from ..cuda.key_gradients import KeyGradients
 from ..cuda.shares import Shares
-from ..cuda.structs import Divisor, Layout, Order, Pages, Pointer, Results, Scores, Statistics, Struct, fields
+from ..cuda.structs import Divisor, Layout, Order, Pages, Pointer, Results, Scores, Statistics, Strided, Struct, fields
 from ..driver import MAP_BYTES, SWIZZLE_128, Address, Mapped, current_stream, lasting_zero, tensor_map
 from ..tape import Recorder
 
@@ -51,6 +51,36 @@ class Serving(Struct):
     )
 
 
+class Rounded(Struct):
+    _fields_ = fields(keys=Pointer, values=Pointer, scales=Pointer, centres=Pointer, slots=c_int)
+
+
+class Round(Struct):
+    _fields_ = fields(k=Strided, v=Strided, layout=Layout, rounded=Rounded)
+
+
+class ForwardEight(Struct):
+    _fields_ = fields(rounded=Rounded, _to_64_bytes=c_ubyte * 24, plain=Forward)
+
+
+class Selection(Struct):
+    _fields_ = (
+        *fields(q=Strided, k=Strided, v=Strided, keys=Pointer, counts=Pointer, head_step=c_int64, width=c_int),
+        *fields(size=Divisor, queries=c_int, rows=c_int, heads=c_int, group=c_int, tiles=c_int),
+    )
+
+
+class SelectedForward(Struct):
+    _fields_ = fields(selection=Selection, shares=Shares, results=Results, scores=Scores)
+
+
+class SelectedBackward(Struct):
+    _fields_ = (
+        *fields(selection=Selection, d_out=Strided, out=Pointer, shift=Pointer, log_sum=Pointer, d_lse=Pointer),
+        *fields(delta=Pointer, dq=Pointer, dk=Pointer, dv=Pointer, centred=c_int64, scores=Scores),
+    )
+
+
 class QuerySums(Struct):
     _fields_ = fields(sums=Pointer, turns=Pointer, in_order=c_int)
 
@@ -82,14 +112,15 @@ class SlabBackward(Struct):
 
 def source(tensor: Tensor, box_rows: int, fold: int | None = None) -> Source:
     """With `fold` it is for a `FoldedSlice`, and a box has as many whole tokens as fit, or a part of one."""
-    batch_step, token_step, head_step = (stride // 8 for stride in tensor.stride()[:3])
+    batch_step, token_step, head_step = (stride * tensor.element_size() // 16 for stride in tensor.stride()[:3])
     token_step = token_step or 1  # only a single token has no stride
     axes = [(_ROWS, 16 * token_step, box_rows), (_ROWS, 16, 1), (_ROWS, 16 * _ROWS, 1)]  # size, stride and box
     if fold is not None:
         heads = fold, 16 * (head_step if fold > 1 else 1), min(fold, box_rows)
         axes[:1] = heads, (_ROWS, 16 * token_step, max(1, box_rows // fold))
     sizes, steps, box = zip(*axes)
-    encoded = tensor_map(tensor.data_ptr(), 2, (tensor.shape[3], *sizes), steps, (64, *box), SWIZZLE_128)
+    columns = tensor.shape[3] * tensor.element_size() // 2  # two float8 count as one element
+    encoded = tensor_map(tensor.data_ptr(), 2, (columns, *sizes), steps, (64, *box), SWIZZLE_128)
     encoded = (c_ubyte * MAP_BYTES).from_buffer_copy(encoded)  # type: ignore[assignment]
     found = Source(map=encoded, batch_step=batch_step, token_step=token_step, head_step=head_step)
     found.variables.append((0, Mapped(tensor)))

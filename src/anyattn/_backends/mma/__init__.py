@@ -5,10 +5,11 @@ from __future__ import annotations
 import torch
 
 from ..._call import Call, Gradients, Result, Upstream
+from ..._features.scales import USUAL_FLOAT8
 from ..._problem import Feature, Problem, Stage
-from .. import pages
+from .. import pages, selected
 from ..base import Support, dtype_name
-from ..cuda import nvrtc, passes
+from ..cuda import lists, nvrtc, passes
 from ..errors import Refusal, Unavailable
 from ..tape import Recorder
 from . import backward_pass, config, forward_pass, short_pass, slab_pass
@@ -17,8 +18,9 @@ from .config import Config
 SUPPORT = Support(
     (torch.float16, torch.bfloat16, torch.float32),
     range(8, 513),  # as `hopper`
-    frozenset(Feature) - {Feature.SELECTED, Feature.SELECTED_AND_MORE, Feature.KV_SCALE},
+    frozenset(Feature) - {Feature.SELECTED_AND_MORE},
     wider_keys=576,
+    caches=USUAL_FLOAT8,
 )
 
 
@@ -38,15 +40,20 @@ def refusals(problem: Problem, stage: Stage) -> list[Refusal]:
 
 
 def configure(problem: Problem, stage: Stage) -> Config:
+    problem = selected.problem(problem, stage)
     return config.forward(problem) if stage is Stage.FORWARD else config.backward(problem)
 
 
 def forward(call: Call, config: Config, recorder: Recorder) -> Result:
+    if call.selections:
+        return selected.forward(forward, call, lists.run(call, recorder), config)
     run = short_pass.forward if config.name == "short_forward" else forward_pass.run
     return passes.forward(run, call, config, recorder)
 
 
 def backward(call: Call, result: Result, upstream: Upstream, config: Config, recorder: Recorder) -> Gradients:
+    if call.selections:
+        return selected.backward(backward, call, lists.run(call, recorder), result, upstream, config)
     if call.pages is not None:
         return pages.backward(backward, call, call.pages, result, upstream, config)
     runs = {"backward": backward_pass.run, "short_backward": short_pass.backward, "slab_scores": slab_pass.run}

@@ -49,7 +49,8 @@ class Config(NamedTuple):
 @cache
 def forward(problem: Problem) -> Config:
     kernel = _short(ShortForward, problem) or _best(_forwards(problem), problem)
-    return _config(problem, [kernel], PAGED=Feature.PAGED in problem.features)._replace(backward=backward(problem))
+    later = backward(problem._replace(kv_dtype=None))
+    return _config(problem, [kernel], PAGED=Feature.PAGED in problem.features)._replace(backward=later)
 
 
 @cache
@@ -139,9 +140,8 @@ def _heads(problem: Problem) -> Heads:
     major, minor = problem.device.capability
     generation, single = 80 if major >= 8 else 75 if minor >= 5 else 70, problem.dtype == torch.float32
     converted = single or (problem.dtype == torch.bfloat16 and generation < 80)
-    return Heads(
-        problem.dim, problem.value_dim, 4 if single else 2, 1 + (single and not problem.tf32), converted, generation
-    )
+    element, parts = 4 if single else 2, 1 + (single and not problem.tf32)
+    return Heads(problem.dim, problem.value_dim, element, parts, converted, generation, problem.kv_dtype is not None)
 
 
 def _config(problem: Problem, kernels: list[Kernel | None], **options: int) -> Config:

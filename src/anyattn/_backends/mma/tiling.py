@@ -25,10 +25,11 @@ class Heads(NamedTuple):
     parts: int
     converted: bool
     generation: int
+    float8: bool = False  # k and v
 
     @property
     def direct(self) -> bool:
-        return self.generation >= 80 and not self.converted
+        return self.generation >= 80 and not (self.converted or self.float8)
 
     def widths(self, team: int = 1) -> tuple[int, int]:
         return _round_up(self.dim, 16 * team), _round_up(self.value_dim, 16 * team)
@@ -41,7 +42,7 @@ class Heads(NamedTuple):
         return width * self.parts // (2 if self.generation < 75 else 4)
 
     def copy_registers(self, elements: int, warps: int) -> int:
-        return 0 if self.direct else elements * self.element // (128 * warps)
+        return 0 if self.direct else elements * (1 if self.float8 else self.element) // (128 * warps)
 
 
 @dataclass(frozen=True)

@@ -16,10 +16,11 @@ struct Centres {
 
   // The mean of evenly spaced keys, in each column where they all have one sign, and else 0. It is limited to twice the
   // smallest sample, so that a huge key cannot spoil the dQ of a query that does not see it.
-  static DEVICE Pair estimate(const Element* first, Offset token_stride, int length) {
+  // key(n) is the address of a pair of columns.
+  template <class Key>
+  static DEVICE Pair estimate(int length, Key key) {
     float2 x[SAMPLES];
-    UNROLL for (int i = 0; i < SAMPLES; i++)
-      x[i] = Elements<2>::at(first + (2ll * i + 1) * length / (2 * SAMPLES) * token_stride).two(0);
+    UNROLL for (int i = 0; i < SAMPLES; i++) x[i] = Elements<2>::at(key((2ll * i + 1) * length / (2 * SAMPLES))).two(0);
     const auto centre = [&](float float2::*part) {
       float sum = 0, low = INFINITY, high = -INFINITY;
       UNROLL for (const float2& pair : x) {
@@ -31,5 +32,9 @@ struct Centres {
       return low > 0 ? fminf(mean, 2 * low) : high < 0 ? fmaxf(mean, 2 * high) : 0;
     };
     return pack(centre(&float2::x), centre(&float2::y));
+  }
+
+  static DEVICE Pair estimate(const Element* first, Offset token_stride, int length) {
+    return estimate(length, [&](int n) { return first + n * token_stride; });
   }
 };

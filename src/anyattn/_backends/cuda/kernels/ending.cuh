@@ -16,7 +16,7 @@ struct Ending {
   // Sets `softmax.factor` to normalise the output. Of the warps that have the same rows, one `writes` their statistics.
   DEVICE void finish(OnlineSoftmax& softmax, const Scores& scores, bool writes = true) const {
     UNROLL for (int half = 0; half < 2; half++) {
-      const float2 found = softmax.finish(half, scores, share.index == 0 ? results.sink(at.head(half)) : nullptr);
+      const float2 found = softmax.finish(half, scores, at[2 * half], share.index == 0 ? results.sink(at.head(half)) : nullptr);
       if (!writes || lane_in_quad() > 0 || at.token(half) >= stop) continue;
       if (share.index == 0 && shares.most > 1) shares.parts[row(half)] = {part(half), share.count};
       if (share.count > 1) shares.statistics[part(half)] = found;

@@ -12,7 +12,8 @@ struct Pages {
   }
 
   // `first` is the head's first row in page 0.
-  DEVICE const Element* row(const Strided& cache, const Element* first, int sequence, int token) const {
+  template <class Stored>
+  DEVICE const Stored* row(const StridedOf<Stored>& cache, const Stored* first, int sequence, int token) const {
     const int entry = size.into(token);
     return first + page(sequence, entry) * cache.batch_stride + (token - entry * size.value) * cache.token_stride;
   }
@@ -23,7 +24,7 @@ struct Pages {
       const Range keys = layout.kv.extent(number);
       if (keys.start == keys.stop || !layout.kv.fits(number)) continue;
       NO_UNROLL for (int entry = size.into(keys.start) + lane(); entry <= size.into(keys.stop - 1); entry += 32)
-        if (unsigned(table[(Offset)number * width + entry]) >= count) *report = 4 * (Offset)number + 3;
+        if (unsigned(table[(Offset)number * width + entry]) >= count) report_fault(report, number, Fault::PAGE);
     }
   }
 };

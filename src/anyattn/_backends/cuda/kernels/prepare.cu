@@ -20,14 +20,6 @@ struct Prepare {
 
 constexpr int THREADS = 256, LANES = 8;  // that many lanes share a row
 
-DEVICE float dot(Elements<8> a, Elements<8> b, float sum) {
-  UNROLL for (int i = 0; i < 4; i++) {
-    const float2 left = a.two(i), right = b.two(i);
-    sum = fmaf(left.x, right.x, fmaf(left.y, right.y, sum));
-  }
-  return sum;
-}
-
 DEVICE void find_centres(const Prepare& call, int thread, int threads) {
   const Layout& layout = call.layout;
   NO_UNROLL for (Offset i = thread; i < (Offset)layout.count * layout.kv.heads * Centres::PAIRS; i += threads) {
@@ -56,7 +48,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) prepare(const __grid_const
     float delta = 0;
     UNROLL for (int i = 0; i < VALUE_DIM / 8; i += LANES) {
       const int run = i + lane() % LANES;
-      if (run < VALUE_DIM / 8) delta = dot(Elements<8>::at(out + 8 * run), Elements<8>::at(d_out + 8 * run), delta);
+      if (run < VALUE_DIM / 8) delta = dot(eight_at(out + 8 * run), eight_at(d_out + 8 * run), delta);
     }
     UNROLL for (int distance = 1; distance < LANES; distance *= 2) delta += __shfl_xor_sync(WARP, delta, distance);
     if (lane() % LANES == 0) {

@@ -1,6 +1,6 @@
 // Scalar and warp-level instructions. NVRTC gets no CUDA headers, so 16-bit floats are held as integers.
 // Every kernel is compiled with SM, the generation whose instructions it may use, and BY_WARPGROUP. Attention kernels also get
-// FLOAT16 or FLOAT32 (else bfloat16), DIM and VALUE_DIM (multiples of 8) and DROPOUT.
+// FLOAT16 or FLOAT32 (else bfloat16), DIM and VALUE_DIM (multiples of 8), CACHE (see float8.cuh) and DROPOUT.
 #pragma once
 
 #define DEVICE __device__ __forceinline__
@@ -174,11 +174,23 @@ struct alignas(COUNT * sizeof(Element) < 16 ? COUNT * sizeof(Element) : 16) Elem
     return found;
   }
 
+  DEVICE Pair pair(int i) const { return words[i]; }
+
   DEVICE float2 two(int i) const {
     if constexpr (sizeof(Element) == 2) return unpack(words[i]);
     else return {__uint_as_float(words[2 * i]), __uint_as_float(words[2 * i + 1])};
   }
 };
+
+DEVICE Elements<8> eight_at(const Element* first) { return Elements<8>::at(first); }
+
+DEVICE float dot(Elements<8> a, Elements<8> b, float sum) {
+  UNROLL for (int i = 0; i < 4; i++) {
+    const float2 left = a.two(i), right = b.two(i);
+    sum = fmaf(left.x, right.x, fmaf(left.y, right.y, sum));
+  }
+  return sum;
+}
 
 DEVICE unsigned shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
 

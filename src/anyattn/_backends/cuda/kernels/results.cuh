@@ -15,12 +15,13 @@ struct Results {
     log_sum[at] = statistics.y;
   }
 
-  // Writes the statistics of an accumulator's rows, from `row` on, and sets `softmax.factor` to normalise their output.
-  template <class Softmax, class Scores>
-  DEVICE void finish(Softmax& softmax, const Scores& scores, const SideLayout& side, const Tokens& queries, int row) const {
+  // Writes the statistics of an accumulator's rows, and sets `softmax.factor` to normalise their output.
+  template <class Softmax, class Scores, class Place>
+  DEVICE void finish(Softmax& softmax, const Scores& scores, const SideLayout& side, const Place& place) const {
+    const Tokens queries = place.sequence.queries(place.head);
     UNROLL for (int half = 0; half < 2; half++) {
-      const float2 statistics = softmax.finish(half, scores, sink(queries.head));
-      const int own_row = row + thread_row() + 8 * half;
+      const float2 statistics = softmax.finish(half, scores, place[2 * half], sink(queries.head));
+      const int own_row = place.row + thread_row() + 8 * half;
       const Offset at = side.head_major(queries.batch, queries.start + own_row, queries.head);
       if (lane_in_quad() == 0 && own_row < queries.length) write(at, statistics);
     }

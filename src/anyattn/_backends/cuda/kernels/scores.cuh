@@ -55,6 +55,9 @@ struct Scores {
 
   DEVICE float gain() const { return DROPOUT ? dropout.gain : 1; }
 
+  // Of a row of the output, with the scale of v.
+  DEVICE float gain(const Variables<int>& at) const { return gain() * gain_of(given, at); }
+
   // Turns products into scores.
   template <int N, class At>
   DEVICE void change(float (&s)[N], const At& at) const {

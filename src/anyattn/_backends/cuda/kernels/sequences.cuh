@@ -8,14 +8,25 @@ struct Tokens {
 };
 
 // q, k, v or dO.
-struct Strided {
-  const Element* data;
+template <class Stored>
+struct StridedOf {
+  const Stored* data;
   Offset batch_stride, token_stride, head_stride;
 
-  DEVICE const Element* at(int batch, int token, int head) const {
+  DEVICE const Stored* at(int batch, int token, int head) const {
     return data + batch * batch_stride + token * token_stride + head * head_stride;
   }
+
+  DEVICE bool is_same(const StridedOf& other) const {
+    return data == other.data && batch_stride == other.batch_stride && token_stride == other.token_stride && head_stride == other.head_stride;
+  }
 };
+
+using Strided = StridedOf<Element>;
+
+// Tells the host of bad input, as faults.py describes.
+enum class Fault { QUERIES = 1, KEYS, PAGE, INDEX };
+DEVICE void report_fault(Offset* report, int sequence, Fault what) { *report = 8 * (Offset)sequence + int(what); }
 
 struct Range {
   int start, stop;
@@ -110,11 +121,11 @@ struct Layout {
     return {sequence.kv_start, sequence.band.columns, head, kv.packed ? 0 : sequence.number};
   }
 
-  // Tells the host of a sequence that does not fit, as faults.py describes.
+  // Reports a sequence that does not fit.
   DEVICE void check(int thread, int threads, Offset* report) const {
     NO_UNROLL for (int number = thread; number < count; number += threads) {
-      const int what = !q.fits(number) ? 1 : !kv.fits(number) ? 2 : 0;
-      if (what) *report = 4 * (Offset)number + what;
+      if (!q.fits(number)) report_fault(report, number, Fault::QUERIES);
+      else if (!kv.fits(number)) report_fault(report, number, Fault::KEYS);
     }
   }
 

@@ -39,7 +39,7 @@ struct OnlineSoftmax {
   }
 
   // Sets `factor` to what normalises the output, and returns a row's statistics: its shift and the log of its sum.
-  DEVICE float2 finish(int half, const Scores& scores, const float* sink) {
+  DEVICE float2 finish(int half, const Scores& scores, const Variables<int>& at, const float* sink) {
     float shift = __fmul_rn(row_max[half], scores.unit), sum = quad_sum(row_sum[half]), kept = 1;
     if (sink && *sink != -INFINITY) {
       const float top = fmaxf(shift, *sink);
@@ -47,7 +47,7 @@ struct OnlineSoftmax {
       sum = sum * kept + __expf(*sink - top);
       shift = top;
     }
-    factor[half] = sum == 0 ? 0 : __fdividef(kept * scores.gain(), sum);
+    factor[half] = sum == 0 ? 0 : __fdividef(kept * scores.gain(at), sum);
     return {sum == 0 ? 0 : shift, __logf(sum)};
   }
 

@@ -6,20 +6,39 @@
 // of the shared-memory reads of Q K'.
 //
 // In one more warpgroup, warp 0 schedules, warp 1 loads, and warps 2 and 3 write the rows that no tile covers. Small
-// pages need more copies than one warp can issue, so with PAGED warp 2 loads V.
+// pages need more copies than one warp can issue, so with PAGED warp 2 loads V. A float8 CACHE needs half as many, and
+// warps 2 and 3 then widen K and V.
 #include "forward.cuh"
+#include "widening.cuh"
 
 constexpr int BLOCK_Q = 64 * WARPGROUPS;
 constexpr int LEAD = MASKED ? 4 : 2;  // blocks before a tile's end at which the next is asked for. A list takes longer
-constexpr int LOADERS = PAGED ? 2 : 1;  // warps
+constexpr int LOADERS = PAGED && !CACHE ? 2 : 1;  // warps
 
 struct Shared {
   Ring<Tile<BLOCK_Q, DIM>, Q_STAGES> q;
   Ring<Tile<BLOCK_KV, DIM>, STAGES> k;
   Ring<Tile<BLOCK_KV, VALUE_DIM>, STAGES> v;
+#if CACHE
+  Tile<BLOCK_KV, DIM / 2> stored_k;
+  Tile<BLOCK_KV, VALUE_DIM / 2> stored_v;
+#endif
   Gate<Q_STAGES> q_gate;
   Gate<STAGES> k_gate, v_gate;
+  Gate<1> stored_gates[2];
   Queue<Work> queue;
+
+  // Loads a block of K, or of V.
+  template <bool KEYS, class From>
+  DEVICE void load(unsigned use, const From& from, int column) {
+#if CACHE
+    if (KEYS) fill(stored_k, stored_gates[0], use, from, column);
+    else fill(stored_v, stored_gates[1], use, from, column);
+#else
+    if (KEYS) fill(k[use], k_gate, use, from, column);
+    else fill(v[use], v_gate, use, from, column);
+#endif
+  }
 };
 
 // Run by one thread, or with PAGED by a warp.
@@ -35,7 +54,7 @@ DEVICE void load(const Forward& call, Shared& shared) {
     const auto k = call.keys(call.k, work), v = call.keys(call.v, work);
     Walk<BLOCK_KV> walk(call.schedule.lists, work);
     if (leads && work.blocks <= LEAD) shared.queue.ask();
-    if (KEYS) fill(shared.k[use], shared.k_gate, use, k, walk.column());
+    if (KEYS) shared.load<true>(use, k, walk.column());
     if (leads) {
       const int bytes = sizeof(shared.q[0]) / BLOCK_Q * call.rows_loaded<BLOCK_Q>();
       shared.q[number].load(call.queries(work), shared.q_gate.await_empty(number).expect(bytes), work.row);
@@ -43,9 +62,9 @@ DEVICE void load(const Forward& call, Shared& shared) {
     NO_UNROLL for (int left = work.blocks - 1; left >= 0; left--, use++) {
       const int column = walk.column();
       walk.next();
-      if (KEYS && left > 0) fill(shared.k[use + 1], shared.k_gate, use + 1, k, walk.column());
+      if (KEYS && left > 0) shared.load<true>(use + 1, k, walk.column());
       if (leads && left == LEAD) shared.queue.ask();
-      if (VALUES) fill(shared.v[use], shared.v_gate, use, v, column);
+      if (VALUES) shared.load<false>(use, v, column);
     }
   }
 }
@@ -128,9 +147,10 @@ extern "C" __global__ void __launch_bounds__(128 * WARPGROUPS + 128, 1) forward(
   Shared& shared = shared_memory<Shared>();
   if (threadIdx.x == 0) {
     shared.q_gate.init(HOLDS_Q ? 128 * WARPGROUPS : WARPGROUPS);
-    shared.k_gate.init(WARPGROUPS);
-    shared.v_gate.init(WARPGROUPS);
-    shared.queue.init(128 * WARPGROUPS + (PAGED ? 64 : 1));
+    shared.k_gate.init(WARPGROUPS, CACHE ? 32 : 1);
+    shared.v_gate.init(WARPGROUPS, CACHE ? 32 : 1);
+    for (auto& gate : shared.stored_gates) gate.init(32);
+    shared.queue.init(128 * WARPGROUPS + (PAGED ? 32 * LOADERS : 1) + (CACHE ? 64 : 0));
   }
   if (call.rows_loaded<BLOCK_Q>() < BLOCK_Q) clear_queries(shared);
   __syncthreads();
@@ -139,8 +159,12 @@ extern "C" __global__ void __launch_bounds__(128 * WARPGROUPS + 128, 1) forward(
     shrink_registers<WARPGROUPS == 2 ? 40 : 32>();
     if (warp == 0) call.hand_out_tiles<BLOCK_Q, BLOCK_KV>(shared.queue);
     else if (warp >= LOADERS + 1) call.fill_idle_rows(warp - LOADERS - 1, 3 - LOADERS);
-    else if (PAGED && warp == 2) load<false, true>(call, shared);
-    else if (PAGED || elected()) load<true, !PAGED>(call, shared);
+    else if (LOADERS == 2 && warp == 2) load<false, true>(call, shared);
+    else if (PAGED || elected()) load<true, LOADERS == 1>(call, shared);
+#if CACHE
+    if (warp == 2) widen_blocks(shared.k, shared.k_gate, shared.stored_k, shared.stored_gates[0], shared.queue);
+    if (warp == 3) widen_blocks(shared.v, shared.v_gate, shared.stored_v, shared.stored_gates[1], shared.queue);
+#endif
   } else {
     grow_registers<WARPGROUPS == 2 ? 232 : 160>();
     compute(call, shared, warp / 4 - 1);

@@ -45,7 +45,7 @@ struct Forward {
 
   // Writes the statistics of the rows, and sets `softmax.factor` to normalise their output.
   DEVICE void finish(OnlineSoftmax& softmax, const Work& work, int row) const {
-    results.finish(softmax, scores, layout.q, work.sequence.queries(work.head), row);
+    results.finish(softmax, scores, layout.q, Place<false>{work.sequence, work.head, row});
   }
 
   template <int N>

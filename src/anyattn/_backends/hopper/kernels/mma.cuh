@@ -19,8 +19,8 @@ DEVICE void pin(float (&x)[N]) {
   UNROLL for (int i = 0; i < N; i++) asm volatile("" : "+f"(x[i])::"memory");
 }
 
-template <int N>
-DEVICE void pin(Pair (&x)[N]) {
+template <class Word, int N>
+DEVICE void pin(Word (&x)[N]) {
   UNROLL for (int i = 0; i < N; i++) asm volatile("" : "+r"(x[i])::"memory");
 }
 
@@ -45,6 +45,22 @@ DEVICE void start_product(float (&d)[N], Pair (&a)[PAIRS], B b, bool add) {
   pin(a);
   asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
   UNROLL for (int k = 0; k < PAIRS / 4; k++) Wgmma<2 * N>::issue_from_registers(d, a, b, k, add || k > 0);
+  asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
+}
+
+// These two start d = a b in eight bits, where a step is 32 elements.
+template <int STEPS, int N, class A, class B>
+DEVICE void start_int8_product(int (&d)[N], A a, B b) {
+  asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
+  UNROLL for (int k = 0; k < STEPS; k++) issue_int8(d, a, b, k);
+  asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
+}
+
+template <int N, int WORDS, class B>
+DEVICE void start_e4m3_product(float (&d)[N], unsigned (&a)[WORDS], B b) {
+  pin(a);
+  asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
+  UNROLL for (int k = 0; k < WORDS / 4; k++) issue_e4m3(d, a, b, k);
   asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
 }
 

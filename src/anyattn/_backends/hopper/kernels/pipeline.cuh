@@ -49,6 +49,11 @@ struct Barrier {
     if (lane() == 0) arrive();
   }
 
+  // Arrives once this thread's copies by cp.async have landed.
+  DEVICE void arrive_after_copies() {
+    asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(address()) : "memory");
+  }
+
   // Arrives, and holds the phase open until copies have brought that many bytes.
   DEVICE Barrier& expect(int bytes) {
     asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address()), "r"(bytes) : "memory");

@@ -12,6 +12,12 @@ DEVICE bool elected() {
 // Makes the writes to shared memory that this thread has made or waited for visible to the tensor cores and TMA.
 DEVICE void publish_shared() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
+DEVICE void await_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+
+DEVICE void add_to(float* sums, float4 x) {
+  asm volatile("red.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(sums), "f"(x.x), "f"(x.y), "f"(x.z), "f"(x.w));
+}
+
 DEVICE unsigned load_acquire(const unsigned* from) {
   unsigned x;
   asm volatile("ld.acquire.gpu.global.u32 %0, [%1];" : "=r"(x) : "l"(from) : "memory");
@@ -28,6 +34,9 @@ template <int COUNT>
 DEVICE void grow_registers() {
   asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(COUNT));
 }
+
+// Barriers 0 to 7 have other uses.
+DEVICE void sync_warpgroup() { asm volatile("bar.sync %0, 128;" ::"r"(8 + threadIdx.x / 128) : "memory"); }
 
 DEVICE void cluster_sync() { asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory"); }
 

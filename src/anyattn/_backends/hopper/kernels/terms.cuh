@@ -19,5 +19,5 @@ DEVICE void load_terms(QueryTerms<QUERIES>& terms, const Statistics& from, const
     copy(terms.offset, from.offset);
     copy(terms.delta, from.delta);
   }
-  asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(barrier.address()) : "memory");
+  barrier.arrive_after_copies();
 }

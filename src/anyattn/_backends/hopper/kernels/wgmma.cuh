@@ -1,12 +1,13 @@
-// The m64 x N x k16 instruction, spelled out for each N. Kernels use it through mma.cuh.
+// The m64 x N x k16 instruction and its eight-bit kin, spelled out for each N. Kernels use them through mma.cuh.
 #pragma once
 #include "ptx.cuh"
 
 template <int N>
 struct Wgmma;
 
+#define SUM "+f"
 #define EIGHT_SUMS(i) \
-  "+f"(d[i]), "+f"(d[i + 1]), "+f"(d[i + 2]), "+f"(d[i + 3]), "+f"(d[i + 4]), "+f"(d[i + 5]), "+f"(d[i + 6]), "+f"(d[i + 7])
+  SUM(d[i]), SUM(d[i + 1]), SUM(d[i + 2]), SUM(d[i + 3]), SUM(d[i + 4]), SUM(d[i + 5]), SUM(d[i + 6]), SUM(d[i + 7])
 #define NAMES_16 "%0,%1,%2,%3,%4,%5,%6,%7"
 #define NAMES_32 NAMES_16 ",%8,%9,%10,%11,%12,%13,%14,%15"
 #define NAMES_48 NAMES_32 ",%16,%17,%18,%19,%20,%21,%22,%23"
@@ -83,3 +84,35 @@ DEFINE_WGMMA(208, 104, 105, 106, 107, 108, 109, 110, 111, 112)
 DEFINE_WGMMA(224, 112, 113, 114, 115, 116, 117, 118, 119, 120)
 DEFINE_WGMMA(240, 120, 121, 122, 123, 124, 125, 126, 127, 128)
 DEFINE_WGMMA(256, 128, 129, 130, 131, 132, 133, 134, 135, 136)
+
+// Step 0 overwrites the sums.
+#define DEFINE_E4M3(N, i0, i1, i2, i3, i4, i5, i6, i7)                                                        \
+  template <class B>                                                                                          \
+  DEVICE void issue_e4m3(float (&d)[N / 2], const unsigned* a, B b, int k) {                                  \
+    asm volatile("{.reg .b32 y; .reg .b64 b; .reg .pred p; setp.ne.b32 p, %" #i0 ", 0;"                       \
+                 "add.u32 y, %" #i5 ", %" #i6 "; mov.b64 b, {y, %" #i7 "};"                                   \
+                 "wgmma.mma_async.sync.aligned.m64n" #N "k32.f32.e4m3.e4m3 {" NAMES_##N "}, "                 \
+                 "{%" #i1 ", %" #i2 ", %" #i3 ", %" #i4 "}, b, p, 1, 1;}"                                     \
+                 : SUMS_##N                                                                                   \
+                 : "r"(k), "r"(a[4 * k]), "r"(a[4 * k + 1]), "r"(a[4 * k + 2]), "r"(a[4 * k + 3]),            \
+                   "r"(b.base), "r"(B::low(k)), "n"(B::HIGH));                                                \
+  }
+
+#define DEFINE_INT8(N, i0, i1, i2, i3, i4, i5, i6)                                                            \
+  template <class A, class B>                                                                                 \
+  DEVICE void issue_int8(int (&d)[N / 2], A a, B b, int k) {                                                  \
+    asm volatile("{.reg .b32 x, y; .reg .b64 a, b; .reg .pred p; setp.ne.b32 p, %" #i0 ", 0;"                 \
+                 "add.u32 x, %" #i1 ", %" #i2 "; mov.b64 a, {x, %" #i3 "};"                                   \
+                 "add.u32 y, %" #i4 ", %" #i5 "; mov.b64 b, {y, %" #i6 "};"                                   \
+                 "wgmma.mma_async.sync.aligned.m64n" #N "k32.s32.s8.s8 {" NAMES_##N "}, a, b, p;}"            \
+                 : SUMS_##N                                                                                   \
+                 : "r"(k), "r"(a.base), "r"(A::low(k)), "n"(A::HIGH), "r"(b.base), "r"(B::low(k)),            \
+                   "n"(B::HIGH));                                                                             \
+  }
+
+DEFINE_E4M3(64, 32, 33, 34, 35, 36, 37, 38, 39)
+DEFINE_E4M3(128, 64, 65, 66, 67, 68, 69, 70, 71)
+#undef SUM
+#define SUM "+r"
+DEFINE_INT8(128, 64, 65, 66, 67, 68, 69, 70)
+DEFINE_INT8(256, 128, 129, 130, 131, 132, 133, 134)

@@ -12,7 +12,8 @@
 #include "pages.cuh"
 
 struct Forward {
-  Strided q, k, v;
+  Strided q;
+  StridedOf<Cached> k, v;
   Layout layout;
   Grid grid;
   Pages pages;
@@ -36,17 +37,13 @@ struct Streamed {
 
 static_assert(!LATENT || (DIRECT && DIM % 64 == 0 && VALUE_DIM % 64 == 0 && DIM > VALUE_DIM));
 
-DEVICE bool are_same(const Strided& a, const Strided& b) {
-  return a.data == b.data && a.batch_stride == b.batch_stride && a.token_stride == b.token_stride && a.head_stride == b.head_stride;
-}
-
 struct Shared {
   Streamed tiles;
   Resident<DIM, HELD>::Room q;
   Exchange exchange;
   Work work;
   Share share;
-  const Element *first_k, *first_v;  // of the band, or with PAGED of the cache, in the tile's head
+  const Cached *first_k, *first_v;  // of the band, or with PAGED of the cache, in the tile's head
 };
 
 constexpr int IDLE_WRITERS = 1024;  // so many blocks also check the lengths, and write the rows that no tile covers
@@ -90,13 +87,13 @@ extern "C" __global__ void __launch_bounds__(THREADS, OCCUPANCY) forward(const _
   if (band.rows == 0) return;
 
   // It is found before a barrier, so that a copy can start right after, unless Q takes the registers for that.
-  const auto source = [&](const Strided& from, const Element* first, Block block) {
+  const auto source = [&](const StridedOf<Cached>& from, const Cached* first, Block block) {
 #if PAGED
     const int number = work.sequence.number, start = work.sequence.kv_start + block.column;
     const int last = work.sequence.kv_start + band.columns - 1;
     return [=, &call, &from](int row, int down) { return call.pages.row(from, first, number, min(start + row + down, last)); };
 #else
-    return Spaced{first + block.column * from.token_stride, from.token_stride};
+    return SpacedOf<Cached>{first + block.column * from.token_stride, from.token_stride};
 #endif
   };
   const auto strip = [&](int n, int column = 0) {
@@ -108,8 +105,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, OCCUPANCY) forward(const _
   OnlineSoftmax softmax[STRIPS];
 
   if (block.exists()) {
-    Copy<BLOCK, DIM> k;
-    Copy<BLOCK, VALUE_DIM> v;
+    Copy<BLOCK, DIM, Cached> k;
+    Copy<BLOCK, VALUE_DIM, Cached> v;
     k.start(shared.tiles.k, source(call.k, shared.first_k, block), band.columns - block.column);
     const auto query = [&](int row, int down) {
       const Strip at = {work.sequence, work.head, fold, work.row + row + down};
@@ -119,7 +116,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, OCCUPANCY) forward(const _
     const int top = work.row + team_row();
     const Reach reach = Reach::of<false>(band, fold.into(top), fold.into(top + 16 * STRIPS - 1));
 
-    const bool latent = LATENT && are_same(call.k, call.v);
+    const bool latent = LATENT && call.k.is_same(call.v);
     bool swapped = false;
     NO_UNROLL do {
       // S, while V arrives
@@ -129,7 +126,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, OCCUPANCY) forward(const _
       Block next = LATENT ? call.grid.next(scan, layout, work) : block;
       const auto values = source(call.v, shared.first_v, block);
       if (OVERLAID) __syncthreads();
-      k.land(shared.tiles.k);
+      k.land(shared.tiles.at<DIM>(swapped));
       await_tiles();
       if (!latent)
         v.start(shared.tiles.at<VALUE_DIM>(true), HELD ? source(call.v, shared.first_v, block) : values, columns - block.column);

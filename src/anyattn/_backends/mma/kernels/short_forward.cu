@@ -36,7 +36,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, OCCUPANCY) short_forward(c
     Sums<VALUE_DIM> out = {};
     round_weights(p, s);
     accumulate(out, p, shared.v[stage]);
-    call.results.finish(softmax, call.scores, layout.q, item.queries(), team_row());
+    call.results.finish(softmax, call.scores, layout.q, item.place());
     call.results.out.store(out[0], softmax.factor, layout.q, item.queries(), team_row());
   });
 }

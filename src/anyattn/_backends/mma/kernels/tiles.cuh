@@ -3,6 +3,7 @@
 // A block has WARPS warps. They form teams of TEAM, each of which shares some rows. The members of a team take turns at
 // the head dim, 16 columns each, so that a wide head fits their registers.
 #pragma once
+#include "float8.cuh"
 #include "formats.cuh"
 #include "fragment.cuh"
 #include "sequences.cuh"
@@ -56,13 +57,16 @@ DEVICE void await_tiles() {
 }
 
 // Evenly spaced rows.
-struct Spaced {
-  const Element* first;
+template <class Stored>
+struct SpacedOf {
+  const Stored* first;
   Offset stride;
 
-  DEVICE const Element* operator()(int row, int down) const { return first + row * stride + down * stride; }
-  DEVICE Spaced from(int column) const { return {first + column, stride}; }
+  DEVICE const Stored* operator()(int row, int down) const { return first + row * stride + down * stride; }
+  DEVICE SpacedOf from(int column) const { return {first + column, stride}; }
 };
+
+using Spaced = SpacedOf<Element>;
 
 DEVICE Spaced rows_of(const Strided& from, const Tokens& tokens, int row) {
   return {from.at(tokens.batch, tokens.start + row, tokens.head), from.token_stride};
@@ -71,15 +75,17 @@ DEVICE Spaced rows_of(const Strided& from, const Tokens& tokens, int row) {
 // All threads call `start`, later `land`, and then `await_tiles`. A direct copy writes to the tile from its start on,
 // and any other only in `land`. source(row, down) is the address of row `row + down`, with `down` a constant.
 // Rows from `count` on, and columns from `width` on, are not read, and become zeros.
-template <int ROWS, int WIDTH>
+template <int ROWS, int WIDTH, class Stored = Element>
 class Copy {
+  using Run = decltype(eight_at((const Stored*)nullptr));
   using To = Tile<ROWS, WIDTH>;
+  static constexpr bool DIRECT = ::DIRECT && sizeof(Stored) > 1;  // float8 is widened as it lands
   static constexpr int PANEL_RUNS = Plane<ROWS, To::COLUMNS>::PANEL / 8, RUNS = To::COLUMNS / 8;
   // So many lanes share a row. The block must take a multiple of eight rows at a time.
   static constexpr int WIDEST = WARPS % 2 && PANEL_RUNS > 4 ? 4 : PANEL_RUNS;
   static constexpr int LANES = WIDEST * ROWS >= THREADS ? WIDEST : THREADS / ROWS;
   static constexpr int DOWN = THREADS / LANES, OWN_ROWS = ceil_div(ROWS, DOWN), OWN_RUNS = ceil_div(RUNS, LANES);
-  Elements<8> held[OWN_ROWS][OWN_RUNS];
+  Run held[OWN_ROWS][OWN_RUNS];
 
   static DEVICE int row() { return threadIdx.x / LANES; }
   static DEVICE int column() { return threadIdx.x % LANES * 8; }
@@ -90,7 +96,7 @@ class Copy {
   template <class Source>
   DEVICE void start(To& tile, Source source, int count, int width = WIDTH) {
     UNROLL for (int i = 0; i < OWN_ROWS; i++) {
-      const Element* from = source(row(), DOWN * i) + column();
+      const Stored* from = source(row(), DOWN * i) + column();
       UNROLL for (int j = 0; j < OWN_RUNS; j++) {
         if (!has_row(i) || !is_within(j, To::COLUMNS)) continue;
         const bool exists = row() < count - DOWN * i && is_within(j, width);
@@ -98,7 +104,7 @@ class Copy {
           asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"
                        ::"r"(tile.planes[0].address(row(), column(), DOWN * i, 8 * LANES * j)), "l"(from + 8 * LANES * j),
                        "r"(exists ? 16 : 0) : "memory");
-        else held[i][j] = exists ? Elements<8>::at(from + 8 * LANES * j) : Elements<8>{};
+        else held[i][j] = exists ? eight_at(from + 8 * LANES * j) : Run{};
       }
     }
   }
@@ -112,8 +118,8 @@ class Copy {
       }
       UNROLL for (int j = 0; j < OWN_RUNS; j++)
         UNROLL for (int part = 0; part < PARTS; part++) {
-          const Elements<8>& x = held[i][j];
-          const auto pair = [&](int n) { return CONVERTED ? Converted(x.two(n), size).part[part] : x.words[n]; };
+          const Run& x = held[i][j];
+          const auto pair = [&](int n) { return CONVERTED ? Converted(x.two(n), size).part[part] : x.pair(n); };
           const uint4 run = {pair(0), pair(1), pair(2), pair(3)};
           if (has_row(i) && is_within(j, To::COLUMNS))
             tile.planes[part].template at<uint4>(row(), column(), DOWN * i, 8 * LANES * j) = run;

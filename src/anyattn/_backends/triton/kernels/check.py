@@ -51,7 +51,7 @@ def check_sequence(
             missing = (tl.min(named, 0) < 0) | (tl.max(named, 0) >= pages.total)
             what = tl.where(missing & (what == 0), 3, what)
     if what != 0:
-        tl.store(report, 4 * n.to(tl.int64) + what)
+        tl.store(report, 8 * n.to(tl.int64) + what)
 
 
 def run(job: Job, k: Operand) -> None:

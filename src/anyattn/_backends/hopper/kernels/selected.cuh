@@ -1,0 +1,92 @@
+// What both passes of `masks.selected` share. A tile is up to 64 heads of one query, which read one list of lists.cu.
+//
+// Thread blocks take the tiles by turns, and a warpgroup gathers their keys, 64 at a time, into a ring of slots. In latent
+// attention v is the first columns of k, and then one slot serves as both. Otherwise K and V take a slot each.
+#pragma once
+#include "folded.cuh"
+#include "scores.cuh"
+#include "tiles.cuh"
+
+constexpr int BLOCK = 64;
+
+struct Task {
+  int query, batch, token;  // `query` counts through the batch
+  int kv_head, head, heads;
+  const int* keys;
+  int count;  // of keys. It is -1 for padding
+
+  DEVICE int blocks() const { return ceil_div(count, BLOCK); }
+
+  template <int N>
+  DEVICE void hide(float (&s)[N], int block) const {
+    const int left = count - block * BLOCK;
+    if (left >= BLOCK) return;
+    UNROLL for (int i = 0; i < N; i++)
+      if (thread_column() + column_of(i) >= left) s[i] = -INFINITY;
+  }
+};
+
+struct Selection {
+  Strided q, k, v;
+  const int *keys, *counts;
+  Offset head_step;  // in lists. 0 if the KV heads share them
+  int width;
+  Divisor size;                         // the second dim of k
+  int queries, rows, heads, group, tiles;  // `queries` in all, `rows` in a batch row, and `tiles` for a query's KV head
+
+  DEVICE int tasks() const { return heads / group * queries * tiles; }
+
+  DEVICE Task task(int number) const {
+    const int first = number % tiles * 64, query = number / tiles % queries, kv_head = number / tiles / queries;
+    const Offset list = kv_head * head_step + query;
+    return {query, query / rows, query % rows, kv_head, kv_head * group + first, min(64, group - first),
+            keys + list * width, uniform(__ldg(counts + list))};
+  }
+
+  DEVICE bool is_latent() const { return DIM >= VALUE_DIM && k.is_same(v); }
+
+  // `of` is k or v.
+  DEVICE const Element* key(const Strided& of, const Task& task, int n) const {
+    const int stored = __ldg(task.keys + n), batch = size.into(stored);
+    return of.at(batch, stored - batch * size.value, task.kv_head);
+  }
+
+  // Where a row of the tile lies in a contiguous [batch, rows, heads], and in a contiguous [batch, heads, rows].
+  DEVICE Offset token_major(const Task& task, int row) const { return (Offset)task.query * heads + task.head + row; }
+  DEVICE Offset head_major(const Task& task, int row) const { return ((Offset)task.batch * heads + task.head + row) * rows + task.token; }
+
+  // A warpgroup runs these two, and each of its threads arrives at the barrier.
+  template <int WIDTH, class Slots, class Gate>
+  DEVICE void load_keys(Slots& slots, Gate& gate, unsigned use, const Strided& of, const Task& task, int block) const {
+    gather<WIDTH>(slots[use], gate, use, task.count - block * BLOCK, [&](int row) { return key(of, task, block * BLOCK + row); });
+  }
+
+  template <int WIDTH>
+  DEVICE void load_heads(Tile<64, WIDTH>& tile, Gate<1>& gate, unsigned use, const Strided& of, const Task& task) const {
+    gather<WIDTH>(tile, gate, use, task.count > 0 ? task.heads : 0, [&](int row) { return of.at(task.batch, task.token, task.head + row); });
+  }
+
+ private:
+  // Eight threads share a row. Rows from `count` on become zeros.
+  template <int WIDTH, class Tile, class Gate, class Source>
+  DEVICE void gather(Tile& tile, Gate& gate, unsigned use, int count, Source source) const {
+    const int row = threadIdx.x / 8, column = threadIdx.x % 8 * 8;
+    const Element* from[4];
+    UNROLL for (int i = 0; i < 4; i++) from[i] = row + 16 * i < count ? source(row + 16 * i) + column : q.data;
+    Barrier& full = gate.await_empty(use);
+    const unsigned to = shared_address(tile.panels[0][row] + (column ^ row % 8 * 8));
+    UNROLL for (int i = 0; i < 4; i++)
+      UNROLL for (int first = 0; first < WIDTH; first += 64)
+        asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"
+                     ::"r"(to + 128 * (first + 16 * i)), "l"(from[i] + first),
+                     "r"(row + 16 * i < count && (first + 64 <= WIDTH || first + column < WIDTH) ? 16 : 0) : "memory");
+    full.arrive_after_copies();
+  }
+};
+
+// For a warpgroup whose products read what `gather` has copied.
+template <int DEPTH>
+DEVICE void await_gathered(Gate<DEPTH>& gate, unsigned use) {
+  gate.await_full(use);
+  publish_shared();
+}
