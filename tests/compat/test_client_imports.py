@@ -136,7 +136,7 @@ def test_what_anyattn_refuses_goes_to_an_installed_package_that_works(early, ins
         from flash_attn_interface import flash_attn_func
 
         assert_close(flash_attn_func(q, q, q), anyattn.attention(q, q, q))
-        assert flash_attn_func(q, q, q, q_descale=q) == "run by the original"
+        assert flash_attn_func(q, q, q, qv=q, q_descale=torch.ones(2, 2)) == "run by the original"
     assert _following.left == {"calls left to the installed flash_attn_interface": 1}
 
 

@@ -353,7 +353,7 @@ def test_fa4_gives_a_pair_and_takes_sinks_and_any_layout(device):
 def test_refusals_name_the_argument():
     x = torch.ones(1, 4, 2, 8)
     with pytest.raises(NotImplementedError, match="k_descale"):
-        fa3.flash_attn_func(x, x, x, k_descale=x)
+        fa3.flash_attn_func(x, x, x, qv=x, k_descale=torch.ones(1, 2))
     with pytest.raises(NotImplementedError, match="return_attn_probs"):
         flash_attn.flash_attn_func(x, x, x, 0.1, return_attn_probs=True)
     with pytest.raises(RuntimeError, match="window_size"):
@@ -368,13 +368,96 @@ def test_refusals_name_the_argument():
         cute.flash_attn_func(x, x, x, casual=True)
 
 
-@pytest.mark.skipif(not hasattr(torch, "float8_e4m3fn"), reason="needs FP8")
-def test_fp8_is_refused_by_name_before_the_cache_is_written():
-    x, cache = torch.ones(1, 2, 1, 8).to(torch.float8_e4m3fn), torch.zeros(1, 4, 1, 8).to(torch.float8_e4m3fn)
-    with pytest.raises(NotImplementedError, match="FP8"):
-        fa3.flash_attn_func(x, x, x)
-    with pytest.raises(NotImplementedError, match="FP8"):
-        fa3.flash_attn_with_kvcache(x, cache, cache, x, x, cache_seqlens=0)
+float8 = pytest.mark.skipif(torch.__version__ < "2.4", reason="older versions have few operations on float8")
+
+
+def e4m3(*shapes):
+    return [(20 * torch.randn(shape)).to(torch.float8_e4m3fn) for shape in shapes]
+
+
+def descales(batch=2, kv_heads=2):
+    return {f"{name}_descale": (0.5 + torch.rand(batch, kv_heads)) / 20 for name in "qkv"}
+
+
+def meant(scales, row, *qkv):
+    """One sequence's values in float64."""
+    return [
+        x.double() * scale[row].repeat_interleave(x.shape[1] // scale.shape[1])[:, None]
+        for x, scale in zip(qkv, scales.values())
+    ]
+
+
+def near(found, sequences):
+    """Causal attention, within twice the error of plain attention in bfloat16."""
+    right = torch.stack([oracle(*qkv, True)[0] for qkv in sequences])
+    plain = torch.stack([oracle(*(x.bfloat16() for x in qkv), True)[0].bfloat16() for qkv in sequences])
+    assert found.dtype == torch.bfloat16
+    assert (found.double().view_as(right) - right).norm() <= 2 * (plain.double() - right).norm()
+
+
+@float8
+def test_float8_and_descales_in_every_function(device):
+    (qkv,), scales, offsets = e4m3((2, 9, 8, 16)), descales(), int32(0, 9, 18)
+    q, k, v = qkv.split([4, 2, 2], 2)
+    flat, options = [x.flatten(0, 1) for x in (q, k, v)], {"causal": True, **scales}
+    for found in (
+        fa3.flash_attn_func(q, k, v, **options),
+        fa3.flash_attn_varlen_func(*flat, offsets, offsets, 9, 9, **options),
+        fa3.flash_attn_qkvpacked_func(qkv, num_heads_q=4, **options),
+        fa3.flash_attn_with_kvcache(q, k, v, **options),
+        fa3.flash_attn_with_kvcache(flat[0], k, v, cu_seqlens_q=offsets, max_seqlen_q=9, **options),
+        fa3._flash_attn_forward(q, k, v, **options)[0],
+        cute.flash_attn_func(q, k, v, **options)[0],
+        cute.flash_attn_varlen_func(q, *flat[1:], cu_seqlens_k=offsets, **options)[0],
+        cute._flash_attn_fwd(q, k, v, **options)[0],
+    ):
+        near(found, [meant(scales, n, q[n], k[n], v[n]) for n in range(2)])
+
+
+@pytest.mark.parametrize("name", ["q_descale", "k_descale", "v_descale"])
+def test_one_descale_alone_has_gradients(name):
+    inputs = q, k, v = randn((1, 5, 4, 8), (1, 7, 2, 8), (1, 7, 2, 8))
+    scales = {**dict.fromkeys(descales(), torch.ones(1, 2)), name: torch.tensor([[0.5, 1.5]])}
+    right = oracle(*meant(scales, 0, q[0], k[0], v[0]))[0][None]
+    same(fa3.flash_attn_func(q, k, v, **{name: scales[name]}), right, inputs)
+
+
+@float8
+@pytest.mark.parametrize("turned", [False, True])
+def test_float8_tokens_are_appended_to_a_float8_cache(device, turned):
+    q, k, v, *caches = e4m3((2, 3, 4, 16), (2, 3, 2, 16), (2, 3, 2, 16), (6, 4, 2, 16), (6, 4, 2, 16))
+    table, lengths, scales = int32(4, 0, 2, 5, 1, 3).view(2, 3), (7, 2), descales()
+    # A quarter turn is exact in float8.
+    rotary = {"rotary_cos": torch.zeros(12, 8), "rotary_sin": torch.ones(12, 8), "rotary_interleaved": False}
+    new = [_rotary.rotate_half(x.double()) if turned else x.double() for x in (q, k)] + [v.double()]
+    rows = [cache.double()[table.long()].flatten(1, 2) for cache in caches]
+    for n, length in enumerate(lengths):
+        rows[0][n, length : length + 3], rows[1][n, length : length + 3] = new[1][n], new[2][n]
+    options = {"cache_seqlens": int32(*lengths), "page_table": table, "causal": True, **(rotary if turned else {})}
+    found = fa3.flash_attn_with_kvcache(q, *caches, k, v, **options, **scales)
+    assert all(torch.equal(cache.double()[table.long()].flatten(1, 2), right) for cache, right in zip(caches, rows))
+    near(found, [meant(scales, n, new[0][n], *(x[n, : length + 3] for x in rows)) for n, length in enumerate(lengths)])
+
+
+@float8
+def test_a_turned_float8_key_saturates():
+    x, table = torch.full((1, 1, 1, 2), 448.0).to(torch.float8_e4m3fn), torch.full((1, 1), 0.5**0.5)
+    k_cache, v_cache = e4m3(x.shape, x.shape)
+    fa3.flash_attn_with_kvcache(x, k_cache, v_cache, x, x, None, table, table, 0)
+    assert k_cache.float().flatten().tolist() == [0, 448]
+
+
+@float8
+def test_a_bad_float8_call_is_named_before_the_cache_is_written():
+    (x,), cache = e4m3((1, 2, 2, 8)), torch.zeros(1, 4, 2, 8).to(torch.float8_e4m3fn)
+    for options, message in (
+        ({"k": x.bfloat16()}, "k is torch.bfloat16"),
+        ({"v_descale": torch.ones(1, 3)}, "v_descale has shape"),
+        ({"k_descale": 2.0}, "k_descale is a float"),
+        ({"q_descale": torch.ones(1, 4), "k_descale": torch.ones(1, 2)}, "q_descale and k_descale have shapes"),
+    ):
+        with pytest.raises(RuntimeError, match=message):
+            fa3.flash_attn_with_kvcache(x, cache, cache, **{"k": x, "v": x, **options}, cache_seqlens=0)
     assert not cache.float().any()
 
 

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from .arguments import float_tensor, on_device
 from .lengths import owners
+from .scales import FLOAT8
 
 
 class Rotary(NamedTuple):
@@ -47,12 +48,13 @@ def check(step: Append) -> None:
         )
     if pages is None and cache_shape[0] < batch:
         raise ValueError(f"k_cache has {cache_shape[0]} rows; it needs one for each of q's {batch}")
+    dtype = k_cache.dtype if k_cache.dtype in FLOAT8 else q.dtype
     for name, tensor, cache in (("k", k, k_cache), ("v", v, v_cache)):
         fitting = (*((batch, *k.shape[1:2]) if new_offsets is None else k.shape[:1]), *cache.shape[2:])
-        if tensor.shape != fitting or not tensor.dtype == cache.dtype == q.dtype:
+        if tensor.shape != fitting or not tensor.dtype == cache.dtype == dtype:
             raise ValueError(
                 f"{name} is {tensor.dtype} {tuple(tensor.shape)} and its cache {cache.dtype}; to fit q and the cache "
-                f"they must be {q.dtype}, and {name} {fitting}"
+                f"they must be {dtype}, and {name} {fitting}"
             )
         if not tensor.device == cache.device == device:
             on_device(name, tensor, device)
@@ -108,6 +110,8 @@ def append_plainly(step: Append) -> tuple[Tensor, Tensor]:
         token = torch.where(written, torch.arange(written.shape[0], device=k.device), written.int().argmax())
         slots = page.flatten()[token].clamp(0, count - 1), position.flatten()[token] % size
         for stored, new in ((k_cache, k), (v_cache, v)):
+            if stored.dtype in FLOAT8:  # older versions of torch cannot index it
+                stored, new = stored.view(torch.uint8), new.view(torch.uint8)
             stored[slots] = torch.where(written[token, None, None], new.flatten(0, -3)[token], stored[slots])
     return q, used_after(step)
 
@@ -127,6 +131,9 @@ def _tokens(x: Tensor, offsets: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
 
 
 def rotate(x: Tensor, positions: Tensor, rotary: Rotary) -> Tensor:
+    if x.dtype in FLOAT8:  # a turned pair can leave the range, and must not become NaN
+        largest = torch.finfo(x.dtype).max
+        return rotate(x.float(), positions, rotary).clamp(-largest, largest).to(x.dtype)
     cos, sin, width = rotary.cos[positions].unsqueeze(-2), rotary.sin[positions].unsqueeze(-2), 2 * rotary.cos.shape[1]
     turning = x[..., :width].to(torch.promote_types(x.dtype, torch.float32))
     real, imaginary = (turning[..., ::2], turning[..., 1::2]) if rotary.interleaved else turning.chunk(2, -1)

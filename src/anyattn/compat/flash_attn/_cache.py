@@ -12,8 +12,9 @@ from ..._append import append
 from ..._features import cache
 from ..._features.arguments import integer_tensor
 from ..._features.tracing import is_compiling
+from .._float8 import widened
 from .._numbers import truth, whole
-from ._conventions import Scores, refuse_fp8, translated
+from ._conventions import Scores, theirs, translated
 from ._layout import Layout, attend_in, check_qv, page_table, placed
 
 
@@ -33,7 +34,7 @@ def attend_to_cache(
     layout: Layout, rows: Tensor | None, q: Tensor, k: Tensor, v: Tensor, new: New, scores: Scores, **options: Any
 ) -> Any:
     """k and v are the caches. `layout.kv_ends` may be one number, and `rows` chooses among the rows."""
-    refuse_fp8(q=q, k_cache=k, v_cache=v)
+    q = widened(q)
     if q.dim() != (4 if layout.q_offsets is None else 3) or k.dim() != 4:
         raise RuntimeError(
             f"q has shape {tuple(q.shape)} and k_cache {tuple(k.shape)}; both need rank 4, or a packed q rank 3"
@@ -57,10 +58,10 @@ def attend_to_cache(
                 step = _step(layout, q, k, v, new, scores, options.get("chunk"))
                 if not is_compiling() and (q.is_cpu or _settings.checking()):
                     _check_values(step, Layout(*queries, None, left, pages, cache.used_after(step)), scores, **options)
-                q, used = append(step)
+                q, used = append(step) if k.dtype == q.dtype else cache.append_plainly(step)
                 layout = Layout(*queries, None, left, pages, used)
         except (TypeError, ValueError) as error:
-            raise RuntimeError(str(error)) from error
+            raise theirs(error) from error
         return attend_in(layout, q, k, v, scores, **options)
 
 
@@ -83,7 +84,8 @@ def _step(layout: Layout, q: Tensor, k: Tensor, v: Tensor, new: Any, scores: Sco
     if new.cos is not None:
         chosen, interleaved = translated(scores), truth("rotary_interleaved", new.interleaved)
         ordered = chosen["causal"] or chosen["window"] is not None or bool(chunk)
-        rotary = cache.Rotary(new.cos, new.sin, interleaved, ordered, int32("rotary_seqlens", new.positions))
+        starts = int32("rotary_seqlens", new.positions)
+        rotary = cache.Rotary(widened(new.cos), widened(new.sin), interleaved, ordered, starts)
     lengths, left = int32("cache_seqlens", layout.kv_ends), int32("cache_leftpad", layout.left_padding)
     offsets = int32("cu_seqlens_q", layout.q_offsets), int32("cu_seqlens_k_new", new.offsets)
     step = cache.Append(

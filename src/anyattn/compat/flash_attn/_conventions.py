@@ -4,23 +4,20 @@ from __future__ import annotations
 
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from ... import attention
+from .._float8 import kv_scale, widened
 from .._numbers import real, truth, whole
 
 Scores = tuple[Any, Any, Any, Any]  # softmax_scale, causal, window_size and softcap
 
-_FP8 = tuple(getattr(torch, name) for name in ("float8_e4m3fn", "float8_e5m2") if hasattr(torch, name))
-
 
 def attend(q: Tensor, k: Tensor, v: Tensor, scores: Scores, **options: Any) -> Any:
-    refuse_fp8(q=q, k=k, v=v)
     try:
-        return attention(q, k, v, **translated(scores), **options)
+        return attention(widened(q), k, v, **translated(scores), **options)
     except (TypeError, ValueError) as error:
-        raise RuntimeError(str(error)) from error
+        raise theirs(error) from error
 
 
 def translated(scores: Scores) -> dict[str, Any]:
@@ -68,10 +65,24 @@ def unbind(name: str, joined: Tensor, count: int, heads: Any = None) -> tuple[Te
     return joined.unbind(-3)
 
 
-def refuse_fp8(**tensors: Any) -> None:
-    for name, tensor in tensors.items():
-        if isinstance(tensor, Tensor) and tensor.dtype in _FP8:
-            raise NotImplementedError(f"{name} is {tensor.dtype}; anyattn's flash_attn does not take FP8")
+def descaled(
+    qv: Tensor | None, q_descale: Tensor | None = None, k_descale: Tensor | None = None, v_descale: Tensor | None = None
+) -> Any:
+    """The `kv_scale` for these."""
+    if q_descale is None and k_descale is None and v_descale is None:
+        return None
+    if qv is not None:  # the two parts of a score would need a scale each
+        raise NotImplementedError("anyattn's flash_attn does not take q_descale, k_descale or v_descale with qv")
+    try:
+        return kv_scale(("q_descale", q_descale), ("k_descale", k_descale), ("v_descale", v_descale))
+    except (TypeError, ValueError) as error:
+        raise theirs(error) from error
+
+
+def theirs(error: Exception) -> RuntimeError:
+    """The error with the original's type, and its names for the scales."""
+    message = str(error).replace("the kv_scale of k", "q_descale or k_descale")
+    return RuntimeError(message.replace("the kv_scale of v", "v_descale"))
 
 
 def refuse(**arguments: object) -> None:

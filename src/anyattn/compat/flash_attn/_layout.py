@@ -11,6 +11,7 @@ from ... import Sequences, masks
 from ..._features.arguments import integer_tensor
 from ..._features.lengths import owners
 from ..._features.tracing import is_compiling
+from .._float8 import widened
 from .._numbers import bound, whole
 from .._offsets import cached, packed
 from ._conventions import Scores, attend
@@ -32,7 +33,7 @@ def attend_in(
     layout: Layout, q: Tensor, k: Tensor, v: Tensor, scores: Scores, qv: Tensor | None = None, **options: Any
 ) -> Any:
     if qv is not None:
-        q, k = _with_qv(q, k, v, qv)
+        q, k = _with_qv(widened(q), k, v, widened(qv))
     if layout.q_offsets is None and layout.kv_offsets is not None:
         return _as_packed(layout, q, k, v, scores, options)
     try:

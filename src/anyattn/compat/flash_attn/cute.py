@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ... import merge
 from .._numbers import truth
-from ._conventions import Scores, probability, refuse
+from ._conventions import Scores, descaled, probability, refuse
 from ._layout import Layout, attend_in
 from ._stages import gradients
 
@@ -25,11 +25,12 @@ _TUNING = frozenset(
     " pack_gqa scheduler_metadata disable_scheduler_metadata seqlen_k_per_split gather_bwd_recompute_p"
     " gather_bwd_token_chunk".split()
 )
-# These hold CuTe code, its data, or the scales of FP8.
+# These hold CuTe code, its data, or block scales.
 _REFUSED = frozenset(
     "score_mod score_mod_bwd mask_mod aux_tensors aux_scalars block_sparse_tensors block_sparse_tensors_bwd"
-    " gather_kv_indices scales q_descale k_descale v_descale".split()
+    " gather_kv_indices scales".split()
 )
+_DESCALES = "q_descale", "k_descale", "v_descale"
 
 
 def flash_attn_func(
@@ -52,9 +53,9 @@ def flash_attn_func(
     **later: Any,
 ) -> tuple[Tensor, Tensor | None]:
     """q is `[batch, q_len, heads, dim]`; k and v are `[batch, kv_len, kv_heads, dim]`."""
-    _check(gather_kv_indices=gather_kv_indices, **later)
+    kv_scale = _kv_scale(qv, gather_kv_indices=gather_kv_indices, **later)
     scores = softmax_scale, causal, window_size, softcap
-    return _run(Layout(), q, k, v, qv, scores, learnable_sink, deterministic, return_lse, dropout_p)
+    return _run(Layout(), q, k, v, qv, scores, learnable_sink, deterministic, return_lse, kv_scale, dropout_p)
 
 
 def flash_attn_varlen_func(
@@ -85,10 +86,10 @@ def flash_attn_varlen_func(
     **later: Any,
 ) -> tuple[Tensor, Tensor | None]:
     """A side that has offsets is `[tokens, heads, dim]`."""
-    _check(gather_kv_indices=gather_kv_indices, **later)
+    kv_scale = _kv_scale(qv, gather_kv_indices=gather_kv_indices, **later)
     layout = Layout(cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, seqused_q, seqused_k, None, page_table)
     scores = softmax_scale, causal, window_size, softcap
-    return _run(layout, q, k, v, qv, scores, learnable_sink, deterministic, return_lse, dropout_p)
+    return _run(layout, q, k, v, qv, scores, learnable_sink, deterministic, return_lse, kv_scale, dropout_p)
 
 
 def flash_attn_combine(
@@ -131,11 +132,11 @@ def _flash_attn_fwd(
     lse: Tensor | None = None,
     **later: Any,
 ) -> tuple[Tensor, Tensor | None]:
-    _check(**later)
+    kv_scale = _kv_scale(qv, **later)
     layout = Layout(cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, seqused_q, seqused_k, None, page_table)
     scores = softmax_scale, causal, (window_size_left, window_size_right), softcap
     with torch.no_grad():
-        found, stats = _run(layout, q, k, v, qv, scores, learnable_sink, False, return_lse or lse is not None)
+        found, stats = _run(layout, q, k, v, qv, scores, learnable_sink, False, return_lse or lse is not None, kv_scale)
         return found if out is None else out.copy_(found), stats if lse is None else lse.copy_(stats)
 
 
@@ -167,11 +168,11 @@ def _flash_attn_bwd(
     **later: Any,
 ) -> tuple[Tensor, ...]:
     """dq, dk and dv, and the gradient of any sinks."""
-    _check(**later)
+    kv_scale = _kv_scale(None, **later)
     layout = Layout(cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, seqused_q, seqused_k)
     inputs = (q, k, v) if learnable_sink is None else (q, k, v, learnable_sink)
     scores = softmax_scale, causal, (window_size_left, window_size_right), softcap
-    return gradients(layout, inputs, (dq, dk, dv), (out, lse, dout), scores, deterministic, dlse)[1:]
+    return gradients(layout, inputs, (dq, dk, dv), (out, lse, dout), scores, deterministic, dlse, kv_scale=kv_scale)[1:]
 
 
 def _validate_head_dims(head_dim: int, head_dim_v: int, compute_capability: int, alignment: int) -> None:
@@ -180,12 +181,14 @@ def _validate_head_dims(head_dim: int, head_dim_v: int, compute_capability: int,
         raise AssertionError(f"the head dims are {head_dim} and {head_dim_v}; both must be 1 or more")
 
 
-def _check(**later: Any) -> None:
+def _kv_scale(qv: Tensor | None, **later: Any) -> Any:
+    """Check the later arguments. The scales are the only ones that are served and change the result."""
     for name, value in later.items():
         if name in _REFUSED:
             refuse(**{name: value})
-        elif name not in _TUNING:
+        elif name not in _TUNING and name not in _DESCALES:
             raise TypeError(f"FlashAttention 4 has no argument {name!r}")
+    return descaled(qv, *[later.get(name) for name in _DESCALES])
 
 
 def _run(
@@ -198,6 +201,7 @@ def _run(
     sinks: Any,
     deterministic: Any,
     return_lse: Any,
+    kv_scale: Any,
     dropout_p: Any = 0.0,
 ) -> tuple[Tensor, Any]:
     if k is v and v.shape[-1] == 512:  # the original's sign of latent attention with no rotary part
@@ -206,7 +210,7 @@ def _run(
     if q is None:
         q, k, qv = qv, v, None
     options: dict[str, Any] = {"sinks": sinks, "deterministic": truth("deterministic", deterministic) or None}
-    options["dropout"] = probability(dropout_p)
+    options.update(dropout=probability(dropout_p), kv_scale=kv_scale)
     if not (truth("return_lse", return_lse) or q.requires_grad or k.requires_grad or v.requires_grad):
         return attend_in(layout, q, k, v, scores, qv, **options), None
     out, lse = attend_in(layout, q, k, v, scores, qv, return_lse=True, **options)

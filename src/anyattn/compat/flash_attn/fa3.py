@@ -13,7 +13,7 @@ from torch import Tensor
 from ... import merge
 from .._numbers import truth
 from ._cache import New, attend_to_cache
-from ._conventions import attend, refuse, unbind
+from ._conventions import attend, descaled, unbind
 from ._layout import Layout, attend_in
 from ._stages import gradients
 
@@ -34,9 +34,9 @@ def flash_attn_func(
     softmax_scale: float | None = None,
     causal: bool = False,
     qv: Tensor | None = None,
-    q_descale: None = None,
-    k_descale: None = None,
-    v_descale: None = None,
+    q_descale: Tensor | None = None,
+    k_descale: Tensor | None = None,
+    v_descale: Tensor | None = None,
     window_size: tuple[int, int] = (-1, -1),
     attention_chunk: int = 0,
     softcap: float = 0.0,
@@ -47,9 +47,8 @@ def flash_attn_func(
     return_attn_probs: bool = False,
 ) -> Any:
     """q is `[batch, q_len, heads, dim]`; k and v are `[batch, kv_len, kv_heads, dim]`."""
-    refuse(q_descale=q_descale, k_descale=k_descale, v_descale=v_descale)
     tail = softmax_scale, causal, qv, window_size, attention_chunk, softcap, deterministic, return_attn_probs
-    return _run(q, k, v, None, *tail)
+    return _run(q, k, v, None, descaled(qv, q_descale, k_descale, v_descale), *tail)
 
 
 def flash_attn_varlen_func(
@@ -65,9 +64,9 @@ def flash_attn_varlen_func(
     softmax_scale: float | None = None,
     causal: bool = False,
     qv: Tensor | None = None,
-    q_descale: None = None,
-    k_descale: None = None,
-    v_descale: None = None,
+    q_descale: Tensor | None = None,
+    k_descale: Tensor | None = None,
+    v_descale: Tensor | None = None,
     window_size: tuple[int, int] = (-1, -1),
     attention_chunk: int = 0,
     softcap: float = 0.0,
@@ -79,18 +78,17 @@ def flash_attn_varlen_func(
 ) -> Any:
     """q, k and v are `[tokens, heads, dim]`."""
     layout = Layout(cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, seqused_q, seqused_k)
-    refuse(q_descale=q_descale, k_descale=k_descale, v_descale=v_descale)
     tail = softmax_scale, causal, qv, window_size, attention_chunk, softcap, deterministic, return_attn_probs
-    return _run(q, k, v, layout, *tail)
+    return _run(q, k, v, layout, descaled(qv, q_descale, k_descale, v_descale), *tail)
 
 
 def flash_attn_qkvpacked_func(
     qkv: Tensor,
     softmax_scale: float | None = None,
     causal: bool = False,
-    q_descale: None = None,
-    k_descale: None = None,
-    v_descale: None = None,
+    q_descale: Tensor | None = None,
+    k_descale: Tensor | None = None,
+    v_descale: Tensor | None = None,
     window_size: tuple[int, int] = (-1, -1),
     attention_chunk: int = 0,
     softcap: float = 0.0,
@@ -100,10 +98,9 @@ def flash_attn_qkvpacked_func(
     return_attn_probs: bool = False,
 ) -> Any:
     """qkv is `[batch, len, 3, heads, dim]`, or `[batch, len, num_heads_q + 2 * kv_heads, dim]`."""
-    refuse(q_descale=q_descale, k_descale=k_descale, v_descale=v_descale)
     tail = softmax_scale, causal, None, window_size, attention_chunk, softcap, deterministic, return_attn_probs
     q, k, v = unbind("qkv", qkv, 3, num_heads_q)
-    return _run(q, k, v, None, *tail)
+    return _run(q, k, v, None, descaled(None, q_descale, k_descale, v_descale), *tail)
 
 
 def flash_attn_with_kvcache(
@@ -123,9 +120,9 @@ def flash_attn_with_kvcache(
     cu_seqlens_k_new: Tensor | None = None,
     max_seqlen_q: int | None = None,
     rotary_seqlens: Tensor | None = None,
-    q_descale: None = None,
-    k_descale: None = None,
-    v_descale: None = None,
+    q_descale: Tensor | None = None,
+    k_descale: Tensor | None = None,
+    v_descale: Tensor | None = None,
     softmax_scale: float | None = None,
     causal: bool = False,
     window_size: tuple[int, int] = (-1, -1),
@@ -139,10 +136,10 @@ def flash_attn_with_kvcache(
     return_softmax_lse: bool = False,
 ) -> Any:
     """As FlashAttention 2's, with `page_table` for `block_table`. q and the new tokens may each be packed."""
-    refuse(q_descale=q_descale, k_descale=k_descale, v_descale=v_descale)
     layout = Layout(cu_seqlens_q, None, max_seqlen_q, None, None, cache_seqlens, cache_leftpad, page_table)
     new = New(k, v, rotary_cos, rotary_sin, rotary_interleaved, cu_seqlens_k_new, rotary_seqlens)
     options: dict[str, Any] = {"qv": qv, "chunk": attention_chunk, "return_lse": bool(return_softmax_lse)}
+    options["kv_scale"] = descaled(qv, q_descale, k_descale, v_descale)
     scores = softmax_scale, causal, window_size, softcap
     return attend_to_cache(layout, cache_batch_idx, q, k_cache, v_cache, new, scores, **options)
 
@@ -194,9 +191,9 @@ def _flash_attn_forward(
     rotary_cos: Tensor | None = None,
     rotary_sin: Tensor | None = None,
     seqlens_rotary: Tensor | None = None,
-    q_descale: None = None,
-    k_descale: None = None,
-    v_descale: None = None,
+    q_descale: Tensor | None = None,
+    k_descale: Tensor | None = None,
+    v_descale: Tensor | None = None,
     softmax_scale: float | None = None,
     causal: bool = False,
     window_size_left: int = -1,
@@ -213,7 +210,6 @@ def _flash_attn_forward(
     window_size: tuple[int, int] | None = None,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """The output, the LSE and two empty accumulators. The last two arguments are the spelling of earlier releases."""
-    refuse(q_descale=q_descale, k_descale=k_descale, v_descale=v_descale)
     layout = Layout(cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, seqused_q, seqused_k, leftpad_k, page_table)
     scores = (
         softmax_scale,
@@ -222,6 +218,7 @@ def _flash_attn_forward(
         softcap,
     )
     options: dict[str, Any] = {"qv": qv, "chunk": attention_chunk, "return_lse": True}
+    options["kv_scale"] = descaled(qv, q_descale, k_descale, v_descale)
     with torch.no_grad():
         if cu_seqlens_k is None:
             new = New(k_new, v_new, rotary_cos, rotary_sin, rotary_interleaved, cu_seqlens_k_new, seqlens_rotary)
@@ -273,6 +270,7 @@ def _run(
     k: Tensor,
     v: Tensor,
     layout: Layout | None,
+    kv_scale: Any,
     scale: float | None,
     causal: bool,
     qv: Tensor | None,
@@ -285,7 +283,7 @@ def _run(
     scores, return_lse = (scale, causal, window_size, softcap), truth("return_attn_probs", return_lse)
     options: dict[str, Any] = {"deterministic": truth("deterministic", deterministic) or None, "return_lse": return_lse}
     if layout is None and qv is None and not chunk:
-        result = attend(q, k, v, scores, **options)
+        result = attend(q, k, v, scores, kv_scale=kv_scale, **options)
     else:
-        result = attend_in(layout or Layout(), q, k, v, scores, qv, chunk=chunk, **options)
+        result = attend_in(layout or Layout(), q, k, v, scores, qv, chunk=chunk, kv_scale=kv_scale, **options)
     return (result[0], result[1].detach()) if return_lse else result
