@@ -71,7 +71,7 @@ def test_torch_loads_only_when_the_program_reaches_for_it_or_for_a_patched_packa
         "print(*sys.modules['anyattn.compat._patching']._active)"
     )
     result = under_run(monkeypatch, tmp_path, tmp_path / "train.py")
-    assert (tuple(result.stdout.split()), result.stderr) == (run.NAMES, NOTHING)
+    assert (tuple(result.stdout.split()), result.stderr) == (run.defaults(), NOTHING)
 
 
 def test_threads_that_import_at_once_all_get_the_patch(tmp_path, monkeypatch):

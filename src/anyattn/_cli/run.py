@@ -15,7 +15,7 @@ from argparse import ArgumentTypeError
 from pathlib import Path
 
 from ..compat._importing import Finder
-from ..compat._patching import NAMES, OPTIONAL, patch
+from ..compat._patching import NAMES, OPTIONAL, defaults, patch
 
 _STARTUP = Path(__file__).with_name("startup")  # holds the sitecustomize that reads the variables below
 _PATCHES, _PID = "_ANYATTN_RUN_PATCHES", "_ANYATTN_RUN_PID"
@@ -23,8 +23,8 @@ _PATCHES, _PID = "_ANYATTN_RUN_PATCHES", "_ANYATTN_RUN_PID"
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage = "anyattn run [--patch NAME,...] (script.py | -m module | command) [arguments]"
-    names = f"any of {', '.join(NAMES + OPTIONAL)} (all but {', '.join(OPTIONAL)})"
-    parser.add_argument("--patch", default=",".join(NAMES), metavar="NAME,...", help=names)
+    names = f"any of {', '.join(NAMES + OPTIONAL)} (all; the last {len(OPTIONAL)} only if they are installed)"
+    parser.add_argument("--patch", default=",".join(defaults()), metavar="NAME,...", help=names)
 
 
 def split(words: list[str]) -> tuple[list[str], list[str]]:

@@ -11,9 +11,11 @@ from types import ModuleType
 from typing import Any, Callable
 
 from ._importing import Callback, Distribution, Finder, Modules
+from ._installed import Installed
 
 NAMES = ("sdpa", "flex", "flash_attn", "xformers", "transformers", "transformer_engine", "megatron", "infllm")
-OPTIONAL = ("flash_attn_3", "flash_mla")  # programs change course on finding these, so they are not among the defaults
+_IF_INSTALLED = ("flash_mla", "sageattention")
+OPTIONAL = ("flash_attn_3", *_IF_INSTALLED)  # programs change course on finding these, so an absent one must be named
 
 _ABSENT = object()
 _lock = threading.RLock()
@@ -27,8 +29,8 @@ def patch(*names: str) -> Patch:
 
     Args:
         names: any of "sdpa", "flex", "flash_attn", "xformers", "transformers", "transformer_engine", "megatron",
-            "infllm", "flash_attn_3" and "flash_mla". None named means all but the last two. "flash_attn" also
-            covers an installed FlashAttention 3.
+            "infllm", "flash_attn_3", "flash_mla" and "sageattention". None named means all, but each of the last
+            three only if its package is installed. "flash_attn" also covers an installed FlashAttention 3.
 
     Returns:
         A handle with `undo()`, which is also a context manager. Dropping it leaves the patch in place.
@@ -36,7 +38,7 @@ def patch(*names: str) -> Patch:
     for name in names:
         if name not in NAMES + OPTIONAL:
             raise ValueError(f"patch got {name!r}; each name must be one of {', '.join(NAMES + OPTIONAL)}")
-    handle = Patch(tuple(dict.fromkeys(names or NAMES)))
+    handle = Patch(tuple(dict.fromkeys(names or defaults())))
     with _lock, contextlib.ExitStack() as on_failure:
         on_failure.callback(handle.undo)
         for name in handle._names:
@@ -48,6 +50,11 @@ def patch(*names: str) -> Patch:
                 adapter._patch(_active[name][0])
         on_failure.pop_all()
     return handle
+
+
+def defaults() -> tuple[str, ...]:
+    """The patches that apply when none is named."""
+    return (*NAMES, *filter(Installed.find, _IF_INSTALLED))
 
 
 class Patch:
