@@ -3,6 +3,7 @@
 import importlib
 import importlib.metadata
 import importlib.util
+import inspect
 import math
 import sys
 from collections import Counter
@@ -13,9 +14,9 @@ import torch
 from torch.testing import assert_close
 
 import anyattn
-from anyattn.compat import _following, _patching, flash_mla
+from anyattn.compat import _following, flash_mla
 from anyattn.compat._installed import Installed
-from anyattn.compat.flash_mla import flash_mla_sparse_fwd, flash_mla_with_kvcache, get_mla_metadata
+from anyattn.compat.flash_mla import _quantised, flash_mla_sparse_fwd, flash_mla_with_kvcache, get_mla_metadata
 from harness.graphs import captured
 
 DIM, WIDTH, HEADS, PAGE = 576, 512, 4, 16
@@ -190,6 +191,95 @@ def test_sparse_decoding_reads_slots_of_the_whole_cache(device, calls, dtype, fo
     assert found[0].is_contiguous() and found[1].is_contiguous()
 
 
+float8 = pytest.mark.skipif(torch.__version__ < "2.4", reason="older versions have few operations on float8")
+
+
+@float8
+@pytest.mark.parametrize("as_bytes", [False, True])
+def test_dense_decoding_over_float8(device, calls, as_bytes):
+    q, cache, table, lengths = paged(device=device)
+    q, cache = (4 * q).to(torch.float8_e4m3fn), (16 * cache).to(torch.float8_e4m3fn)
+    scales = {"descale_q": torch.tensor([1 / 4], device=device), "descale_k": torch.tensor([1 / 16], device=device)}
+    stored = cache.view(torch.uint8) if as_bytes else cache
+    found = flash_mla_with_kvcache(q, stored, table, lengths, WIDTH, None, causal=True, is_fp8_kvcache=True, **scales)
+    check(found, partial(dense, table=table, lengths=lengths, causal=True), q.bfloat16() / 4, cache.bfloat16() / 16)
+    assert calls[0].k.data_ptr() == calls[0].v.data_ptr() == cache.data_ptr()
+
+
+def quantised(form, *shape):
+    """A cache's bytes, and the values that they mean."""
+    values = (50 * torch.randn(*shape, 1, 512)).to(torch.float8_e4m3fn)
+    if form == "V41_FP4":
+        codes, scales = torch.randint(16, values.shape), (0.1 + torch.rand(*shape, 1, 32) / 2).to(values.dtype)
+        parts = [(codes[..., ::2] + 16 * codes[..., 1::2]).byte(), scales]
+        values = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])[codes % 8] * (1 - 2 * (codes // 8))
+    elif form == "V41":
+        powers = torch.randint(-8, -4, (*shape, 1, 16))
+        parts, scales = [values, (powers + 127).byte()], 2.0**powers
+    else:
+        parts = [values, scales := torch.rand(*shape, 1, 4) / 30]
+    rotary = [torch.randn(*shape, 1, 64).bfloat16()] if form == "V32" else []
+    meant = values.float() * scales.float().repeat_interleave(512 // scales.shape[-1], -1)
+    return torch.cat([x.view(torch.uint8) for x in parts + rotary], -1), torch.cat([meant, *rotary], -1)
+
+
+@float8
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize(
+    ("form", "extra_form", "kv_format"),
+    [("V32", "V32", None), ("V32_NO_ROPE", "V32_NO_ROPE", "V32_NO_ROPE"), ("V41", "V41_FP4", None)],
+)
+def test_sparse_decoding_over_rows_with_their_own_scales(
+    device, calls, monkeypatch, dtype, form, extra_form, kv_format
+):
+    monkeypatch.setattr(_quantised, "_ROWS", 40)
+    (stored, cache), (more_stored, extra) = quantised(form, 4, PAGE + 1), quantised(extra_form, 5, 2)
+    q, sink = torch.randn(3, 2, HEADS, cache.shape[-1]).to(device, dtype), torch.tensor(SINK, device=device)
+    indices, more = picks(3, 2, keys=4 * PAGE, device=device), picks(3, 2, keys=10, k=4, device=device)
+    indices[indices == 0], indices[2, 0, :2], lengths = -1, 7, ints([9, 0, 5], device)  # a repeat counts twice
+    stored[0, 0] = 255  # NaN, in a row that nobody chooses
+
+    def reference(q, cache, extra):
+        def keys_of(b, i):
+            first = gathered(cache.flatten(0, 1), indices[b, i], lengths[b])
+            return torch.cat([first, gathered(extra.flatten(0, 1), more[b, i])])
+
+        return decoded(q, keys_of, q.shape[-1] ** -0.5, sink)
+
+    options = {"indices": indices, "attn_sink": sink, "topk_length": lengths, "kv_format": kv_format}
+    options.update(extra_k_cache=more_stored.view(torch.float8_e4m3fn).to(device), extra_indices_in_kvcache=more)
+    found = flash_mla_with_kvcache(q, stored.to(device)[:, :PAGE], None, None, WIDTH, None, **options)
+    check(found, reference, q, cache[:, :PAGE].to(device, dtype), extra.to(device, dtype))
+    assert found[0].is_contiguous() and found[1].is_contiguous()
+    assert max(call.k.shape[0] * call.k.shape[1] for call in calls) <= 40
+
+
+@float8
+def test_the_host_reads_no_quantised_cache():
+    q, stored, indices = torch.randn(3, 2, HEADS, DIM), quantised("V32", 4, PAGE)[0], picks(3, 2, keys=4 * PAGE)
+    out, lse = flash_mla_with_kvcache(
+        q.to("meta"), stored.to("meta"), None, None, WIDTH, None, indices=indices.to("meta")
+    )
+    assert (out.shape, lse.shape) == ((3, 2, HEADS, WIDTH), (3, HEADS, 2))
+
+
+@pytest.mark.parametrize("form", ["dense", "sparse", pytest.param("quantised", marks=float8)])
+def test_batch_invariance_is_determinism_on_short_sequences(device, calls, form):
+    q, cache, table, lengths = paged(device=device)
+    cache = quantised("V32", 12, PAGE)[0].to(device) if form == "quantised" else cache.nan_to_num()
+    indices = None if form == "dense" else picks(4, 3, keys=12 * PAGE, device=device)
+    decode = partial(flash_mla_with_kvcache, q, cache, table, lengths, WIDTH, None, indices=indices)
+    assert_close(decode(enable_batch_invariant=True), decode())
+    assert [call.deterministic for call in calls] == [True, False] and calls[0].q.shape[1] <= 3
+
+
+def test_no_index_past_the_end_reaches_attention(calls):
+    q, cache, _, _ = paged()
+    flash_mla_with_kvcache(q, cache, None, None, WIDTH, None, indices=picks(4, 3, keys=12 * PAGE))
+    flash_mla_sparse_fwd(q[0], cache.flatten(0, 1), picks(3, 1, keys=12 * PAGE), 0.07)
+    assert [int(call.terms[0].tensors[0].max()) < 12 * PAGE for call in calls] == [True] * 3
+
+
 def serving_step(q, cache, table, lengths, indices, sink):
     decode = partial(flash_mla_with_kvcache, q, cache, table, lengths, WIDTH, *get_mla_metadata(lengths, HEADS, 1))
     return (
@@ -257,19 +347,19 @@ def test_the_packed_forms_split_the_last_dim_and_pass_on_their_options(calls):
         flash_mla.flash_attn_varlen_qkvpacked_func(qkv, offsets, 4, 24, is_varlen=False)
 
 
-SLOTS, BYTES = torch.zeros(4, 3, 2, dtype=torch.int32), torch.zeros(12, PAGE, 1, 656, dtype=torch.uint8)
+SLOTS, BYTES = torch.zeros(4, 3, 2, dtype=torch.int32), torch.zeros(12, PAGE, 1, 584, dtype=torch.uint8)
 
 
 @pytest.mark.parametrize(
     ("error", "name", "value", "indices"),
     [
-        (NotImplementedError, "is_fp8_kvcache", True, SLOTS),
+        (ValueError, "is_fp8_kvcache", True, SLOTS),
         (NotImplementedError, "k_cache", BYTES, SLOTS),
-        (NotImplementedError, "extra_k_cache", BYTES, SLOTS),
-        (NotImplementedError, "kv_format", "v4", SLOTS),
-        (NotImplementedError, "enable_batch_invariant", True, SLOTS),
-        (NotImplementedError, "descale_q", torch.ones(1), None),
-        (NotImplementedError, "descale_k", torch.ones(1), None),
+        (NotImplementedError, "extra_k_cache", BYTES, None),
+        (NotImplementedError, "kv_format", "V32", None),
+        (ValueError, "kv_format", "V32", SLOTS),
+        (ValueError, "descale_q", torch.ones(2), None),
+        (TypeError, "descale_k", 1.0, None),
         (NotImplementedError, "attn_sink", torch.ones(4), None),
         (NotImplementedError, "topk_length", ints([1] * 4), None),
         (NotImplementedError, "extra_indices_in_kvcache", SLOTS, None),
@@ -291,6 +381,13 @@ def test_what_is_refused_or_wrong_is_named(error, name, value, indices):
         flash_mla_with_kvcache(**{**given, name: value}, tile_scheduler_metadata=None)
 
 
+@pytest.mark.parametrize("options", [{"use_legacy": True}, {"kv_format": "V4"}, {"kv_format": "V32"}])
+def test_a_format_is_not_guessed(options):
+    q, cache = torch.randn(4, 3, HEADS, 512), BYTES[..., :528]
+    with pytest.raises(NotImplementedError, match=next(iter(options))):
+        flash_mla_with_kvcache(q, cache, None, None, WIDTH, None, indices=SLOTS, **options)
+
+
 PACKAGE = """
 __version__ = "9"
 from flash_mla.flash_mla_interface import get_mla_metadata, flash_mla_with_kvcache, flash_mla_sparse_fwd
@@ -305,7 +402,8 @@ def get_mla_metadata(*args):
     return FlashMLASchedMeta(), None
 
 def flash_mla_with_kvcache(q, k_cache, block_table, cache_seqlens, head_dim_v, tile_scheduler_metadata, num_splits=None,
-                           softmax_scale=None, causal=False, descale_q=None, is_fp8_kvcache=False, novelty=None):
+                           softmax_scale=None, causal=False, descale_q=None, is_fp8_kvcache=False, indices=None,
+                           novelty=None):
     assert isinstance(tile_scheduler_metadata, FlashMLASchedMeta)
     return "run by the original"
 
@@ -339,21 +437,21 @@ def test_an_absent_package_is_supplied_only_if_named():
 
 @absent
 @pytest.mark.parametrize("early", [False, True])
-def test_an_installed_package_is_patched_only_if_named_and_keeps_what_is_refused(install, monkeypatch, early):
+def test_an_installed_package_is_patched_by_default_and_keeps_what_is_refused(install, monkeypatch, early):
     monkeypatch.setattr(_following, "left", Counter())
     install(release())
     if early:
         importlib.import_module("flash_mla")
     q, cache, table, lengths = paged()
     with anyattn.patch():
-        assert "flash_mla" not in _patching._active
-    with anyattn.patch("flash_mla"):
         assert bool(loaded()) == early
         package = importlib.import_module("flash_mla")
         decode = partial(package.flash_mla_with_kvcache, q, cache, table, lengths, WIDTH)
         for schedule in (package.get_mla_metadata(lengths, HEADS, 1), package.get_mla_metadata()):
             check(decode(*schedule), partial(dense, table=table, lengths=lengths), q, cache)
-        assert decode(*schedule, None, False, None, True) == decode(*schedule, novelty=1) == "run by the original"
+        undocumented = torch.randn(4, 3, HEADS, 512), BYTES[..., :528], None, None, WIDTH, *schedule
+        assert package.flash_mla_with_kvcache(*undocumented, None, False, None, True, SLOTS) == "run by the original"
+        assert decode(*schedule, novelty=1) == "run by the original"
         assert package.__version__ == "9"
     assert _following.left == {"calls left to the installed flash_mla.flash_mla_interface": 2}
     for module in (package, package.flash_mla_interface):
@@ -367,7 +465,7 @@ def test_an_installed_package_is_patched_only_if_named_and_keeps_what_is_refused
 def test_a_broken_package_is_replaced_until_the_patch_is_undone(install, file):
     install({**release(), file: "raise OSError('undefined symbol')"})
     with anyattn.patch("flash_mla"):
-        assert importlib.import_module("flash_mla").flash_mla_with_kvcache is flash_mla_with_kvcache
+        assert inspect.unwrap(importlib.import_module("flash_mla").flash_mla_with_kvcache) is flash_mla_with_kvcache
     with pytest.raises(OSError, match="undefined symbol"):
         importlib.import_module("flash_mla")
 

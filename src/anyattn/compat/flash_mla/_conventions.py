@@ -22,9 +22,9 @@ def laid_out(name: str, tensor: Any, *axes: str | int) -> Tensor:
 
 
 def operand(name: str, tensor: Any, *axes: str | int) -> Tensor:
-    """Queries, keys or values. A quantised cache is stored as float8 or as plain bytes."""
+    """Queries, keys or values for prefill, which has no scales for quantised ones."""
     if isinstance(tensor, Tensor) and tensor.element_size() == 1:
-        raise NotImplementedError(f"{name} has dtype {tensor.dtype}; anyattn's flash_mla does not take FP8 or FP4")
+        raise NotImplementedError(f"{name} has dtype {tensor.dtype}; anyattn's flash_mla takes FP8 only in decoding")
     return laid_out(name, tensor, *axes)
 
 
@@ -35,12 +35,12 @@ def refuse(reason: str, **arguments: object) -> None:
             raise NotImplementedError(f"anyattn's flash_mla does not take {name} {reason}")
 
 
-def values(keys: Tensor, name: str, width: Any) -> Tensor:
-    """The first columns of the keys. The kernels recognise this view, and read each row once."""
+def value_dim(name: str, width: Any, dim: int) -> int:
+    """The values are this many first columns of the keys. The kernels recognise that view, and read each row once."""
     width = whole(name, width)
-    if width is None or not 0 < width <= keys.shape[-1]:
-        raise ValueError(f"{name} is {width}; it must be from 1 to the keys' head dim, {keys.shape[-1]}")
-    return keys[..., :width]
+    if width is None or not 0 < width <= dim:
+        raise ValueError(f"{name} is {width}; it must be from 1 to the keys' head dim, {dim}")
+    return width
 
 
 def their_lse(lse: Tensor) -> Tensor:

@@ -11,7 +11,7 @@ from torch import Tensor
 from ... import Sequences, attention, masks
 from ..._features.arguments import float_tensor, integer_tensor, on_device
 from .._numbers import real, truth
-from ._conventions import laid_out, operand, their_lse, values
+from ._conventions import laid_out, operand, their_lse, value_dim
 
 
 def flash_mla_sparse_fwd(
@@ -34,7 +34,8 @@ def flash_mla_sparse_fwd(
     tokens, _, dim = operand("q", q, "tokens", "heads", "dim").shape
     keys, kv_heads, _ = operand("kv", kv, "keys", "kv_heads", dim).shape
     indices = visible("indices", laid_out("indices", indices, tokens, kv_heads, "k"), keys, "topk_length", topk_length)
-    mask, operands = masks.selected(indices.transpose(0, 1)[None]), (q[None], kv[None], values(kv[None], "d_v", d_v))
+    mask = masks.selected(indices.transpose(0, 1)[None])
+    operands = q[None], kv[None], kv[None, ..., : value_dim("d_v", d_v, dim)]
     scale = dim**-0.5 if sm_scale is None else real("sm_scale", sm_scale)
     out, lse = attention(*operands, mask=mask, scale=scale, return_lse=True)
     out = with_sink(out, lse, attn_sink)[0]
@@ -60,18 +61,20 @@ def visible(name: str, indices: Tensor, keys: int, length_name: str, length: Ten
     return indices.masked_fill(hidden, -1)
 
 
-def over_slots(q: Tensor, cache: Tensor, width: int, slots: Tensor, scale: Any) -> tuple[Tensor, Tensor]:
-    """Attention over a whole paged cache as one sequence, in which a key's number is its slot. Nothing is copied."""
-    pages, page_size = cache.shape[:2]
+def over_slots(q: Tensor, cache: Tensor, width: int, slots: Tensor, **options: Any) -> tuple[Tensor, Tensor]:
+    """Attention over a whole paged cache, in which a key's number is its slot. `slots` is `[batch, q_len, k]`."""
+    (pages, page_size), seqs = cache.shape[:2], None
     if cache.stride(0) == page_size * cache.stride(1):
-        cache, seqs = cache.flatten(0, 1)[None], None
-    else:
-        seqs = Sequences.from_padding(pages=torch.arange(pages, dtype=torch.int32, device=cache.device)[None])
-    return attention(q, cache, cache[..., :width], seqs=seqs, mask=masks.selected(slots), scale=scale, return_lse=True)
+        cache, pages = cache.flatten(0, 1)[None], 1
+    if pages != 1 or q.shape[0] != 1:
+        table = torch.arange(pages, dtype=torch.int32, device=cache.device)
+        seqs = Sequences.from_padding(pages=table.expand(q.shape[0], pages))
+    mask = masks.selected(slots[:, None])
+    return attention(q, cache, cache[..., :width], seqs=seqs, mask=mask, return_lse=True, **options)
 
 
 def with_sink(out: Tensor, lse: Tensor, sink: Tensor | None) -> Tensor:
-    """Apply the sink to a new output `[1, tokens, heads, dim]`.
+    """Apply the sink to a new output `[batch, q_len, heads, dim]`.
 
     `attention` would put the sink into the LSE too, and one that outweighs the keys cannot be taken out again.
     """

@@ -30,12 +30,15 @@ def supply(patcher: Patcher) -> None:
     calls, installed = dict(_CALLS), Installed.find(_INTERFACE) or Installed.find(_PACKAGE)
     if installed is None:
         patcher.distribution("flash-mla", VERSION, [_PACKAGE])
-    elif "2-based" in installed.source:  # only its docstring tells a release whose sparse statistics are in base 2
-        calls["flash_mla_sparse_fwd"] = _in_base_2
+    else:  # only its docstrings tell the base of a release's sparse statistics, and where its caches keep their scales
+        if "2-based" in installed.source:
+            calls["flash_mla_sparse_fwd"] = _in_base_2
+        if "followed immediately by its scales" not in installed.source and "use_legacy" not in installed.source:
+            calls["flash_mla_with_kvcache"] = _with_legacy_formats
 
     def edit(package: ModuleType) -> None:
         interface = sys.modules.get(_INTERFACE, package)
-        if vars(interface).get("flash_mla_with_kvcache") is _cache.flash_mla_with_kvcache:  # absent, or broken
+        if vars(interface).get("flash_mla_with_kvcache") is calls["flash_mla_with_kvcache"]:  # absent, or broken
             patcher.forget_on_undo(package, interface)
         else:
             names = _beside(interface, calls)
@@ -58,6 +61,11 @@ def _beside(interface: ModuleType, calls: dict[str, Any]) -> dict[str, object]:
 @functools.wraps(_sparse.flash_mla_sparse_fwd)
 def _in_base_2(*args: Any, return_log2_lse: bool = True, **kwargs: Any) -> Any:
     return _CALLS["flash_mla_sparse_fwd"](*args, return_log2_lse=return_log2_lse, **kwargs)
+
+
+@functools.wraps(_cache.flash_mla_with_kvcache)
+def _with_legacy_formats(*args: Any, use_legacy: bool = True, **kwargs: Any) -> Any:
+    return _CALLS["flash_mla_with_kvcache"](*args, use_legacy=use_legacy, **kwargs)
 
 
 def _theirs_first(theirs: Any, ours: Callable[..., Any]) -> Callable[..., Any]:
