@@ -14,6 +14,7 @@ import torch.distributed as dist
 
 import anyattn
 from anyattn import parallel
+from anyattn._features.scales import USUAL_FLOAT8
 from harness.compare import errors
 from harness.drawing import Case
 
@@ -159,7 +160,14 @@ def strategy_has_a_reason():
     assert chosen(alibi=torch.ones(12)) == "all_to_all: only it takes alibi"
 
 
+def quantize_gives_full_precision():
+    for strategy in STRATEGIES:
+        attend = functools.partial(parallel.attention, *local(), group=None, strategy=strategy, causal=True)
+        assert torch.equal(attend(quantize=True), attend())
+
+
 def bad_arguments_are_named():
+    q, k, v = local()
     pages = anyattn.Sequences.from_padding(kv_used=[3], pages=torch.zeros(1, 1, dtype=torch.int32))
     for operands, options, message in (
         (local(), {"layout": "striped"}, "layout is 'striped'"),
@@ -170,6 +178,8 @@ def bad_arguments_are_named():
         (local(tokens=5), {"layout": "zigzag"}, "Sharding pads them"),
         (local(), {"seqs": pages}, "pages"),
         (local(), {"mask": anyattn.masks.selected(torch.zeros(1, 1, 12, 1).long())}, "does not take masks.selected"),
+        (local(), {"kv_scale": (2.0, 1.0)}, "neither float8 nor kv_scale"),
+        *[([q, k.to(dtype), v.to(dtype)], {}, "neither float8 nor kv_scale") for dtype in USUAL_FLOAT8],
     ):
         with pytest.raises(ValueError, match=message):
             parallel.attention(*operands, group=None, **options)
@@ -257,6 +267,7 @@ def checks(device):
         short_window_talks_to_neighbours,
         dropout_is_the_same_in_both_passes,
         strategy_has_a_reason,
+        quantize_gives_full_precision,
         bad_arguments_are_named,
         disagreement_raises_on_every_rank,
         sharding_follows_the_layouts,

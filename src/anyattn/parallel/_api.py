@@ -43,6 +43,8 @@ def attention(
     score: Score | None = None,
     sinks: Tensor | None = None,
     dropout: float = 0.0,
+    kv_scale: tuple[float | Tensor, float | Tensor] | None = None,
+    quantize: bool = False,
     deterministic: bool | None = None,
     return_lse: bool = False,
     backend: str | None = None,
@@ -59,11 +61,13 @@ def attention(
         strategy: "ring", "all_to_all" or "all_gather". By default it is chosen from the shapes; `explain` says why.
             `bias`, `alibi`, `score` and masks other than bands need "all_to_all".
         seqs: packed or padded sequences. Padding that describes one row holds for every row of the batch.
+        kv_scale: must be None, and k and v must not be float8.
+        quantize: a permission that is not used: the call runs in full precision.
     """
     return_lse = flag("return_lse", return_lse)
     options: dict[str, Any] = {"causal": causal, "window": window, "mask": mask, "bias": bias, "scale": scale}
     options.update(softcap=softcap, alibi=alibi, sinks=sinks, dropout=dropout, deterministic=deterministic)
-    options.update(score=score, layout=layout, strategy=strategy, backend=backend)
+    options.update(score=score, kv_scale=kv_scale, quantize=quantize, layout=layout, strategy=strategy, backend=backend)
     return outside_the_graph(_attention)(q, k, v, group, seqs, return_lse, **options)
 
 

@@ -15,7 +15,7 @@ from .._features import lengths
 from .._features.dropout import draw_seed, salted
 from .._features.sequences import Sequences
 from .._features.visibility import Mask, as_mask
-from .._normalise import normalise
+from .._normalise import flag, normalise
 from ._all_to_all import own_options
 from ._link import Link
 from ._tokens import LAYOUTS, Span, Tokens
@@ -62,7 +62,10 @@ def request(link: Link, q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Requ
     mask = None if mask is None else as_mask(mask)
     if mask is not None and any(term.kind == "selected" for term in mask._terms):
         raise ValueError("context parallelism does not take masks.selected")
+    flag("quantize", options.pop("quantize", False))
     call = normalise(q, k, v, mask=None if mask is None else Mask(mask._band), **options)
+    if options.get("kv_scale") is not None or call.k.dtype != call.q.dtype:
+        raise ValueError("context parallelism takes neither float8 nor kv_scale; pass k and v scaled, in q's dtype")
     q_tokens, kv_tokens = tokens_of(call, seqs, layout, link.ranks)
 
     beyond_bands = mask is not None and bool(mask._terms)
