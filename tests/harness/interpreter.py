@@ -11,6 +11,7 @@ from triton.runtime import interpreter
 
 from anyattn._backends import triton as backend
 from anyattn._backends.triton import config, launch
+from anyattn._features.scales import FLOAT8
 
 # Small tiles let short sequences reach every path.
 TILES = config._Card(
@@ -51,14 +52,21 @@ def install():
 
 def load(kernel, device, facts, arguments):
     with mock.patch.object(tl, "constexpr", lambda value: value):
-        spec = launch.Spec(*facts, nvidia=False)
+        spec = launch.Spec(*facts, nvidia=False, converts_e4m3=False)
     signature = launch._signature(kernel, arguments)
 
     def run(recorder, programs, values):
         assert launch._signature(kernel, values) == signature, "a compiled kernel would misread these arguments"
-        interpret(kernel, programs, *values, spec)
+        interpret(kernel, programs, *as_declared(values), spec)
 
     return run
+
+
+def as_declared(value):
+    """The interpreter takes no signature, so it is given float8 as the bytes that a compiled kernel sees."""
+    if isinstance(value, tuple):
+        return getattr(type(value), "_make", tuple)(map(as_declared, value))
+    return value.view(torch.int8) if isinstance(value, torch.Tensor) and value.dtype in FLOAT8 else value
 
 
 def interpret(kernel, programs, *arguments):

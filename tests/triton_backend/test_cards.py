@@ -28,6 +28,7 @@ _ALL = {
     **{f"decode-{dim}": _DECODE.at(dim=dim) for dim in (128, 256, 512, 1024)},
     "decode-576-512": _DECODE.at(dim=576, value_dim=512),
     "decode-float32-512": _DECODE.at(dim=512, dtype=torch.float32),
+    "decode-float8-128": _DECODE.at(dim=128, cache=torch.float8_e4m3fn, kv_scale="bh"),
     "bfloat16-192-64": _PLAIN.at(dim=192, value_dim=64),
     "bias-128": Case("", (64,), dim=128, bias="bhqk", bool_mask="qk"),
     "bias-float32-128": Case("", (64,), dim=128, dtype=torch.float32, bias="qk"),
@@ -38,6 +39,7 @@ _ALL = {
 _FEW = (
     ("a100", "bfloat16-256"),
     ("a100", "functions-64"),
+    ("a100", "decode-float8-128"),
     ("a10", "bfloat16-128"),
     ("l4", "decode-576-512"),
     ("h100", "bfloat16-128"),

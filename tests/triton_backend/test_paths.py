@@ -1,6 +1,7 @@
 """The paths that the named cases do not reach, on a GPU and in Triton's interpreter."""
 
 import contextlib
+import itertools
 import os
 import subprocess
 import sys
@@ -13,6 +14,7 @@ import anyattn
 from anyattn import Sequences, masks
 from anyattn._backends import faults, scratch
 from anyattn._features import sequences
+from anyattn._features.scales import FLOAT8
 from harness import compare, reference
 from harness.cases import BAD_LENGTHS, CASES, Case, with_bad_lengths
 from harness.drawing import Inputs
@@ -246,6 +248,36 @@ def test_float32_is_accurate_in_each_row_whatever_its_size(dim):
     for name in ("out", "dq", "dk", "dv"):
         errors = (found[name] - exact[name]).norm(dim=-1) / exact[name].norm(dim=-1)
         assert errors[:, 1:].median() < 2e-6 and errors[:, 1:].max() < 1e-4, (name, errors)
+
+
+@runs_kernels
+def test_float8_caches_and_their_scales_in_each_method(launched, monkeypatch):
+    from anyattn._backends.triton.kernels import decode
+
+    case = Case("", (17, 5), (40, 9), "packed", heads=4, kv_heads=2, dim=24, cache=torch.float8_e4m3fn, kv_scale="bh")
+    paged = case.at(q_lens=(2, 2), storage="paged", page_size=8)
+    check(case.at(cache=torch.float8_e5m2, dtype=F16))
+    check(case.at(q_lens=(17,), kv_lens=(20,), heads=2, value_dim=264, kv_scale="h"))
+    check(case.at(q_lens=(17,), kv_lens=(20,), heads=2, dtype=F32, kv_scale="numbers"))
+    for shares in (1, 2):
+        monkeypatch.setattr(decode, "_shares", lambda *_, shares=shares: shares)
+        check(paged)
+    assert {"attention_forward", "slab_softmax", "split_rows", "attention_decode", "merge_shares"} <= set(launched)
+
+
+@runs_kernels
+def test_every_float8_is_widened_exactly():
+    for cache, dtype in itertools.product(FLOAT8, (F16, BF16)):
+        v = torch.arange(256, dtype=torch.uint8).view(1, 1, 1, -1).view(cache)
+        k = torch.zeros(1, 1, 1, 8, dtype=torch.uint8).view(cache)
+        out = attention(normal(1, 1, 1, 8, dtype=dtype), k.to(DEVICE), v.to(DEVICE))
+        torch.testing.assert_close(out.cpu(), v.to(dtype), atol=0, rtol=0, equal_nan=True)
+
+
+@runs_kernels
+def test_gradients_through_the_scale_of_k():
+    for dim in (16, 136):
+        check(Case("", (20, 20), heads=2, kv_heads=2, dim=dim, dtype=F16, kv_scale="bh", bias="qk"))
 
 
 @pytest.mark.gpu

@@ -10,6 +10,7 @@ from types import ModuleType
 import torch
 
 from ..._call import Call, Gradients, Result, Upstream
+from ..._features.scales import FLOAT8
 from ..._problem import Feature, Problem, Stage
 from ..base import Support
 from ..errors import Refusal, Unavailable
@@ -21,7 +22,8 @@ __all__ = ["SUPPORT", "backward", "configure", "forward", "refusals"]
 SUPPORT = Support(
     (torch.float16, torch.bfloat16, torch.float32),
     range(1, 1025),
-    frozenset(Feature) - {Feature.SELECTED, Feature.SELECTED_AND_MORE, Feature.KV_SCALE},
+    frozenset(Feature) - {Feature.SELECTED, Feature.SELECTED_AND_MORE},
+    caches=FLOAT8,
 )
 
 _OLDEST = (3, 4)

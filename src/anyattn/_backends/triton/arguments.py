@@ -10,6 +10,7 @@ from torch import Tensor
 from ..._call import Call, Side
 from ..._features import dropout
 from ..._score.lowering import Lowered
+from ..base import dtype_name
 from ..tape import Recorder
 from .expression import functions
 from .records import (
@@ -83,11 +84,13 @@ def prepare(call: Call, origin: int, whole: Whole, recorder: Recorder) -> Job:
         parts,
         side_kinds(call),
         functions(code),
+        "" if call.k.dtype == q.dtype else dtype_name(call.k.dtype),
         page_size,
         math.gcd(page_size, LARGEST_TILE) if from_zero else 1,
         code.slope is not None,
         bool(code.dtypes),
         code.visible is not None,
+        code.gain is not None,
         "" if biases is None else biases.layout,
         tuple(mask.layout for mask in masks),
         tuple(term.numbers for term in terms),
@@ -99,7 +102,7 @@ def prepare(call: Call, origin: int, whole: Whole, recorder: Recorder) -> Job:
 
 
 def operand(x: Tensor, pages: Tensor | None = None) -> Operand:
-    """A tensor whose rows cannot be read in 16-byte vectors is copied."""
+    """A tensor whose rows cannot be read in vectors of 8 elements is copied."""
     batch, row, head, feature = x.stride()
     count, size, heads, dim = x.shape
     if feature != 1 or not row or (batch | row | head | dim) & 7 or x.data_ptr() & 15:

@@ -27,8 +27,8 @@ def of_matrix(matrix: Tensor, tiles: Tiles, rows: int, columns: int) -> Any:
 
 
 def of_rows(x: Operand, tiles: Tiles, rows: int, dims: Dims) -> Any:
-    """[high offset, low offset, window, feature]. The offset counts vectors of 8 elements."""
-    if not tiles.tma or x.pages is not None:
+    """[high offset, low offset, window, feature]. The offset counts vectors of 8 elements, too few bytes in float8."""
+    if not tiles.tma or x.pages is not None or x.data.element_size() == 1:
         return None
     shape = (WINDOW, WINDOW, WINDOW, x.data.shape[3])
     return _Descriptor(x.data, shape, (8 * WINDOW, 8, x.row, 1), [1, 1, rows, dims.main])

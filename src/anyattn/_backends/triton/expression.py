@@ -42,6 +42,7 @@ class Functions:
 
     score(product, bias, at, given, spec)      the score in units, and its slope
     visible(at, given, spec)
+    gain(at, given, spec)
     gradients(product, bias, at, given, spec)  the offset and the slope of each `Gradient`
     """
 
@@ -49,6 +50,8 @@ class Functions:
         source = _function(code, "score", "product, bias, at", [code.score, code.slope])
         if code.visible is not None:
             source += _function(code, "visible", "at", [code.visible])
+        if code.gain is not None:
+            source += _function(code, "gain", "at", [code.gain])
         if code.gradients:
             results = [n for each in code.gradients for n in (each.offset, each.slope)]
             source += _function(code, "gradients", "product, bias, at", [*results])
@@ -58,7 +61,7 @@ class Functions:
         linecache.cache[f"<{self._name}>"] = len(source), None, source.splitlines(True), f"<{self._name}>"
         names = {"__name__": self._name, "tl": tl, "operations": operations}
         exec(compile(source, f"<{self._name}>", "exec"), names)
-        for name in names.keys() & {"score", "visible", "gradients"}:
+        for name in names.keys() & {"score", "visible", "gain", "gradients"}:
             setattr(self, name, triton.jit(names[name]))
 
     def __repr__(self) -> str:

@@ -19,7 +19,9 @@ from triton.runtime.jit import mangle_type
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from ..._device import Device, describe
+from ..._features.scales import FLOAT8
 from .. import driver
+from ..base import dtype_name
 from ..cache import private_folder
 from ..errors import Unavailable
 from ..tape import Recorder
@@ -30,6 +32,7 @@ Run = Callable[[Recorder, int, tuple[Any, ...]], None]  # with the number of pro
 
 _loaded: dict[Hashable, Run] = {}
 _compiling = threading.Lock()  # Triton's settings are global
+_AS_BYTES: dict[Any, str] = {torch.bool: "*u8", **dict.fromkeys(FLOAT8, "*i8")}
 _FOR_LAUNCHERS = "a C compiler, Python's headers and "
 _UNKNOWN_CARD = re.compile(r"is not defined for option 'gpu-name'|[Uu]nsupported \.?target")  # as ptxas says it
 
@@ -44,6 +47,7 @@ class Spec:
         self._text = "_".join(f"{name}{value}" for name, value in facts.items())
         for name, value in facts.items():
             value = Spec(value) if isinstance(value, Dims) else value
+            value = getattr(tl, dtype_name(value)) if isinstance(value, torch.dtype) else value
             setattr(self, name, tl.constexpr(value))
 
     def __repr__(self) -> str:
@@ -140,7 +144,8 @@ def build(kernel: Any, facts: tuple[Any, ...], arguments: tuple[Any, ...], targe
     settle_hash(kernel)
     signature, constants, attributes = _signature(kernel, arguments)
     signature["spec"] = "constexpr"
-    constants[(len(arguments),)] = Spec(*facts, nvidia=target.backend == "cuda")
+    nvidia = target.backend == "cuda"
+    constants[(len(arguments),)] = Spec(*facts, nvidia=nvidia, converts_e4m3=nvidia and target.arch >= 89)
     source, tiles = ASTSource(kernel, signature, constants, attributes), facts[0]
     options = {"num_warps": tiles.warps, "sanitize_overflow": False, "enable_fp_fusion": True}
     for stages in range(tiles.stages, 0, -1):
@@ -189,6 +194,6 @@ def _signature(kernel: Any, arguments: tuple[Any, ...]) -> tuple[dict[str, Any],
             return mangle_type(TensorDescriptor(value.base, value.shape, value.strides, value.block_shape))
         if isinstance(value, int):
             return "i64" if note in ("Long", "Stride") else "i32"
-        return "*u8" if getattr(value, "dtype", None) is torch.bool else mangle_type(value)
+        return _AS_BYTES.get(getattr(value, "dtype", None)) or mangle_type(value)
 
     return {kernel.arg_names[n]: kind(value, None, (n,)) for n, value in enumerate(arguments)}, constants, attributes

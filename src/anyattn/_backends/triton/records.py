@@ -253,11 +253,13 @@ class Traits(NamedTuple):
     parts: int  # 0: 16-bit operands. float32 ones become 2 float16 parts, or 1 where TF32's precision is allowed
     sides: tuple[int, int]
     functions: Any  # an `expression.Functions`
+    cache: str = ""  # the name of the dtype of k and v, if that is a float8
     page_size: int = 0
     page_run: int = 1  # a power of two: paged keys are contiguous in runs of this many
     curved: bool = False  # the derivative of a score by q.k is not a constant
     loads: bool = False  # the expressions read tensors
     has_predicate: bool = False
+    has_gain: bool = False
     bias_layout: str = ""
     mask_layouts: tuple[str, ...] = ()
     mask_blocks: tuple[tuple[int, ...], ...] = ()

@@ -23,7 +23,7 @@ from ..tile.products import inner, scaled
 from ..tile.ranges import covering
 from ..tile.scores import INF, scores
 from ..tile.sequence import locate, row_address
-from ..tile.softmax import absorb, begin, conclude, store_pair
+from ..tile.softmax import absorb, begin, conclude, gained, store_pair
 
 _LEAST_TILES = 4  # in a share
 _INVARIANT_SHARES = 16
@@ -77,11 +77,12 @@ def attention_decode(
             state = absorb(state, x, values, params, seq, at, spec)
         if shares == 1:
             factor, shift, log_sum = conclude(state.row_max, state.row_sum, params, head)
-            store(out, seq.q, head, i, 0, scaled(state.total, factor[:, None]), spec.v_dims)
+            store(out, seq.q, head, i, 0, scaled(state.total, gained(factor, params, seq, head, spec)), spec.v_dims)
             store_pair(stats, row_address(params, seq, head, i), i < seq.q.length, shift, log_sum)
         else:
             column = head * shares + share
-            store(totals, seq.q, column, i, 0, state.total, spec.v_dims)
+            gain = gained(tl.full((spec.block_q,), 1.0, tl.float32), params, seq, head, spec)
+            store(totals, seq.q, column, i, 0, scaled(state.total, gain), spec.v_dims)
             address = (seq.q.batch.to(tl.int64) * totals.size + seq.q.start + i) * totals.heads + column
             store_pair(sums, address, i < seq.q.length, state.row_max, state.row_sum)
 

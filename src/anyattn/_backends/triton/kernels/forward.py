@@ -15,7 +15,7 @@ from ..tile.products import in_registers, inner, scaled
 from ..tile.ranges import key_walk, tile_at
 from ..tile.scores import scores
 from ..tile.sequence import query_program, row_address
-from ..tile.softmax import absorb, begin, conclude, store_pair
+from ..tile.softmax import absorb, begin, conclude, gained, store_pair
 from .tile_lists import key_lists
 
 
@@ -52,7 +52,7 @@ def attention_forward(
         values = load(v, v_tma, seq.kv, kv_head, at.left, spec.block_kv, 0, spec.v_dims, spec)
         state = absorb(state, x, values, params, seq, at, spec)
     factor, shift, log_sum = conclude(state.row_max, state.row_sum, params, head)
-    store(out, seq.q, head, i, 0, scaled(state.total, factor[:, None]), spec.v_dims)
+    store(out, seq.q, head, i, 0, scaled(state.total, gained(factor, params, seq, head, spec)), spec.v_dims)
     store_pair(stats, row_address(params, seq, head, i), i < seq.q.length, shift, log_sum)
 
 

@@ -23,6 +23,7 @@ from ..tile.softmax import (
     absorb,
     begin,
     conclude,
+    gained,
     gradient,
     rebuild,
     recentred,
@@ -81,7 +82,8 @@ def overlong_forward(
                     values = load(x.v, None, seq.kv, head // params.group, left, block, feature, spec.v_dims, spec)
                     state = absorb(state, _scores(x, params, seq, at, spec)[0], values, params, seq, at, spec)
                 factor, shift, log_sum = conclude(state.row_max, state.row_sum, params, head)
-                store(out, seq.q, head, i, feature, scaled(state.total, factor[:, None]), spec.v_dims)
+                total = scaled(state.total, gained(factor, params, seq, head, spec))
+                store(out, seq.q, head, i, feature, total, spec.v_dims)
                 store_pair(stats, row_address(params, seq, head, i), i < seq.q.length, shift, log_sum)
 
 

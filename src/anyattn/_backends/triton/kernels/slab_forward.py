@@ -17,7 +17,7 @@ from ..tile.ranges import tile_at
 from ..tile.scores import INF
 from ..tile.sequence import Extent, find_tile, locate, row_address
 from ..tile.slab import key_piece, piece_walk, read_stored, stored_at
-from ..tile.softmax import Running, absorb, conclude, store_pair
+from ..tile.softmax import Running, absorb, conclude, gained, store_pair
 from . import overlong, slab_scores
 from .tile_lists import key_lists
 
@@ -69,7 +69,7 @@ def slab_softmax(
         state = absorb(state, x + zero, values, params, seq, at, spec)
     if piece.closes:
         factor, shift, log_sum = conclude(state.row_max, state.row_sum, params, head)
-        total = scaled(state.total, factor[:, None])
+        total = scaled(state.total, gained(factor, params, seq, head, spec))
         store(out, seq.q, head, i, feature, total, spec.v_dims)
         real = (i < seq.q.length) & (feature == 0)
         store_pair(stats, row_address(params, seq, head, i), real, shift, log_sum)

@@ -20,6 +20,7 @@ class _Pair(NamedTuple):
     k_dims: Dims
     v_dims: Dims
     both: bool
+    cache: str  # as in `Traits`
 
 
 @triton.jit
@@ -60,7 +61,8 @@ def run(job: Job, a: Operand, b: Operand | None, of_keys: bool) -> tuple[Operand
     shape = key if key.block <= value.block else value
     a_parts = _room(job, side, a.heads, key.dims)
     b_parts = a_parts if b is None else _room(job, side, a.heads, value.dims)
-    pair, programs = _Pair(key.dims, value.dims, b is not None), side.slots(shape.block) * a.heads
+    pair = _Pair(key.dims, value.dims, b is not None, traits.cache if of_keys else "")
+    programs = side.slots(shape.block) * a.heads
     launch(split_rows, job.recorder, programs, (shape, pair), a, a_parts, b or a, b_parts, side)
     return a_parts, b_parts
 

@@ -6,6 +6,7 @@ import triton
 import triton.language as tl
 
 from ..records import WINDOW, Operand, Output, Pages, PerToken
+from .float8 import widened
 from .products import Sum, Tile, add_inner, split, unlift
 from .sequence import Extent, clamp
 
@@ -125,6 +126,8 @@ def load_rows(
     tail = high
     if dims.tail > 0:
         tail = _piece(tma, pointers, real, corner, 0, feature + dims.main, dims.tail, limit, dims)
+    if high.dtype == tl.int8:
+        high, tail = widened(high, spec), widened(tail, spec)
     if spec.parts == 0:
         tile = Tile(high, high, tail, tail, high)
     elif x.scales is None:

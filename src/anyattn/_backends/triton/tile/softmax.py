@@ -13,7 +13,7 @@ import triton.language as tl
 
 from ..records import Parameters, PerToken, Planes
 from .dropout import kept
-from .mask import Place
+from .mask import Place, variables
 from .memory import load_values
 from .operations import LOG2E
 from .products import Sum, Tile, add_weighted, scaled, zeros
@@ -71,6 +71,16 @@ def conclude(row_max: tl.tensor, row_sum: tl.tensor, params: Parameters, head: t
     if params.dropout is not None:
         factor *= params.dropout.gain
     return tl.where(nothing, 0.0, factor / row_sum), shift, tl.log(row_sum) + lost
+
+
+@triton.jit
+def gained(factor: tl.tensor, params: Parameters, seq: Sequence, head: tl.tensor, spec: tl.constexpr) -> tl.tensor:
+    """A factor for each row of the output, times the scale of v, as a column."""
+    if spec.has_gain:
+        zero = seq.number * 0  # the gain depends on neither the query nor the key
+        at = Place(head, zero, zero, zero, zero, zero)
+        factor *= spec.functions.gain(variables(params, seq, at), params.captured, spec)
+    return factor[:, None]
 
 
 @triton.jit
