@@ -111,7 +111,7 @@ def launch(backend):
     with with_forward_on("hopper", backward="mma"):
         run_all(CACHES if backend == "hopper" else (), None)
     hinted(backend)
-    if backend == "triton":
+    if backend == "mma":
         new, caches, table = (torch.ones(shape).cuda() for shape in ((1, 2, 1, 8), (2, 1, 5, 1, 8), (5, 4)))
         lengths = torch.tensor([3], dtype=torch.int32).cuda()
         append(Append(new, new, new, *caches, lengths, None, None, Rotary(table, table, True, True)))[0].cpu()
