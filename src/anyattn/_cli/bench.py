@@ -81,25 +81,6 @@ def _check(work: Workload, present: Device) -> None:
         raise ArgumentTypeError(f"{work.name}: {reason}")
 
 
-def _shaped(arguments: argparse.Namespace, work: Workload) -> Workload:
-    """`shape` takes queries to mean decoding. A workload that has its own for another reason keeps its kind."""
-    if work.queries is None or work.kind is Kind.DECODE or arguments.queries or arguments.page_size:
-        return shape.apply(arguments, work)
-    queries, page_size = work.queries, work.page_size
-    work = shape.apply(arguments, work._replace(queries=None, page_size=None))
-    work = work._replace(queries=queries, page_size=page_size)
-    if len(work.q_lengths) != len(work.lengths):
-        raise ArgumentTypeError(f"{work.name} has {len(work.q_lengths)} sequences; --tokens and --batch must keep that")
-    if work.packed and not page_size:
-        raise ArgumentTypeError(f"{work.name} takes one length in --tokens")
-    if work.mask in workloads.PATTERNS or (work.packed and work.bias):
-        raise ArgumentTypeError(f"{work.name} takes a causal or full --mask" + ", and no --bias" * work.packed)
-    crosses = work.mask == "full" and work.window is None and not work.packed
-    if not crosses and any(queries > keys for queries, keys in zip(work.q_lengths, work.lengths)):
-        raise ArgumentTypeError(f"{work.name} has more queries than keys with this --tokens, --mask or --window")
-    return work
-
-
 def _select(patterns: Sequence[str]) -> list[Workload]:
     try:
         return workloads.select(part for pattern in patterns for part in pattern.split(","))
@@ -117,7 +98,7 @@ def _entries(arguments: argparse.Namespace, gpu: bool) -> dict[Workload, list[st
     ours = [_ours(name) for name in arguments.backend.split(",")]
     rivals = _rivals(arguments.peers, gpu)
     entries = {}
-    for work in (_shaped(arguments, work) for work in chosen):
+    for work in (shape.apply(arguments, work) for work in chosen):
         names = [name for name, where in rivals if where is None or work.name in where]
         if work.card and arguments.peers is None:
             names = peers.of_generation(work)

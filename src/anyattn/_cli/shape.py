@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import torch
 
-from .._bench.workloads import MASKS, Kind, Workload
+from .._bench.workloads import MASKS, PATTERNS, Kind, Workload
 from .._call import MAX_ROWS, MAX_TOKENS
 from .._normalise import normalise
 
@@ -64,18 +64,18 @@ def apply(arguments: argparse.Namespace, work: Workload) -> Workload:
     """The workload with what the flags say in place of its own."""
     work = work._replace(**{name: value for name in _OPTIONS if (value := getattr(arguments, name)) is not None})
     work = work._replace(lengths=arguments.lengths or work.lengths)
+    if arguments.queries or arguments.page_size:
+        work = work._replace(queries=work.queries or 1, kind=Kind.DECODE)
     if arguments.batch:
-        if work.packed or len(arguments.lengths or ()) > 1:
+        if len(set(work.lengths)) > 1 or len(arguments.lengths or ()) > 1:
             raise ArgumentTypeError("--batch repeats one length, and --tokens gives several; use one of them")
         work = work._replace(lengths=work.lengths[:1] * arguments.batch)
     if arguments.heads:
         work = work._replace(heads=arguments.heads[0], kv_heads=arguments.heads[1])
     if arguments.dim:
         work = work._replace(dim=arguments.dim[0], value_dim=arguments.dim[1])
-    if work.queries or work.page_size:
-        work = work._replace(queries=work.queries or 1, kind=Kind.DECODE)
-        if work.packed or work.mask not in ("causal", "full") or work.rows > work.columns:
-            raise ArgumentTypeError("decoding needs one length, at least that of --queries, and a causal or full mask")
+    if work.queries:
+        _check_queries(work)
     if work.heads % work.kv_heads:
         raise ArgumentTypeError(f"{work.heads} query heads are not a multiple of {work.kv_heads} KV heads")
     if work.columns > MAX_TOKENS:
@@ -88,6 +88,20 @@ def apply(arguments: argparse.Namespace, work: Workload) -> Workload:
     except ValueError as error:
         raise ArgumentTypeError(str(error)) from None
     return work
+
+
+def _check_queries(work: Workload) -> None:
+    if work.kind is Kind.DECODE and (work.packed or work.mask in PATTERNS or work.rows > work.columns):
+        raise ArgumentTypeError("decoding needs one length, at least that of --queries, and a causal or full mask")
+    if len(work.q_lengths) != len(work.lengths):
+        raise ArgumentTypeError(f"{work.name} has {len(work.q_lengths)} sequences; --tokens and --batch must keep that")
+    if work.packed and not work.page_size:
+        raise ArgumentTypeError(f"{work.name} takes one length in --tokens")
+    if work.mask in PATTERNS or (work.packed and work.bias):
+        raise ArgumentTypeError(f"{work.name} takes a causal or full --mask" + ", and no --bias" * work.packed)
+    crosses = work.mask == "full" and work.window is None and not work.packed
+    if not crosses and any(queries > keys for queries, keys in zip(work.q_lengths, work.lengths)):
+        raise ArgumentTypeError(f"{work.name} has more queries than keys with this --tokens, --mask or --window")
 
 
 def present_device(name: str | None = None) -> torch.device:
