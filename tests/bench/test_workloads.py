@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from anyattn import Sequences, attention
-from anyattn._bench import peers, sampled, timing
+from anyattn._bench import peers, race, sampled, timing
 from anyattn._bench.operands import BLOCK, Pattern, draw, forward_flop
 from anyattn._bench.trial import Trial
 from anyattn._bench.workloads import GROUPS, WORKLOADS, Kind, Workload, select
@@ -43,11 +43,16 @@ def shrunken(work):
     lengths = tuple(length + 20 * (work.mask == "causal") for length in short(work.lengths))
     sizes = {"heads": 4, "kv_heads": 4 if work.heads == work.kv_heads else 1, "dim": work.dim // 8}
     smaller = {name: getattr(work, name) // 8 for name in ("value_dim", "page_size", "window") if getattr(work, name)}
+    if work.chosen or work.float8:
+        sizes.update(kv_heads=min(work.kv_heads, 2), chosen=work.chosen and 5)
     return work._replace(lengths=lengths, queries=queries, dtype="float32", **sizes, **smaller)
 
 
-SHRUNKEN = {work.name: shrunken(work) for work in select(["everyday", "serving"])}
-SMALL += SHRUNKEN.values()
+SHRUNKEN = {work.name: shrunken(work) for work in select(["everyday", "serving", "sparse", "eight"])}
+SHRUNKEN["top-batch"] = SHRUNKEN["top-2048-of-32k"]._replace(name="top-batch", lengths=(30,) * 3, dtype="bfloat16")
+HAS_FLOAT8 = hasattr(torch, "float8_e4m3fn")
+SMALL += [work for work in SHRUNKEN.values() if HAS_FLOAT8 or not work.float8]
+needs_float8 = pytest.mark.skipif(not HAS_FLOAT8, reason="this torch has no float8")
 
 
 def by_name(work):
@@ -61,7 +66,7 @@ def test_every_contender_that_takes_a_workload_computes_it(work, monkeypatch):
     for contender in ("anyattn", *peers.CPU_PEERS):
         if peers.refusal(contender, work) is None:
             errors = referee.judge(Trial(contender, work, CPU).answer()["samples"])
-            gradients = {"dq", "dk", "dv", *["dbias"] * work.bias, *["dsinks"] * work.sinks}
+            gradients = {"dq", "dk", *["dv"] * (not work.latent), *["dbias"] * work.bias, *["dsinks"] * work.sinks}
             assert set(errors) == {"out", *(gradients if work.trains else ())}
             assert sampled.verdict(errors) == "ok", (contender, errors)
 
@@ -92,12 +97,42 @@ def test_a_fault_in_any_result_is_caught(spoilt, factor, verdict):
         ("mixed-batch", lambda q, k, v, causal, **o: attention(q, k, v, **o)),
         ("ragged-decode", lambda q, k, v, **o: attention(q, k.roll(1, 0), v.roll(1, 0), **o)),
         ("latent-decode-16", lambda q, k, v, **o: attention(q, k, k[..., -v.shape[-1] :], **o)),
+        ("top-2048-of-32k", lambda q, k, v, mask, **o: attention(q, k, v, **o)),
+        ("top-2048-512", lambda q, k, v, **o: attention(q, k, v.detach(), **o)),
+        ("top-2048-decode", lambda q, k, v, mask, **o: attention(q, k, v, **o)),
+        pytest.param(
+            "paged-prefill-float8",
+            lambda q, k, v, kv_scale, **o: attention(q, k, v, kv_scale=(kv_scale[0], kv_scale[1].flip(0)), **o),
+            marks=needs_float8,
+        ),
     ],
 )
 def test_a_fault_in_what_sets_a_workload_apart_is_caught(name, fault, monkeypatch):
     monkeypatch.setattr(peers, "attention", fault)
     samples = Trial("anyattn", SHRUNKEN[name], CPU).answer()["samples"]
     assert sampled.verdict(sampled.Referee(SHRUNKEN[name], CPU).judge(samples)) != "ok"
+
+
+@pytest.mark.parametrize("factor, verdict", [(1.04, "ok"), (1.05, "inaccurate"), (1.2, "wrong")])
+def test_quantize_is_asked_for_and_has_its_own_limit(factor, verdict, monkeypatch):
+    work = SHRUNKEN["eight-causal-16k"]
+    monkeypatch.setattr(peers, "attention", lambda *qkv, quantize, **o: quantize * factor * attention(*qkv, **o))
+    assert sampled.verdict(sampled.Referee(work, CPU).judge(Trial("anyattn", work, CPU).answer()["samples"])) == verdict
+
+
+@needs_float8
+def test_a_decoding_rate_counts_the_bytes_that_are_stored_and_chosen():
+    def moved(work, contender):
+        return race._rates(work, {"contender": contender, "forward_ms": 1e-6})["gb_per_s"]
+
+    work = SHRUNKEN["decode-128-b64-q4-float8"]
+    (_, k, v), _ = draw(work, CPU)
+    assert k.dtype == v.dtype == torch.float8_e4m3fn
+    assert "k and v in float8" in str(Pattern(work, CPU).plan())
+    assert moved(work, "anyattn") == pytest.approx(k.numel() + v.numel())
+    sparse = work._replace(mask="full", queries=1, chosen=5)
+    assert moved(sparse, "anyattn") == pytest.approx(k[:, :5].numel() + v[:, :5].numel())
+    assert moved(sparse, "copy") == pytest.approx(2 * (k.numel() + v.numel()))
 
 
 def test_latent_values_are_a_view_of_the_keys():
@@ -119,6 +154,11 @@ def test_latent_values_are_a_view_of_the_keys():
         ("mixed-batch", "fa4"),
         ("latent-decode-128", "flashmla"),
         ("decode-576-512", ""),
+        ("top-2048-of-32k", "flashmla"),
+        ("top-2048-decode", "flashmla"),
+        ("top-2048-grouped", ""),
+        ("eight-video-32k", "fa3-fp8"),
+        ("paged-prefill-float8", ""),
     ],
 )
 def test_which_peers_take_a_workload(name, expected):
@@ -131,7 +171,7 @@ def test_which_peers_take_a_workload(name, expected):
     [
         *(("fa4", name) for name in ("cross-77", "sinks-window-128", "draft-32-of-32k", "mixed-batch")),
         ("fa4", "ragged-decode"),
-        ("flashmla", "latent-decode-128"),
+        *(("flashmla", name) for name in ("latent-decode-128", "top-2048-of-32k", "top-batch", "top-2048-decode")),
         ("flash", "chunk-128-of-64k"),
     ],
 )
@@ -150,14 +190,31 @@ def test_a_gpu_peer_is_asked_for_the_right_call(peer, name, monkeypatch):
         seqs = Sequences.from_padding(kv_used=lengths, pages=table)
         return attention(q, cache, cache[..., :value_dim], seqs=seqs, causal=causal), None
 
+    def sparse(q, kv, indices, sm_scale, d_v=512, use_legacy=False):
+        assert use_legacy and indices.dtype == torch.int32 and not q.requires_grad
+        keys = kv[indices[:, 0].long(), 0]
+        return (q @ keys.mT * sm_scale).softmax(-1) @ keys[..., :d_v], None, None
+
     if peer == "flash" and torch.__version__ < "2.5":
         pytest.skip("SDPA takes no grouped heads")
     library = SimpleNamespace(flash_attn_func=dense, flash_attn_varlen_func=varlen, flash_mla_with_kvcache=latent)
-    library.get_mla_metadata = lambda *_: (object(), None)
+    library.get_mla_metadata, library.flash_mla_sparse_fwd = lambda *_: (object(), None), sparse
     for module in ("flash_attn", "flash_attn.cute", "flash_mla"):
         monkeypatch.setitem(sys.modules, module, library)
     samples = Trial(peer, SHRUNKEN[name], CPU).answer()["samples"]
     assert sampled.verdict(sampled.Referee(SHRUNKEN[name], CPU).judge(samples)) == "ok"
+
+
+@needs_float8
+@pytest.mark.parametrize("name", ["eight-video-32k", "eight-causal-16k"])
+def test_flash_attention_3_gets_rounded_inputs(name, monkeypatch):
+    def function(q, k, v, softmax_scale=None, causal=False):
+        assert q.dtype == k.dtype == v.dtype == torch.float8_e4m3fn
+        return attention(q.float(), k.float(), v.float(), scale=softmax_scale, causal=causal)
+
+    monkeypatch.setitem(sys.modules, "fa3_fwd_interface", SimpleNamespace(flash_attn_func=function))
+    errors = sampled.Referee(SHRUNKEN[name], CPU).judge(Trial("fa3-fp8", SHRUNKEN[name], CPU).answer()["samples"])
+    assert errors["out"].found > 0.01 and sampled.verdict(errors) != "wrong"
 
 
 @pytest.mark.parametrize("work", SMALL, ids=by_name)
@@ -165,6 +222,8 @@ def test_only_visible_scores_are_counted(work):
     pattern = Pattern(work, CPU)
     visible = pattern.visibility()(torch.arange(work.rows)[:, None], torch.arange(work.columns))
     visible = visible.expand(work.batch, 1, -1, -1) & (pattern.unpadded if work.padded else True)
+    if work.chosen:
+        visible = torch.zeros_like(visible).scatter_(-1, pattern.indices[:, -1:].long(), True)
     assert forward_flop(work) == 2 * (work.dim + work.out_dim) * work.heads * int(visible.sum())
 
 

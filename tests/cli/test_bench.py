@@ -80,6 +80,13 @@ def test_the_summary_takes_the_fastest_peer_of_each_pass():
     assert line.split() == ["row", "0.50x", "cudnn", "1.50x", "fa4"]
 
 
+def test_a_peer_without_a_backward_counts_for_the_forward():
+    ours, fa4 = ({"contender": name, "forward_ms": 2.0, "step_ms": 4.0} for name in ("anyattn", "fa4"))
+    cells = [ours, {"contender": "flashmla", "forward_ms": 1.0}]
+    lines = tables.summary([{"name": "a", "results": cells}, {"name": "b", "results": [*cells, fa4]}]).splitlines()
+    assert [line.split()[1:] for line in lines[1:]] == [["0.50x", "flashmla"], ["0.50x", "flashmla", "1.00x", "fa4"]]
+
+
 @pytest.mark.parametrize(
     "flags, message",
     [
@@ -100,6 +107,7 @@ def test_the_summary_takes_the_fastest_peer_of_each_pass():
         ("mixed-batch --batch 2", "mixed-batch has 128 sequences"),
         ("mixed-batch --bias", "mixed-batch takes a causal or full --mask, and no --bias"),
         ("latent-decode-16 --dim 64/128", "latent-decode-16 reads v from k"),
+        ("top-2048-decode --mask causal", "top-2048-decode takes one length, and no --mask or --window"),
         ("--dtype int8", "invalid choice"),
         ("--softcap nan", "not a positive number"),
         ("--dim 8 --json no/such/folder.json", "cannot be written"),

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any, Callable
 
 import torch
@@ -20,6 +21,7 @@ BLOCK = 128
 _BLOCK_DENSITY = 0.25
 _SPAN_PERIOD, _SPAN_START, _SPAN_STOP = 1024, 100, 380  # an image of 280 tokens in every 1024
 _IMAGE_WIDTH, _RADIUS = 128, 6  # of the mask "nearby"
+_DRAWN_AT_ONCE = 1 << 24
 
 
 def draw(work: Workload, device: torch.device) -> tuple[list[Tensor], Tensor]:
@@ -33,7 +35,41 @@ def draw(work: Workload, device: torch.device) -> tuple[list[Tensor], Tensor]:
     if work.normalised:
         for tensor in inputs[:2]:
             tensor *= work.dim**0.5 / torch.linalg.vector_norm(tensor, dim=-1, keepdim=True)
+    if work.float8:
+        scaled = zip(inputs[1:3], _kv_scale(work, device))
+        inputs[1:3] = [tensor.div_(scale[:, None]).to(torch.float8_e4m3fn) for tensor, scale in scaled]
     return _arguments(work, [tensor.requires_grad_(work.trains) for tensor in inputs]), d_out
+
+
+def leaves(work: Workload, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
+    """The inputs that a step differentiates by."""
+    return [*inputs[:2], *inputs[3:]] if work.latent else inputs
+
+
+def widened(work: Workload, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
+    """The inputs, with the values that a float8 cache stands for in its place."""
+    if not work.float8:
+        return inputs
+    scaled = zip(inputs[1:3], _kv_scale(work, inputs[0].device))
+    return [inputs[0], *(tensor.to(work.torch_dtype).mul_(scale[:, None]) for tensor, scale in scaled), *inputs[3:]]
+
+
+def _kv_scale(work: Workload, device: torch.device) -> tuple[Tensor, Tensor]:
+    """Powers of two, so that `widened` is exact in any dtype. They differ between heads, and between k and v."""
+    k_scale, v_scale = (torch.tensor([2.0 ** -(3 + (h + n) % 3) for h in range(work.kv_heads)]) for n in (0, 1))
+    return k_scale.to(device), v_scale.to(device)
+
+
+def _choices(work: Workload, device: torch.device) -> Tensor:
+    """`[batch, kv_heads, rows, listed]` keys in random order. A GPU draws its own, since a CPU would take seconds."""
+    generator = torch.Generator(device if device.type == "cuda" else "cpu").manual_seed(1)
+    like: Any = {"generator": generator, "device": generator.device, "dtype": torch.float64}  # which has no ties
+    count, slab = work.batch * work.kv_heads * work.rows, max(1, _DRAWN_AT_ONCE // work.columns)
+    lists = [
+        torch.rand(min(slab, count - done), work.columns, **like).topk(work.listed).indices.int()
+        for done in range(0, count, slab)
+    ]
+    return torch.cat(lists).view(work.batch, work.kv_heads, work.rows, -1).to(device)
 
 
 def _shapes(work: Workload) -> list[tuple[int, ...]]:
@@ -93,6 +129,8 @@ class Pattern:
         if work.page_size:
             pages = torch.randperm(len(lengths) * _pages_each(work), generator=generator)
             self.pages = pages.view(len(lengths), -1).int().to(device)
+        if work.chosen:
+            self.indices = _choices(work, device)
 
     def options(self) -> dict[str, Any]:
         """The keywords of `anyattn.attention`, the learned tensors aside."""
@@ -118,22 +156,26 @@ class Pattern:
             options["mask"] = masks.predicate(lambda batch, head, row, column: _nearby(row, column))
         if work.padded:
             options["mask"] = self.unpadded
+        if work.chosen:
+            options["mask"] = masks.selected(self.indices)
         if work.alibi:
             options["alibi"] = self.slopes
-        options.update(
-            {name: value for name in ("softcap", "scale", "deterministic", "dropout") if (value := getattr(work, name))}
-        )
-        return options
+        if work.float8:
+            options["kv_scale"] = _kv_scale(work, self.lengths.device)
+        plain = "softcap", "scale", "deterministic", "dropout", "quantize"
+        return {**options, **{name: value for name in plain if (value := getattr(work, name))}}
 
     def plan(self, backend: str | None = None, card: str | None = None, dropout: float = 0.0) -> Plan:
         """anyattn's plan, on this device or on a card that is absent. It allocates no operands."""
         one = self.lengths.new_zeros((), dtype=self.work.torch_dtype).requires_grad_(self.work.trains)
         q, k, v, *learned = _arguments(self.work, [one.expand(shape) for shape in _shapes(self.work)])
+        if self.work.float8:
+            k, v = (one.to(torch.float8_e4m3fn).expand(tensor.shape) for tensor in (k, v))
         options = {"dropout": dropout, **self.options(), **dict(zip(self.work.learned, learned))}
         return explain(q, k, v, **options, backend=backend, device=card)
 
     def visibility(self) -> Callable[[Tensor, Tensor], Tensor]:
-        """(row, column) -> whether that stored query sees that stored key, padding aside. It can be compiled."""
+        """(row, column) -> whether that stored query sees that stored key, padding and lists aside. It compiles."""
         mask, window, diagonal = self.work.mask, self.work.window, self._diagonal()
         prefix = self.work.columns // 4
         document, span, layout = (getattr(self, name, None) for name in ("document", "span", "layout"))
@@ -178,7 +220,9 @@ class Pattern:
 
 def forward_flop(work: Workload) -> int:
     """The FLOPs of the forward pass, counting only visible scores. A training step counts 3.5 times as many."""
-    if work.padded:
+    if work.chosen:
+        scores = work.batch * work.rows * work.listed
+    elif work.padded:
         unpadded: Any = Pattern(work, torch.device("cpu")).unpadded
         scores = work.rows * int(unpadded.sum())
     elif work.mask in PATTERNS:

@@ -30,6 +30,8 @@ class Peer(NamedTuple):
     module: str = "torch"
     compile_s: float = 0.0  # roughly, for one workload; it decides who gets the spare processes
     only: str = ""  # one of those words, without which it takes no call
+    forward_only: bool = False  # of a step it runs the forward
+    float8: bool = False  # it gets q, k and v in e4m3, and their rounding is not timed
 
     @property
     def installed(self) -> bool:
@@ -98,6 +100,9 @@ def _needs(work: Workload) -> list[str]:
         "packed-bias": work.bias and work.packed,
         "sinks": work.sinks,
         "latent": work.latent,
+        "selected": work.chosen is not None,
+        "quantize": work.quantize,
+        "float8": work.float8,
         "deterministic": work.deterministic,
         "pages": work.page_size is not None,
         "queries>1": decodes and work.rows > 1,
@@ -254,18 +259,41 @@ def _fa4(pattern: Pattern) -> Attend:
     return attend
 
 
-def _flash_mla(pattern: Pattern) -> Attend:
-    from flash_mla import flash_mla_with_kvcache, get_mla_metadata
+def _fa3_fp8(pattern: Pattern) -> Attend:
+    from fa3_fwd_interface import flash_attn_func
 
-    if inspect.unwrap(flash_mla_with_kvcache).__module__.startswith("anyattn."):
-        raise ValueError("anyattn's patch has replaced FlashMLA in this process")
+    def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        result = flash_attn_func(q, k, v, softmax_scale=pattern.work.scale, causal=pattern.work.mask == "causal")
+        return result[0] if isinstance(result, tuple) else result
+
+    return attend
+
+
+def _flash_mla(pattern: Pattern) -> Attend:
+    import flash_mla
+
     work = pattern.work
-    schedule = get_mla_metadata(pattern.lengths, work.rows * work.heads // work.kv_heads, work.kv_heads)
-    arguments = pattern.pages, pattern.lengths, work.out_dim, *schedule
-    options: dict[str, Any] = {"softmax_scale": work.scale, "causal": work.mask == "causal"}
-    if "use_legacy" in inspect.signature(flash_mla_with_kvcache).parameters:  # where SGLang's build has dense decoding
-        options["use_legacy"] = True
-    return lambda q, k, v: flash_mla_with_kvcache(q, k, *arguments, **options)[0]
+    function = flash_mla.flash_mla_sparse_fwd if work.chosen else flash_mla.flash_mla_with_kvcache
+    if inspect.unwrap(function).__module__.startswith("anyattn."):
+        raise ValueError("anyattn's patch has replaced FlashMLA in this process")
+    if "use_legacy" in inspect.signature(function).parameters:  # where SGLang's build has the kernels for Hopper
+        function = partial(function, use_legacy=True)
+    if work.chosen:
+        sparse = _slots(pattern), work.scale or work.dim**-0.5, work.out_dim
+        return lambda q, k, v: function(q.flatten(0, 1), k.flatten(0, 1), *sparse)[0].unflatten(0, q.shape[:2])
+    schedule = flash_mla.get_mla_metadata(pattern.lengths, work.rows * work.heads // work.kv_heads, work.kv_heads)
+    dense = pattern.pages, pattern.lengths, work.out_dim, *schedule
+    return lambda q, k, v: function(q, k, *dense, softmax_scale=work.scale, causal=work.mask == "causal")[0]
+
+
+def _slots(pattern: Pattern) -> Tensor:
+    """`[all queries, kv_heads, listed]`: where the chosen keys lie among all that are stored."""
+    size, indices = pattern.work.page_size, pattern.indices.flatten(1)
+    if size:
+        slots = pattern.pages.gather(1, indices.long() // size) * size + indices % size
+    else:
+        slots = indices + pattern.offsets[:-1, None]
+    return slots.view_as(pattern.indices).transpose(1, 2).flatten(0, 1).contiguous()
 
 
 def _ffpa(pattern: Pattern) -> Attend:
@@ -330,11 +358,19 @@ PEERS = {
     ),
     "ffpa": Peer(_ffpa, "step forward 16-bit dim>256 packed", "ffpa_attn", compile_s=45),
     "flashmla": Peer(
-        _flash_mla, f"forward decode 16-bit dim>256 latent pages {_ANY_QUERIES}", "flash_mla", only="latent"
+        _flash_mla,
+        f"step forward decode 16-bit dim>256 latent selected pages {_ANY_QUERIES}",
+        "flash_mla",
+        only="latent",
+        forward_only=True,
     ),
+    "fa3-fp8": Peer(_fa3_fp8, "forward 16-bit dim<=256 quantize", "fa3_fwd_interface", only="quantize", float8=True),
     "sdpa": Peer(_torch, f"step forward decode host {_ANY} packed window bias padding dropout {_ANY_QUERIES}"),
     "sdpa-mask": Peer(partial(_torch, one_call=True), f"step forward {_ANY} packed window {_ANY_MASK}"),
-    "copy": Peer(_copy, f"decode {_ANY} window softcap alibi bias sinks deterministic pages queries>1 {_ANY_CARD}"),
+    "copy": Peer(
+        _copy,
+        f"decode {_ANY} window softcap alibi bias sinks deterministic pages selected float8 queries>1 {_ANY_CARD}",
+    ),
 }
-GPU_PEERS = ("cudnn", "flash", "efficient", "flex", "fa4", "ffpa", "flashmla")
+GPU_PEERS = ("cudnn", "flash", "efficient", "flex", "fa4", "ffpa", "flashmla", "fa3-fp8")
 CPU_PEERS = ("sdpa", "sdpa-mask")

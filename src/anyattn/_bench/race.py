@@ -227,10 +227,10 @@ def _shares(queues: dict[Team, list[Workload]], jobs: int) -> dict[Team, int]:
 
 def _rates(work: Workload, cell: Cell) -> Cell:
     if work.kind is Kind.DECODE:
-        moved = work.cache_bytes * (2 if cell["contender"] == "copy" else 1)
+        moved = 2 * work.cache_bytes if cell["contender"] == "copy" else work.read_bytes
         return {"gb_per_s": moved / cell["forward_ms"] / 1e6}
     if work.kind is Kind.HOST:
         return {}
     flop = forward_flop(work)
     rates = {"forward_tflops": flop / cell["forward_ms"] / 1e9}
-    return {**rates, "step_tflops": 3.5 * flop / cell["step_ms"] / 1e9} if work.trains else rates
+    return {**rates, "step_tflops": 3.5 * flop / cell["step_ms"] / 1e9} if "step_ms" in cell else rates

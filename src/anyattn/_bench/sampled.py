@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .operands import Pattern, draw
+from .operands import Pattern, draw, widened
 from .timing import start_autograd
 from .workloads import Workload
 
@@ -23,6 +23,7 @@ Samples = dict[str, Tensor]  # float64, on the CPU
 
 _SLAB_SCORES = {"cuda": 1 << 26, "cpu": 1 << 21}
 _FLOAT_LIMITS = {"float32": 5e-6, "float64": 1e-10}
+_QUANTIZED_LIMIT = 0.045
 _WRONG = 0.1  # no rounding explains this much
 
 
@@ -39,19 +40,22 @@ class Referee:
     def __init__(self, work: Workload, device: torch.device) -> None:
         start_autograd(device)
         inputs, d_out = draw(work, device)
+        inputs = list(widened(work, inputs))
         if device.type not in _SLAB_SCORES:  # others may lack float64
             inputs, d_out = [tensor.cpu() for tensor in inputs], d_out.cpu()
         self._exact = _Plain(work, inputs, d_out, torch.float64).samples()
         self._allowed = dict.fromkeys(self._exact, _FLOAT_LIMITS.get(work.dtype, 0.0))
-        if work.dtype not in _FLOAT_LIMITS or work.scale is not None:  # the fixed limits are for scores of size 1
+        if work.quantize:
+            self._allowed["out"] = _QUANTIZED_LIMIT
+        elif work.dtype not in _FLOAT_LIMITS or work.scale is not None:  # the fixed limits are for scores of size 1
             rounding = torch.finfo(work.torch_dtype).eps / 2
             for name, plain in _Plain(work, inputs, d_out, work.torch_dtype).samples().items():
                 self._allowed[name] = max(self._allowed[name], 2 * _distance(plain, self._exact[name]) + rounding)
 
     def judge(self, samples: Samples) -> dict[str, Error]:
-        return {
-            name: Error(_distance(samples[name], exact), self._allowed[name]) for name, exact in self._exact.items()
-        }
+        """The samples of a forward pass alone will do, for a peer that has no backward."""
+        names = ["out"] if list(samples) == ["out"] else self._exact
+        return {name: Error(_distance(samples[name], self._exact[name]), self._allowed[name]) for name in names}
 
 
 def verdict(errors: dict[str, Error]) -> str:
@@ -88,7 +92,7 @@ def take(work: Workload, results: Sequence[Tensor]) -> Samples:
     """The samples of an output and its gradients. A result that is not finite somewhere gives NaN."""
     batches, tokens = _places(work)
     samples = {}
-    for name, result in zip(("out", "dq", "dk", "dv", *(f"d{name}" for name in work.learned)), results):
+    for name, result in zip(("out", *work.gradients), results):
         tensor = result.detach() if result.dim() == 4 else result.detach()[None]
         if name == "dbias":
             sample = tensor[0][:, tokens]
@@ -171,7 +175,10 @@ class _Plain:
                         total[columns] += part[0, :, 0]
                     for part in parts[2:]:
                         d_sinks += part
-        return {"dk": dk[keys], "dv": dv[keys], **({"dsinks": d_sinks} if work.sinks else {})}
+        found = {"dk": dk[keys], "dv": dv[keys], **({"dsinks": d_sinks} if work.sinks else {})}
+        if work.latent:
+            found["dk"][:, : work.out_dim] += found.pop("dv")
+        return found
 
     def _learned(self, batch: int, heads: slice, rows: list[int], columns: slice) -> dict[str, Tensor]:
         """Copies of the parts of the bias and the sinks that these scores use."""
@@ -202,6 +209,11 @@ class _Plain:
         visible = self.pattern.visibility()(row, column)
         if self.pattern.unpadded is not None:
             visible = visible & self.pattern.unpadded[batches][..., columns]
+        if self.work.chosen:
+            group = self.work.heads // self.work.kv_heads
+            lists = self.pattern.indices[:, heads.start // group : heads.stop // group, rows][batches].long()
+            listed = lists.new_zeros((*lists.shape[:3], len(column)), dtype=torch.bool).scatter_(-1, lists, True)
+            visible = visible & listed.repeat_interleave(group, 1)
         scores = (scores if bias is None else scores + bias).masked_fill(~visible, -math.inf)
         if sinks is not None:
             scores = torch.cat([scores, sinks[:, None, None].expand(*scores.shape[:3], 1)], -1)

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from . import peers, sampled, timing
-from .operands import Pattern, draw
+from .operands import Pattern, draw, leaves
 from .workloads import Kind, Workload
 
 
@@ -18,13 +18,17 @@ class Trial:
     """It keeps no operands between calls of its methods, so many trials fit on one GPU."""
 
     def __init__(self, contender: str, work: Workload, device: torch.device) -> None:
+        peer = None if peers.is_ours(contender) else peers.PEERS[contender]
+        if peer and peer.forward_only and work.trains:
+            work = work._replace(kind=Kind.FORWARD)
         self._contender, self._work, self._device = contender, work, device
+        self._rounded = bool(peer and peer.float8)
         self._pattern = Pattern(work, device)
         self._attend = peers.build(contender, self._pattern)
 
     def answer(self) -> dict[str, Any]:
         """Runs once, which compiles. Gives the time that took, the samples to judge and, for anyattn, the plan."""
-        inputs, d_out = draw(self._work, self._device)
+        inputs, d_out = self._draw()
         timing.start_autograd(self._device)
         timing.synchronize(self._device)
         start = time.perf_counter()
@@ -42,7 +46,7 @@ class Trial:
 
     def timings(self, budget: float) -> dict[str, Any]:
         """Medians over about `budget` seconds for the forward, and twice that for the step."""
-        inputs, d_out = draw(self._work, self._device)
+        inputs, d_out = self._draw()
         d_out = torch.empty_like(self._attend(*inputs)).copy_(d_out) if self._work.trains else d_out  # out's strides
         memory = self._memory(inputs, d_out)  # which also warms the allocator
         measure = timing.host_time if self._work.kind is Kind.HOST else timing.device_time
@@ -55,7 +59,11 @@ class Trial:
 
     def memory(self) -> dict[str, float]:
         """The peak of a step in MiB, in all and beyond the inputs, the output and their gradients."""
-        return self._memory(*draw(self._work, self._device))
+        return self._memory(*self._draw())
+
+    def _draw(self) -> tuple[list[Tensor], Tensor]:
+        inputs, d_out = draw(self._work, self._device)
+        return [tensor.to(torch.float8_e4m3fn) for tensor in inputs] if self._rounded else inputs, d_out
 
     def _without_dropout(self, inputs: Sequence[Tensor], d_out: Tensor, found: Sequence[Tensor]) -> tuple[Tensor, ...]:
         """Each library drops other weights, so the same call without dropout is the one that can be judged."""
@@ -76,7 +84,7 @@ class Trial:
 
     def _step(self, inputs: Sequence[Tensor], d_out: Tensor) -> tuple[Tensor, ...]:
         out = self._attend(*inputs)
-        return (out, *torch.autograd.grad(out, inputs, d_out)) if self._work.trains else (out,)
+        return (out, *torch.autograd.grad(out, leaves(self._work, inputs), d_out)) if self._work.trains else (out,)
 
 
 def _bytes(*tensors: Tensor) -> int:

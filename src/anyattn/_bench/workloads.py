@@ -47,7 +47,10 @@ class Workload(NamedTuple):
     dropout: float = 0.0
     card: str | None = None  # of CARDS: anyattn plans for it, and the card at hand stands in
     sinks: bool = False  # with their gradient
-    latent: bool = False  # v is a view of k's first columns. Forward only
+    latent: bool = False  # v is a view of k's first columns, and k's gradient includes v's
+    chosen: int | None = None  # keys that each query lists for each KV head. It takes one length and a full mask
+    quantize: bool = False  # forward only
+    float8: bool = False  # k and v are stored in e4m3, with a scale for each KV head. Forward only
 
     @property
     def packed(self) -> bool:
@@ -61,6 +64,11 @@ class Workload(NamedTuple):
     def learned(self) -> list[str]:
         """The keywords of the tensors that follow q, k and v among the inputs."""
         return [name for name in ("bias", "sinks") if getattr(self, name)]
+
+    @property
+    def gradients(self) -> list[str]:
+        """The names of a step's results after the output."""
+        return [f"d{name}" for name in ("q", "k", *(() if self.latent else ("v",)), *self.learned)]
 
     @property
     def trains(self) -> bool:
@@ -89,21 +97,34 @@ class Workload(NamedTuple):
         return sum(self.q_lengths) if self.packed else self.q_lengths[0]
 
     @property
+    def listed(self) -> int:
+        """The length of each query's list of keys, which has no repeats."""
+        return min(self.chosen or 0, self.columns)
+
+    @property
     def cache_bytes(self) -> int:
         width = self.dim if self.latent else self.dim + self.out_dim
-        return sum(self.lengths) * self.kv_heads * width * torch.finfo(self.torch_dtype).bits // 8
+        size = 1 if self.float8 else torch.finfo(self.torch_dtype).bits // 8
+        return sum(self.lengths) * self.kv_heads * width * size
+
+    @property
+    def read_bytes(self) -> int:
+        """What a call needs of the cache. Each query reads its own choice of keys."""
+        return self.cache_bytes // self.columns * self.rows * self.listed if self.chosen else self.cache_bytes
 
     def __str__(self) -> str:
         count = len(self.lengths)
         size = f"{count} documents, {self.columns} tokens" if self.packed else f"{count} x {self.columns} tokens"
         dims = str(self.dim) if self.out_dim == self.dim else f"{self.dim}/{self.out_dim}"
         facts = [size, f"{self.heads}/{self.kv_heads} heads x {dims}", self.dtype, self.mask]
-        for name in ("window", "softcap", "scale", "queries", "page_size"):
+        for name in ("window", "softcap", "scale", "queries", "page_size", "chosen"):
             if (value := getattr(self, name)) is not None:
                 amount = f"{sum(value)} in all" if isinstance(value, tuple) else value
                 facts.append(f"{name.replace('_', ' ')} {amount}")
-        switches = "alibi", "bias", "sinks", "latent", "deterministic", "normalised", "padded"
+        switches = "alibi", "bias", "sinks", "latent", "deterministic", "normalised", "padded", "quantize"
         facts += [name for name in switches if getattr(self, name)]
+        if self.float8:
+            facts.append("float8 cache")
         if self.dropout:
             facts.append(f"dropout {self.dropout}")
         if self.card:
@@ -199,6 +220,23 @@ _DECODE = tuple(
     for batch, queries, page_size in ((1, 1, None), (1, 4, 256), (64, 1, 16), (64, 4, None))
 )
 _LATENT = Workload("decode-576-512", (8192,) * 64, 16, 1, 576, value_dim=512, queries=1, page_size=64, kind=Kind.DECODE)
+_sparse = partial(Workload, kv_heads=1, dim=576, value_dim=512, mask="full", queries=4096, latent=True, chosen=2048)
+_SPARSE = (
+    _sparse("top-2048-of-32k", (32768,), heads=64),
+    _sparse("top-2048-grouped", (32768,), heads=64, kv_heads=4, dim=128, value_dim=None, latent=False),
+    _sparse("top-2048-512", (32768,), heads=128, dim=512),
+    _sparse("top-2048-decode", (16384,) * 128, heads=64, queries=1, page_size=64, kind=Kind.FORWARD),
+)
+_quantized = partial(Workload, kind=Kind.FORWARD, quantize=True)
+_EIGHT = (
+    _quantized("eight-video-32k", (32760,), 12, 12, 128, mask="full"),
+    _quantized("eight-causal-16k", (16384,), 32, 32, 128),
+    _quantized("eight-full-64", (16384,), 32, 32, 64, mask="full"),
+    *(
+        work._replace(name=f"{work.name}-float8", float8=True)
+        for work in (*_DECODE, *(work for work in _SERVING if work.name == "paged-prefill"))
+    ),
+)
 _OVERHEAD = (
     Workload("small-call", (128,), 8, 8, 64, kind=Kind.HOST),
     Workload("first-step-128", (2048,), 8, 2, 128, kind=Kind.FIRST),
@@ -238,6 +276,8 @@ GROUPS = {
     "everyday": _EVERYDAY,
     "serving": _SERVING,
     "decode": (*_DECODE, _LATENT),
+    "sparse": _SPARSE,
+    "eight": _EIGHT,
     "overhead": _OVERHEAD,
     "cards": _CARDS,
     "cpu": _CPU,

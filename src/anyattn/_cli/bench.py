@@ -15,6 +15,7 @@ from .._bench import peers, stand_in, workloads
 from .._bench.race import Rules
 from .._bench.workloads import GROUPS, Kind, Workload
 from .._device import Device, describe
+from .._features.scales import FLOAT8
 from .._plan.select import BACKENDS
 from . import ranks, report, shape, tables
 
@@ -75,6 +76,10 @@ def main(arguments: argparse.Namespace) -> int:
 def _check(work: Workload, present: Device) -> None:
     if work.padded and (work.packed or work.mask != "full" or work.window is not None or not work.trains):
         raise ArgumentTypeError(f"{work.name} takes one length, and no --mask, --window, --queries or --page-size")
+    if work.chosen and (work.packed or work.mask != "full" or work.window is not None):
+        raise ArgumentTypeError(f"{work.name} takes one length, and no --mask or --window")
+    if work.float8 and not FLOAT8:
+        raise ArgumentTypeError(f"{work.name} needs float8, which this version of torch lacks")
     if work.latent and work.out_dim > work.dim:
         raise ArgumentTypeError(f"{work.name} reads v from k, so --dim cannot give v more columns than k")
     if work.card and (reason := stand_in.refusal(work.card, present)):
@@ -95,6 +100,7 @@ def _entries(arguments: argparse.Namespace, gpu: bool) -> dict[Workload, list[st
         chosen = [shape.default(gpu)]
     else:
         chosen = _select([group for group in GROUPS if group not in ("cards", "cpu")] if gpu else ["cpu"])
+        chosen = [work for work in chosen if FLOAT8 or not work.float8]
     ours = [_ours(name) for name in arguments.backend.split(",")]
     rivals = _rivals(arguments.peers, gpu)
     entries = {}

@@ -96,7 +96,8 @@ def fastest_peers(row: Row) -> list[Cell]:
     """For the forward and for the step. Decoding is held to the copy."""
     timed = [cell for cell in row["results"] if not is_ours(cell["contender"]) and speeds(cell)]
     timed = [cell for cell in timed if cell["contender"] == "copy"] or timed
-    return [max(timed, key=lambda cell: speeds(cell)[n]) for n in range(len(speeds(timed[0])))] if timed else []
+    passes = [[cell for cell in timed if len(speeds(cell)) > n] for n in range(2)]  # a peer may have no backward
+    return [max(cells, key=lambda cell: speeds(cell)[n]) for n, cells in enumerate(passes) if cells]
 
 
 def summary(rows: Sequence[Row]) -> str:
