@@ -1,7 +1,6 @@
 """Calls that torch's `scaled_dot_product_attention` already serves, with and without `anyattn.patch("sdpa")`.
 
 The time is the wall clock's over a run of calls, so it is the host's or the device's, whichever is longer.
-A table ahead of the times gives the errors of torch's fused kernels on hard masks, which a call left to them keeps.
 """
 
 from __future__ import annotations
@@ -9,12 +8,10 @@ from __future__ import annotations
 import argparse
 import contextlib
 import statistics
-from collections.abc import Iterator
 from typing import Callable, NamedTuple
 from unittest import mock
 
 import torch
-from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
 import anyattn
@@ -108,52 +105,6 @@ def microseconds(call: Callable[[], object], device: torch.device, seconds: floa
     return statistics.median(plain), statistics.median(patched)
 
 
-def hard_masks() -> Iterator[tuple[str, list[torch.Tensor], torch.Tensor]]:
-    """A name; q, k, v and the upstream gradient; and the mask."""
-    torch.manual_seed(0)
-    plain = list(torch.randn(4, 1, 2, 192, 64))
-    causal, last_row = torch.ones(192, 192, dtype=torch.bool).tril(), (torch.arange(192) == 191)[:, None]
-    yield "bool, causal", plain, causal
-    yield "bool, empty row", plain, causal & ~last_row
-    for name, fill in (("-inf", -torch.inf), ("finfo.min", torch.finfo(torch.bfloat16).min), ("-1e9", -1e9)):
-        yield f"row of {name}", plain, torch.zeros(192, 192).masked_fill(~causal | last_row, fill)
-    for logit in (120, 12000):
-        q, k, v, upstream = (tensor.clone() for tensor in plain)
-        q[..., 0], k[..., 0] = 1, -8 * logit
-        yield f"bool, logits -{logit}", [q, k, v, upstream], causal
-    q, upstream = torch.randn(2, 4, 14, 1, 64)
-    k, v = torch.randn(2, 4, 14, 300, 64)
-    real = torch.arange(300) >= torch.tensor([0, 9, 130, 290]).view(4, 1, 1, 1)
-    yield "decode, logits 5000", [q * 70, k * 70, v, upstream], real
-
-
-def print_errors(device: torch.device) -> None:
-    """The largest error of the output and of the gradients, over the largest value, against float64."""
-    kernels = {"cudnn": SDPBackend.CUDNN_ATTENTION, "efficient": SDPBackend.EFFICIENT_ATTENTION}
-    kernels = kernels if device.type == "cuda" else {"flash": SDPBackend.FLASH_ATTENTION}
-
-    def results(kernel: SDPBackend, tensors: list[torch.Tensor], mask: torch.Tensor) -> list[torch.Tensor]:
-        operands = [tensor.detach().requires_grad_() for tensor in tensors[:3]]
-        with sdpa_kernel(kernel):
-            out = scaled_dot_product_attention(*operands, mask if mask.dtype == torch.bool else mask.to(tensors[0]))
-        gradients = torch.autograd.grad(out, operands, tensors[3])
-        return [out.detach().double(), torch.cat([each.flatten() for each in gradients]).double()]
-
-    print(f"{'errors':<22}" + "".join(f"{name + ' output':>18}{'gradients':>11}" for name in kernels))
-    for name, tensors, mask in hard_masks():
-        tensors, mask = [tensor.to(device, torch.bfloat16) for tensor in tensors], mask.to(device)
-        right, line = results(SDPBackend.MATH, [tensor.double() for tensor in tensors], mask), f"{name:<22}"
-        for kernel in kernels.values():
-            try:
-                found = results(kernel, tensors, mask)
-            except RuntimeError:
-                line += f"{'refused':>18}{'':>11}"
-            else:
-                out, gradients = ((a - b).abs().max() / b.abs().max() for a, b in zip(found, right))
-                line += f"{out:>18.1e}{gradients:>11.1e}"
-        print(line, flush=True)
-
-
 def main(arguments: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("words", nargs="*", help="only the rows whose names hold one of these")
@@ -165,8 +116,6 @@ def main(arguments: list[str] | None = None) -> None:
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     card = f"{torch.cuda.get_device_name()}, bfloat16" if device.type == "cuda" else "CPU, float32"
     print(f"{card}, torch {torch.__version__}")
-    if not options.words:
-        print_errors(device)
     titles = f"{'torch':>10}{'patched':>10}{'speed':>7}  run by"
     print(f"{'microseconds':<18}{'batch, heads, queries, keys, dim':<34}{titles}")
     for name in names:

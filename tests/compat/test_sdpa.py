@@ -13,9 +13,7 @@ from torch.nn.functional import scaled_dot_product_attention as imported_earlier
 from torch.utils.checkpoint import checkpoint
 
 import anyattn
-from anyattn._device import CARDS
 from anyattn.compat import sdpa
-from anyattn.compat.sdpa import _torch_first
 
 NEW = torch.__version__ >= "2.5"
 needs_new_torch = pytest.mark.skipif(not NEW, reason="compares with torch 2.5 or later")
@@ -285,63 +283,37 @@ def test_plain_inference_on_a_cpu_stays_with_torch_and_shows_nan(keys, options, 
     assert len(calls) == (0 if stays else 1)
 
 
-@pytest.mark.parametrize("layout", ["misaligned", "rows far apart", "no queries"])
-def test_layouts_that_break_torchs_kernels_are_not_left_to_them(layout):
-    x = torch.empty(1, 2, 64, 8, device="meta")
-    odd = {
-        "misaligned": x.new_empty(x.numel() + 1)[1:].view(x.shape),
-        "rows far apart": x.new_empty(64, 1 << 26)[None, None, :, :8],
-        "no queries": x[:, :, :0],
-    }[layout]
-    assert _torch_first._ordinary(x, 64) and not _torch_first._ordinary(odd, odd.shape[-2])
+@pytest.mark.parametrize("shape", [(0, 2, 64, 8), (1, 0, 64, 8), (1, 2, 64, 0)])
+def test_empty_tensors_are_not_left_to_torch(shape, calls):
+    x = torch.empty(shape)
+    with anyattn.patch("sdpa"):
+        assert F.scaled_dot_product_attention(x, x, x).shape == shape
+    assert len(calls) == 1
 
 
 HALF, SMALL, LARGE = torch.bfloat16, (2, 4, 128, 128), (1, 32, 4096, 128)
 
 
-@pytest.mark.hopper
-@pytest.mark.plain_memory
-@pytest.mark.parametrize(
-    ("shape", "dtype", "options", "card", "stays"),
-    [
-        (SMALL, HALF, {}, "h100", True),
-        (SMALL, HALF, {"is_causal": True, "dropout_p": 0.1, "enable_gqa": True}, "h100", True),
-        (SMALL, torch.float32, {}, "h100", True),
-        (SMALL[1:], HALF, {}, "h100", True),
-        (SMALL, HALF, {"mask": torch.bool}, "h100", True),
-        (SMALL, HALF, {"mask": HALF}, "h100", False),
-        (SMALL, HALF, {"mask": HALF, "is_causal": True}, "h100", False),
-        (LARGE, HALF, {"mask": torch.bool}, "h100", False),
-        (SMALL, HALF, {"scale": 0.0}, "h100", False),
-        (SMALL, HALF, {}, "t4", False),
-        ((65537, 1, 2, 16), HALF, {}, "h100", False),
-        ((2, 0, 2, 16), HALF, {}, "h100", False),
-        (LARGE, HALF, {}, "h100", False),
-        (LARGE, HALF, {}, "a100", True),
-        (LARGE, HALF, {"dropout_p": 0.1}, "h100", False),
-        (LARGE, torch.float32, {}, "a100", False),
-        (LARGE, torch.float32, {}, "v100", False),
-        ((1, 8, 4096, 1024), torch.float32, {}, "v100", True),
-        (LARGE[1:], torch.float16, {}, "v100", False),
-    ],
-)
-def test_on_a_gpu_torch_keeps_the_calls_that_it_runs_as_fast(shape, dtype, options, card, stays, monkeypatch):
-    monkeypatch.setattr(_torch_first, "describe", lambda device: CARDS[card])
-    x = torch.empty(shape, dtype=dtype, device="cuda")
-    if "mask" in options:
-        options = {**options, "mask": x.new_ones((1, 1, shape[-2], shape[-2]), dtype=options["mask"])}
-    assert _torch_first.torch_is_better(x, x, x, **options) is stays
+@pytest.mark.gpu
+@pytest.mark.parametrize("masking", ["none", "causal", "bool"])
+@pytest.mark.parametrize("shape", [SMALL, SMALL[1:], (1, 1, 1, 128), (65537, 1, 2, 128)])
+def test_on_a_gpu_inference_of_any_size_is_served(shape, masking, calls):
+    torch.manual_seed(0)
+    operands = torch.randn(3, *shape, dtype=HALF, device="cuda")
+    mask = torch.ones(shape[-2], shape[-2], dtype=torch.bool, device="cuda").triu() if masking == "bool" else None
+    with anyattn.patch("sdpa"):
+        found = F.scaled_dot_product_attention(*operands, mask, is_causal=masking == "causal")
+    right = F.scaled_dot_product_attention(*operands.double(), mask, is_causal=masking == "causal")
+    assert len(calls) == 1
+    assert (found - right).norm() <= torch.finfo(HALF).eps * right.norm()
 
 
 @pytest.mark.gpu
 @pytest.mark.plain_memory
-@pytest.mark.parametrize("old_cudnn", [False, True])
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32])
 @pytest.mark.parametrize(("q_len", "kv_len", "dim"), [(1, 300, 64), (192, 192, 64), (256, 1024, 128)])
-def test_a_small_call_is_right_in_rows_that_a_bool_mask_hides(q_len, kv_len, dim, dtype, old_cudnn, monkeypatch):
+def test_a_small_call_is_right_in_rows_that_a_bool_mask_hides(q_len, kv_len, dim, dtype):
     """Unpatched, cuDNN averages the values there, and can give NaN gradients."""
-    if old_cudnn:
-        monkeypatch.setattr(_torch_first, "_cudnn_zeroes_empty_rows", lambda: False)
     torch.manual_seed(0)
     drawn = [torch.randn(2, 4, length, dim, dtype=dtype, device="cuda") for length in (q_len, kv_len, kv_len, q_len)]
     mask = torch.rand(2, 1, q_len, kv_len, device="cuda") < 0.5

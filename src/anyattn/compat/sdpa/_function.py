@@ -36,37 +36,44 @@ def scaled_dot_product_attention(
     band = _TOP_LEFT if is_causal else None
     if attn_mask is not None and type(attn_mask) is not Tensor and hasattr(attn_mask, "seq_len_kv"):
         band, attn_mask = _causal_bias(attn_mask, is_causal, query, key), None
-    options = {"scale": scale, "dropout": dropout_p}
     try:
         if query.is_nested:
-            return _jagged.attend(query, key, value, attn_mask, band, enable_gqa, options)
+            return _jagged.attend(query, key, value, attn_mask, band, enable_gqa, scale, dropout_p)
         q, k, v = query.shape, key.shape, value.shape
         usual = len(q) == len(k) == len(v) == 4 and q[0] == k[0] == v[0] and q[3] > 0 and v[3] > 0
         if usual and k[1] == v[1] and (enable_gqa or q[1] == k[1]):
-            return _rank_4(query, key, value, attn_mask, band, options)
-        return _any_rank(query, key, value, attn_mask, band, enable_gqa, options)
+            return _rank_4(query, key, value, attn_mask, band, scale, dropout_p)
+        return _any_rank(query, key, value, attn_mask, band, enable_gqa, scale, dropout_p)
     except (TypeError, ValueError) as error:
         shapes = ", ".join("nested" if tensor.is_nested else str(tuple(tensor.shape)) for tensor in (query, key, value))
         raise RuntimeError(f"scaled_dot_product_attention on {shapes}: {error}") from error
 
 
-def _rank_4(q: Tensor, k: Tensor, v: Tensor, dense: Tensor | None, band: Any, options: dict[str, Any]) -> Tensor:
+def _rank_4(q: Tensor, k: Tensor, v: Tensor, dense: Tensor | None, band: Any, scale: Any, dropout: float) -> Tensor:
     """Like torch's, the result is laid out as the query is, and programs rely on that to `view` it."""
     mask, bias = band, dense
     if dense is not None and dense.dtype is torch.bool:
         mask, bias = dense if band is None else band & dense, None
-    (batch, heads, q_len, _), heads_first = q.shape, q.is_contiguous()
-    as_items = heads_first and is_plainly_eager() and type(q) is Tensor and (dense is None or dense.dim() <= 2)
-    if as_items and heads == k.shape[1] and k.is_contiguous() and v.is_contiguous():
+    heads_first = q.is_contiguous()
+    if heads_first and _fit_as_items(q, k, v, dense):
         # With each head as an item of the batch, neither the result nor the gradients need a copy.
-        q, k, v = (x.view(batch * heads, x.shape[2], 1, x.shape[3]) for x in (q, k, v))
-        return attention(q, k, v, mask=mask, bias=bias, **options).view(batch, heads, q_len, v.shape[3])
-    out = attention(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), mask=mask, bias=bias, **options)
-    return out.transpose(1, 2).contiguous() if heads_first else out.transpose(1, 2)
+        (batch, heads, q_len, dim), (_, _, k_len, k_dim), (_, _, v_len, value_dim) = q.shape, k.shape, v.shape
+        items = batch * heads
+        q, k, v = q.view(items, q_len, 1, dim), k.view(items, k_len, 1, k_dim), v.view(items, v_len, 1, value_dim)
+        out = attention(q, k, v, mask=mask, bias=bias, scale=scale, dropout=dropout)
+        return out.view(batch, heads, q_len, value_dim)
+    q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
+    out = attention(q, k, v, mask=mask, bias=bias, scale=scale, dropout=dropout).transpose(1, 2)
+    return out.contiguous() if heads_first else out
+
+
+def _fit_as_items(q: Tensor, k: Tensor, v: Tensor, dense: Tensor | None) -> bool:
+    plain = is_plainly_eager() and type(q) is Tensor and (dense is None or dense.dim() <= 2)
+    return plain and q.shape[1] == k.shape[1] and k.is_contiguous() and v.is_contiguous()
 
 
 def _any_rank(
-    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, band: Any, grouped: bool, options: dict[str, Any]
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, band: Any, grouped: bool, scale: Any, dropout: float
 ) -> Tensor:
     ranks, value_dim = (query.dim(), key.dim(), value.dim()), value.shape[-1] if value.dim() else 0
     if min(ranks) < (3 if grouped else 2):
@@ -83,10 +90,11 @@ def _any_rank(
         mask = _merged_mask(mask.view(_raised(tuple(mask.shape), rank, True)) if as_batch else mask, batch)
     q, k, v = _merged(q, batch, heads), _merged(k, batch, kv_heads), _merged(v, batch, kv_heads)
     if q.shape[3] == k.shape[3] == 0 or value_dim == 0:
-        options["scale"] = max(q.shape[3], 1) ** -0.5 if options["scale"] is None else options["scale"]
+        scale = max(q.shape[3], 1) ** -0.5 if scale is None else scale
         q, k, v = (torch.nn.functional.pad(x, (0, 1)) for x in (q, k, v))
     lead = (*batch, heads) if rank > 3 else (batch[0] * heads,)[: rank - 2]
-    return _rank_4(q, k, v, mask, band, options)[..., :value_dim].reshape(*lead, q.shape[2], value_dim).contiguous()
+    out = _rank_4(q, k, v, mask, band, scale, dropout)
+    return out[..., :value_dim].reshape(*lead, q.shape[2], value_dim).contiguous()
 
 
 def _broadcast(*sizes: int) -> int:

@@ -17,7 +17,7 @@ def fits(*operands: Any) -> bool:
 
 
 def attend(
-    query: Any, key: Any, value: Any, dense: Tensor | None, band: Any, grouped: bool, options: dict[str, Any]
+    query: Any, key: Any, value: Any, dense: Tensor | None, band: Any, grouped: bool, scale: Any, dropout: float
 ) -> Tensor:
     if dense is not None or not fits(query, key, value):
         raise ValueError("nested query, key and value must have one rank and be jagged in dim -2, with no attn_mask")
@@ -28,6 +28,6 @@ def attend(
     if not grouped and 1 != k.shape[1] != q.shape[1]:
         raise ValueError(f"query has {q.shape[1]} heads and key {k.shape[1]}, which needs enable_gqa=True")
     seqs = Sequences.from_offsets(query.offsets(), key.offsets(), q_used=query.lengths(), kv_used=key.lengths())
-    out = attention(q, k, v, seqs=seqs, mask=band, **options)
+    out = attention(q, k, v, seqs=seqs, mask=band, scale=scale, dropout=dropout)
     nested = torch.nested.nested_tensor_from_jagged(out if has_heads else out[:, 0], query.offsets(), query.lengths())
     return nested.transpose(1, 2) if has_heads else nested

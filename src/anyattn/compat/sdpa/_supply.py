@@ -15,7 +15,7 @@ from .._patching import Patcher
 from .._tally import left
 from . import _jagged
 from ._function import scaled_dot_product_attention
-from ._torch_first import additive, torch_is_better
+from ._torch_first import torch_is_better
 from ._varlen import varlen_attn, varlen_attn_out
 
 _run_kernel = torch.ops.aten.scaled_dot_product_attention.default._op_dk  # `decompose`, less its host time
@@ -30,12 +30,10 @@ def _kernel(query: Tensor, key: Tensor, value: Tensor, *rest: Any, **keywords: A
     """
     if (type(query) is not Tensor or not is_plainly_eager()) and _needs_torchs_operators(query):
         left["SDPA calls left to torch for an exporter or a tensor subclass"] += 1
-    elif is_distributed(query) or is_transforming() or not torch_is_better(query, key, value, *rest, **keywords):
+    elif query.is_cuda or is_transforming() or not torch_is_better(query, key, value, *rest, **keywords):
         return scaled_dot_product_attention(query, key, value, *rest, **keywords)
     else:
-        left["SDPA calls left to torch, which runs them as fast"] += 1
-        if rest and rest[0] is not None and rest[0].dtype is torch.bool and query.is_cuda:
-            rest = additive(rest[0], query), *rest[1:]
+        left["SDPA calls on a CPU left to torch, which runs them as fast"] += 1
     return _run_kernel(_TORCHS_KERNEL, query, key, value, *rest, **keywords)
 
 
