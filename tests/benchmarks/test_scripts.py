@@ -1,7 +1,6 @@
 """The benchmark scripts at tiny sizes."""
 
 import importlib.util
-import json
 import os
 import runpy
 from pathlib import Path
@@ -29,6 +28,17 @@ def test_accuracy_passes_anyattn_and_fails_a_wrong_scale(capsys, monkeypatch):
     assert run("accuracy.py", *words) == 1
     verdicts = [line.split()[-1] for line in capsys.readouterr().out.splitlines() if line.startswith("gemma")]
     assert verdicts == ["ok", "ok", "ok", "wrong"]
+
+
+@pytest.mark.skipif(not hasattr(torch, "float8_e4m3fn"), reason="this torch has no float8")
+def test_eight_bits_measures_each_way_and_fails_above_the_limit(capsys, monkeypatch):
+    words = "--tokens 12 --long 20 --model none --device cpu".split()
+    assert run("eight_bits.py", *words) == 0
+    rows = [[float(word) for word in line.split()[-3:]] for line in capsys.readouterr().out.splitlines()[2:]]
+    assert len(rows) == 12 and all(0 < plain == quantized < 0.005 < cache < 0.5 for plain, quantized, cache in rows)
+    exact = anyattn.attention
+    monkeypatch.setattr(anyattn, "attention", lambda *qkv, quantize=False, **o: exact(*qkv, **o) * (1 + quantize / 16))
+    assert run("eight_bits.py", *words) == 1
 
 
 def test_scaling_grows_one_size_tenfold(capsys):
@@ -122,24 +132,50 @@ def test_a_model_whose_library_is_absent_is_skipped_by_name(monkeypatch, capsys)
     assert models(capsys, "flux") == (0, {"flux": "skipped: diffusers is not installed"})
 
 
-def report(folder, device, **rates):
-    cells = [{"contender": name, "forward_tflops": rate, "step_tflops": rate / 2} for name, rate in rates.items()]
-    rows = [{"name": "a<b", "results": [*cells, {"contender": "flex", "status": "failed"}]}]
-    path = folder / f"{len(list(folder.iterdir()))}.json"
-    path.write_text(json.dumps({"device": device, "product_tflops": 1600, "workloads": rows}))
-    return path
+PAGE = """GPU figures are from an H9.
+
+## Both
+
+| Workload | Forward | Ratio | Step | Ratio |
+|---|---|---|---|---|
+| `a<b` | 7 | 4.00 | 7 | **0.50** |
+| No peer | 7 | | 7 | |
+
+## Forward only
+
+| Workload | Time | Ratio |
+|---|---|---|
+| c | 7 | 2 |
+
+## Other cards
+
+| Workload | Time | Ratio |
+|---|---|---|
+| stand-in | 7 | 3 |
+"""
 
 
-def test_the_plot_is_to_scale_and_keeps_text_as_text(tmp_path):
-    old, new = report(tmp_path, "<card>", anyattn=1), report(tmp_path, "<card>", anyattn=1200, fa4=400)
-    assert run("plot.py", old, new, "--output", tmp_path / "plot.svg") == 0
+def test_the_plot_is_to_scale_and_shows_losses(tmp_path):
+    (tmp_path / "page.md").write_text(PAGE)
+    assert run("plot.py", tmp_path / "page.md", "--output", tmp_path / "plot.svg") == 0
     svg = ElementTree.parse(tmp_path / "plot.svg").getroot()
-    widths = [float(shape.get("width")) for shape in svg if shape.get("height") == "10"]
-    assert [width / widths[0] for width in widths] == pytest.approx([1, 1 / 3, 1 / 2, 1 / 6], rel=1e-2)
-    assert {"a<b", "FlashAttention 4", "1200", "matrix product: 1600"} <= {shape.text for shape in svg}
+    bars = [shape for shape in svg if shape.get("height") == "7"]
+    lefts, widths = ([float(bar.get(name)) for bar in bars] for name in ("x", "width"))
+    assert [width / widths[2] for width in widths] == pytest.approx([2, 1, 1], rel=1e-2)
+    assert lefts[1] + widths[1] == pytest.approx(lefts[0], abs=0.2)
+    assert bars[0].get("fill") == bars[2].get("fill") != bars[1].get("fill")
+    texts = {shape.text for shape in svg}
+    assert {"a<b", "0.50", "Forward only"} <= texts and not {"No peer", "stand-in"} & texts
 
 
-def test_the_plot_does_not_mix_cards(tmp_path, capsys):
+def test_the_plot_drops_no_ratio_that_it_cannot_read(tmp_path, capsys):
+    (tmp_path / "page.md").write_text(PAGE.replace("0.50", "0.4 to 0.6"))
     with pytest.raises(SystemExit):
-        run("plot.py", report(tmp_path, "H100", fa4=1), report(tmp_path, "H200", fa4=2), "--output", tmp_path / "plot")
-    assert "different devices: H100, H200" in capsys.readouterr().err
+        run("plot.py", tmp_path / "page.md", "--output", tmp_path / "plot.svg")
+    assert "'a<b' under 'Both' must have a number" in capsys.readouterr().err
+
+
+def test_the_plot_in_the_docs_is_that_of_the_tables(tmp_path):
+    run("plot.py", "--output", tmp_path / "plot.svg")
+    kept = Path(__file__).parents[2] / "docs" / "speed.svg"
+    assert kept.read_text() == (tmp_path / "plot.svg").read_text(), "run python benchmarks/plot.py"
