@@ -15,11 +15,11 @@ import anyattn
 from anyattn._append import append
 from anyattn._backends import faults
 from anyattn._backends.cuda import prepare
-from anyattn._backends.hopper import forward_pass, fused_pass, slab_pass
+from anyattn._backends.hopper import forward_pass, fused_pass, selected_pass, slab_pass
 from anyattn._device import describe
 from anyattn._features.cache import Append, Rotary
 from harness.cards import standing_in_for, with_forward_on
-from harness.cases import BAD_LENGTHS, CASES, SERVED, many_short, with_bad_lengths
+from harness.cases import BAD_LENGTHS, CASES, SERVED, cached, many_short, selecting, with_bad_lengths
 from harness.compare import run
 from harness.drawing import Inputs
 
@@ -28,11 +28,14 @@ _NO_API_ERRORS = "--report-api-errors=no"  # the driver is asked for a kernel's 
 RAGGED = CASES["gaps"].at(q_lens=(9, 0, 290), kv_lens=(140, 3, 270), heads=2, kv_heads=1)
 # It has empty tiles and empty rows.
 SPARSE = RAGGED.at(masks=("blocks", "predicate"), block_size=(128, 128), deterministic=True, score="table")
+CHOOSING = RAGGED.at(q_lens=(2, 0, 1), kv_lens=(3, 3, 800))
 WORK = {
     "hopper": [
         *(RAGGED.at(dim=dim) for dim in (128, 512, 64, 256)),
         *(SPARSE.at(dim=dim) for dim in (128, 512)),
         CASES["everything"].at(score="table"),
+        selecting(CHOOSING, 1),
+        selecting(CHOOSING.at(dim=576, value_dim=512, latent=True), 0),
     ],
     "triton": [
         RAGGED,
@@ -54,12 +57,13 @@ CARDS = {
     "t4": [RAGGED.at(dim=128, dtype=torch.float16), SPARSE, RAGGED.at(dim=512, dtype=torch.float16)],
     "v100": [RAGGED.at(dim=40, dtype=torch.float16), RAGGED.at(dim=136, dtype=torch.float32)],
 }
-WORK["mma"] = [CASES["everything"], many_short("bias_over_batch", 19, 13, batch=256, dim=32)]
+WORK["mma"] = [CASES["everything"], many_short("bias_over_batch", 19, 13, batch=256, dim=32), cached(RAGGED, 0)]
 # For the forward pass of `hopper` alone.
 CACHES = [
     SERVED["window"].at(page_size=16),
     SERVED["ragged"].at(kv_heads=1, q_lens=(1, 1)),
     SERVED["window"].at(dim=512),
+    cached(SERVED["window"], 0),
 ]
 
 
@@ -96,6 +100,7 @@ def with_few_processors(device):
 @mock.patch.object(prepare, "run", with_poisoned_sums)
 @mock.patch.object(forward_pass, "describe", with_few_processors)
 @mock.patch.object(fused_pass, "describe", with_few_processors)
+@mock.patch.object(selected_pass, "describe", with_few_processors)
 @mock.patch.object(slab_pass, "describe", with_few_processors)
 def launch(backend):
     def run_all(cases, forced=backend):
@@ -110,6 +115,9 @@ def launch(backend):
     run_all(WORK[backend])
     with with_forward_on("hopper", backward="mma"):
         run_all(CACHES if backend == "hopper" else (), None)
+    if backend == "hopper":
+        q, k, v, options, *_ = RAGGED.at(dim=128, kv_lens=(140, 3, 800)).draw("cuda")
+        assert anyattn.attention(q, k, v, **options, quantize=True).cpu().isfinite().all()
     hinted(backend)
     if backend == "mma":
         new, caches, table = (torch.ones(shape).cuda() for shape in ((1, 2, 1, 8), (2, 1, 5, 1, 8), (5, 4)))

@@ -241,6 +241,19 @@ def test_deterministic_gives_identical_bits(target, options):
         assert all(torch.equal(tensor, first[name]) for name, tensor in run(target.attention, inputs).items())
 
 
+@pytest.mark.parametrize("storage", ["packed_paged", "gaps"])
+def test_deterministic_requests_ignore_batch_mates_at_any_query_length(target, storage):
+    case = CASES["plain"].at(q_lens=(1, 150, 4, 9), kv_lens=(1500, 900, 700, 1100), storage=storage, page_size=64)
+    q, k, v, options, *_ = case.at(dim=target.dim, heads=4, kv_heads=1).draw(target.device)
+    (queries, keys), pages = options["seqs"]._sides(q.device), options["seqs"]._pages
+    together = target.attention(q, k, v, **options, causal=True, deterministic=True)
+    for n, length in enumerate(case.q_lens):
+        own = slice(int(queries.starts[n]), int(queries.starts[n]) + length)
+        cache = {"kv_offsets": keys.starts[n : n + 2]} if pages is None else {"pages": pages[n : n + 1]}
+        seqs = Sequences.from_offsets(torch.tensor([0, length]), kv_used=keys.used[n : n + 1], **cache)
+        assert torch.equal(target.attention(q[own], k, v, seqs=seqs, causal=True, deterministic=True), together[own])
+
+
 def test_deterministic_decoding_ignores_batch_mates(target):
     batch = 64 if target.device == "cuda" else 4
     q, k, v = (target.normal(batch, length, heads).detach() for length, heads in ((1, 4), (4096, 1), (4096, 1)))

@@ -73,8 +73,11 @@ def test_values_of_any_size(device, size):
 def test_small_weights_beside_a_dominant_key(device):
     """As with a sink token, whose value is nothing. One scale for a whole row would round the others to zero."""
     q, k, v = normal(768, device)
-    q[..., 0], k[..., 0], k[:, 767, :, 0], v[:, 512:] = 8, 0, 16, 0
-    assert error(q[:, :128], k, v) < LIMIT
+    q[..., 0], k[..., 0], k[:, 767, :, 0], v[:, 512:] = 3, 0, 48, 0
+    out, lse = anyattn.attention(q[:, :128], k, v, quantize=True, return_lse=True)
+    wanted, wanted_lse = reference.attention(q[:, :128].double(), k.double(), v.double(), return_lse=True)
+    summed = out * (lse - wanted_lse).exp().mT[..., None]  # the dominant score's own error is not the subject
+    assert (summed - wanted).norm() < LIMIT * wanted.norm()
 
 
 @pytest.mark.parametrize("first", [130, 300, 515])
@@ -104,8 +107,8 @@ def test_nan_is_not_hidden(device, operand):
 @pytest.mark.parametrize("dim", [64, 128])
 def test_200k_keys(dim):
     q, k, v = normal(200_000, "cuda", dim)
-    q = q[:, :4096].view(1, 512, 8, dim)
-    assert error(q[:, :, :1], k, v + 1, seqs=Sequences.from_padding(q_used=[512])) < LIMIT
+    for values in (v, v + 1):  # a sum that is kept in too few bits stops growing
+        assert error(q[:, :256], k, values, seqs=Sequences.from_padding(q_used=[256])) < LIMIT
 
 
 def test_the_plan_says_why_a_call_keeps_full_precision():

@@ -100,7 +100,8 @@ def test_a_padding_mask(keys_only):
 
 
 @on_each_device
-def test_an_index_past_the_end_raises_at_the_call(device):
+def test_an_index_past_the_end_raises_at_the_call(device, monkeypatch):
+    monkeypatch.setenv("ANYATTN_CHECK", str(int(device == "cuda")))  # or a GPU reports it later
     x, pages = torch.randn(1, 4, 1, 8, device=device), torch.tensor([[0, 0]])
     for k, seqs, index, length in (
         (x, None, 4, 4),
@@ -136,10 +137,11 @@ def test_bad_arguments_are_named():
 def test_the_plan_says_why_it_runs_on_blocked():
     x = torch.empty(1, 64, 2, 64, dtype=torch.bfloat16, device="meta")
     mask = masks.selected(torch.zeros(1, 1, 64, 8, dtype=torch.int32))
-    plan = anyattn.explain(x, x, x, mask=mask, device="h100")
+    assert "does not fuse" not in str(anyattn.explain(x, x, x, mask=mask & masks.chunks(8), device="h100"))
+    plan = anyattn.explain(x, x, x, mask=mask, dropout=0.1, device="h100")
     assert plan.forward == plan.backward == "blocked"
     for name in ("hopper", "mma", "triton"):
-        assert f"not {name}: does not fuse: keys selected by each query" in str(plan)
+        assert f"not {name}: does not fuse: selected keys with a bias, ALiBi, dropout" in str(plan)
 
 
 @on_each_device

@@ -171,9 +171,14 @@ class Call(NamedTuple):
         return self.bias is not None and self.bias.shape == (batch, heads, rows, self.columns)
 
     @property
+    def mixes_requests(self) -> bool:
+        """Its sequences have caches, and queries of their own lengths: some may decode while others prefill."""
+        return not self.q_side.plain and (self.pages is not None or self.kv_used is not None)
+
+    @property
     def batch_invariant(self) -> bool:
-        """Deterministic decoding: the bits of a sequence's result must not depend on the rest of its batch."""
-        return self.deterministic and self.q_side.max_len <= FEW_QUERIES
+        """Deterministic serving: the bits of a sequence's result must not depend on the rest of its batch."""
+        return self.deterministic and (self.q_side.max_len <= FEW_QUERIES or self.mixes_requests)
 
 
 NAMED = Call._fields.index("terms")  # how many tensors have a field of their own

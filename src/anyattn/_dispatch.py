@@ -20,7 +20,7 @@ from ._backends.errors import Unavailable
 from ._backends.tape import Recorder, Tape
 from ._call import FEW_QUERIES, NAMED, Call, Gradients, Result, Spec, Tensors, Upstream, join, split, stats_dtype
 from ._device import describe
-from ._features import lengths, scales
+from ._features import lengths, scales, selection
 from ._features.autocast import autocast_for
 from ._plan import select
 from ._plan.plan import Choice
@@ -73,8 +73,8 @@ def run(tensors: Tensors, spec: Spec, flags: tuple[bool, ...] = ()) -> Any:
         key: list[Hashable] = [spec, flags, device, stream, capturing, _settings.scratch_setting(), uses_tf32(q)]
     else:
         key = [spec, flags, q.device]
-    if _settings.checking() and not spec[_CHECKED] and not q.is_meta:
-        lengths.read_call(join(tensors, spec))
+    if (spec[0] or not spec[_CHECKED]) and _settings.checking() and not q.is_meta:
+        _read_values(join(tensors, spec))
     if spec[0] and untraced(spec):  # a key would keep the function's variables alive
         return _plan_and_run(Prepared(), tensors, spec, flags, [])
     addresses: list[int] = []
@@ -98,6 +98,14 @@ def run(tensors: Tensors, spec: Spec, flags: tuple[bool, ...] = ()) -> Any:
             served[prepared.choice.backend] += 1
             return found
     return _plan_and_run(prepared, tensors, spec, flags, measures)
+
+
+def _read_values(call: Call) -> None:
+    """Raises now what a kernel would report later."""
+    if not call.checked:
+        lengths.read_call(call)
+    if call.selections and call.sequences:
+        selection.check(call)
 
 
 def _take_measures(layouts: list[Any]) -> list[int]:

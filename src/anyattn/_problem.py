@@ -104,6 +104,8 @@ def problem_of(call: Call, device: Device, bias_needs_grad: bool) -> Problem:
         Feature.SINKS: call.sinks is not None,
         Feature.DROPOUT: call.dropout > 0,
     }
+    # The kernel of a deterministic sequence must not depend on the lengths of the others.
+    is_long = sides[0].max_len <= _LONG and sides[1].max_len >= max(_LONG, 4 * sides[0].max_len)
     return Problem(
         device,
         q.dtype,
@@ -111,11 +113,11 @@ def problem_of(call: Call, device: Device, bias_needs_grad: bool) -> Problem:
         call.v.shape[3],
         features=frozenset([feature for feature, used in uses.items() if used]),
         kv_dtype=None if call.k.dtype == q.dtype else call.k.dtype,
-        few_queries=sides[0].max_len <= FEW_QUERIES,
+        few_queries=sides[0].max_len <= FEW_QUERIES and (sides[0].plain or not call.deterministic),
         deterministic=call.deterministic,
         tf32=uses_tf32(q),
         untraced=(program := untraced(split(call)[1])) and program.reason,
-        long_cache=sides[0].max_len <= _LONG and sides[1].max_len >= max(_LONG, 4 * sides[0].max_len),
+        long_cache=call.mixes_requests if call.deterministic else is_long,
         many_rows=sides[0].max_len * q.shape[2] >= _TILE * call.k.shape[2],
         page_alignment=_page_alignment(call),
         short=_short(call),

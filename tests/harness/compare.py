@@ -109,7 +109,7 @@ def _judge(
     for name, (size, ours, plain) in zip(exact, torch.stack([torch.stack(three) for three in norms]).cpu()):
         # Where the terms of a gradient cancel, as with a single key, one rounding means one rounding of a term.
         terms = _term_size(name, inputs, typical, exact[name].numel())
-        if size[0] < 1e-3 * terms[0]:
+        if size[0] < 1e-3 * terms[0] or (size[0] < terms[0] and _cancels_but_for_the_lse(inputs, name, terms)):
             size = terms
         if name == "d_sinks":
             size = torch.maximum(size, _sink_terms(inputs, exact))
@@ -120,6 +120,13 @@ def _judge(
         unit = float(size[0]) or 1.0
         verdict[name] = Error(float(ours[0]) / unit, float(plain[0]) / unit, bool((ours <= allowed).all()))
     return verdict
+
+
+def _cancels_but_for_the_lse(inputs: Inputs, name: str, terms: Tensor) -> bool:
+    """Without dropout, a single key's output is its value, and then nothing is rounded."""
+    if inputs.d_lse is None or not inputs.options.get("dropout"):
+        return False
+    return bool(run(reference.attention, inputs._replace(d_lse=None), torch.float64)[name].norm() < 1e-3 * terms[0])
 
 
 def _term_size(name: str, inputs: Inputs, typical: list[float], elements: int) -> Tensor:

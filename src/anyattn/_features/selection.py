@@ -5,8 +5,9 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from .._call import Term
-from .intervals import QueryPlaces
+from .._call import Call, Term
+from .intervals import QueryPlaces, places
+from .lengths import in_use
 
 NO_KEY = 1 << 40  # it sorts after every column
 
@@ -23,6 +24,13 @@ def listed_columns(term: Term, queries: QueryPlaces, batch: Tensor, row: Tensor)
         n, head, slot = past.nonzero()[0].tolist()
         raise past_the_end(int(indices[n, head, slot]), int(batch[n]), int(row[n]), int(length[n]))
     return (indices + start).masked_fill_(indices < 0, NO_KEY)
+
+
+def check(call: Call) -> None:
+    """Raises for an index past the end."""
+    used = in_use(call.q_side, call.sequences, call.q.shape[1], call.q.device).nonzero()
+    for term in call.selections:
+        listed_columns(term, places(call), *used.unbind(1))
 
 
 def past_the_end(index: int, batch: int, row: int, length: int) -> ValueError:

@@ -6,7 +6,7 @@ from ctypes import c_int
 
 import torch
 
-from ..._call import Call
+from ..._call import FEW_QUERIES, MAX_TOKENS, Call
 from .. import scratch
 from ..driver import Address
 from ..tape import Recorder
@@ -15,14 +15,16 @@ from .structs import Layout, Pointer, Results, Struct, fields
 
 _LEAST_KEYS = 256  # in a share
 _MOST_SHARES, _INVARIANT_SHARES = 127, 16
+_DECODING = 4  # queries of a deterministic sequence whose keys are split, in a batch that may hold longer ones
 _NOT_WORTH_A_LAUNCH = 4  # shares
 _WAVES = 4  # of tasks, where their lengths may differ
 _MERGED_COLUMNS, _MERGING_WARPS = 128, 4
 
 
 class Shares(Struct):
-    _fields_ = fields(
-        outputs=Pointer, statistics=Pointer, parts=Pointer, room=c_int, most=c_int, least=c_int, wanted=c_int
+    _fields_ = (
+        *fields(outputs=Pointer, statistics=Pointer, parts=Pointer),
+        *fields(room=c_int, most=c_int, least=c_int, wanted=c_int, queries=c_int),
     )
 
 
@@ -37,29 +39,32 @@ def build(family: Family, operands: Macros) -> Build:
 def split(call: Call, tiles: int, height: int, workers: int, recorder: Recorder) -> tuple[Shares, int]:
     """For at most so many tiles of `height` rows, of which `workers` run at once. With a bound on the tasks."""
     rows, part_bytes, side = call.q[..., 0].numel(), _part_bytes(call), call.kv_side
-    if call.batch_invariant:
-        most, wanted, room, tasks = _INVARIANT_SHARES, 0, rows * _INVARIANT_SHARES, tiles * _INVARIANT_SHARES
-    else:
-        length = 1 << side.max_len.bit_length()  # the same for all the lengths that share a tape
-        even = side.plain or call.sequences == 1
-        wanted = workers * (1 if even and 8 * (workers % tiles) <= workers else _WAVES)
-        wanted = min(wanted, scratch.cap(recorder.device) // (height * part_bytes))
-        most = min(_MOST_SHARES, min(length, call.band.width()) // _LEAST_KEYS)
-        if call.deterministic or most <= _NOT_WORTH_A_LAUNCH or (2 if even else 1) * tiles > wanted:
-            most = 1
-        room, tasks = min(rows * most, wanted * height), min(tiles * most, tiles + wanted)
-    return _shares(call, room, most, wanted, recorder), tasks
+    if call.deterministic:  # each sequence's own lengths decide
+        queries = FEW_QUERIES if call.q_side.plain else _DECODING
+        splits = call.q.shape[1] <= queries if call.q_side.plain else call.mixes_requests
+        most, split_rows = _INVARIANT_SHARES if splits else 1, min(rows, call.sequences * queries * call.q.shape[2])
+        tasks = tiles + min(tiles, split_rows) * (most - 1)
+        return _shares(call, recorder, room=split_rows * most, most=most, wanted=0, queries=queries), tasks
+    length = 1 << side.max_len.bit_length()  # the same for all the lengths that share a tape
+    even = side.plain or call.sequences == 1
+    wanted = workers * (1 if even and 8 * (workers % tiles) <= workers else _WAVES)
+    wanted = min(wanted, scratch.cap(recorder.device) // (height * part_bytes))
+    most = min(_MOST_SHARES, min(length, call.band.width()) // _LEAST_KEYS)
+    if most <= _NOT_WORTH_A_LAUNCH or (2 if even else 1) * tiles > wanted:
+        most = 1
+    room, tasks = min(rows * most, wanted * height), min(tiles * most, tiles + wanted)
+    return _shares(call, recorder, room=room, most=most, wanted=wanted, queries=MAX_TOKENS), tasks
 
 
 def evenly(call: Call, count: int, recorder: Recorder) -> Shares:
     """For a kernel that gives every tile so many."""
-    return _shares(call, call.q[..., 0].numel() * count, count, 0, recorder)
+    return _shares(call, recorder, room=call.q[..., 0].numel() * count, most=count, wanted=0, queries=MAX_TOKENS)
 
 
-def _shares(call: Call, room: int, most: int, wanted: int, recorder: Recorder) -> Shares:
+def _shares(call: Call, recorder: Recorder, room: int, most: int, **limits: int) -> Shares:
     size = room * _part_bytes(call)
     memory = recorder.buffer((size + 8 * call.q[..., 0].numel(),), torch.uint8) if most > 1 else None
-    limits = {"room": room, "most": most, "least": _LEAST_KEYS, "wanted": wanted}
+    limits.update(room=room, most=most, least=_LEAST_KEYS)
     return Shares(outputs=memory, statistics=Address(memory, size - 8 * room), parts=Address(memory, size), **limits)
 
 

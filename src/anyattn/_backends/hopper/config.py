@@ -58,8 +58,7 @@ def forward(problem: Problem) -> Config:
     if against_eight_bits(problem) is None:
         return _config(problem, "forward_eight", 128, 256, BLOCK_KV=256, TURNS=True)
     paged = Feature.PAGED in problem.features
-    # A deterministic sequence must get the same kernel in any batch.
-    serves = paged or (problem.long_cache and not problem.deterministic and not problem.features & MASKS)
+    serves = paged or (problem.long_cache and not problem.features & MASKS)
     found = _forward(problem, serves)
     macros = (*found.macros, ("SERVING", serves), ("PAGED", paged))
     return found._replace(macros=macros, backward=None if paged or problem.kv_dtype else backward(problem))

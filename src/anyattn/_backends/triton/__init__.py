@@ -12,17 +12,18 @@ import torch
 from ..._call import Call, Gradients, Result, Upstream
 from ..._features.scales import FLOAT8
 from ..._problem import Feature, Problem, Stage
+from .. import selected
 from ..base import Support
+from ..cuda import lists
 from ..errors import Refusal, Unavailable
 from ..tape import Recorder
-from .config import Config, configure
-
-__all__ = ["SUPPORT", "backward", "configure", "forward", "refusals"]
+from . import config
+from .config import Config
 
 SUPPORT = Support(
     (torch.float16, torch.bfloat16, torch.float32),
     range(1, 1025),
-    frozenset(Feature) - {Feature.SELECTED, Feature.SELECTED_AND_MORE},
+    frozenset(Feature) - {Feature.SELECTED_AND_MORE},
     caches=FLOAT8,
 )
 
@@ -35,6 +36,8 @@ def refusals(problem: Problem, stage: Stage) -> list[Refusal]:
     device, found = problem.device, SUPPORT.refusals(problem)
     if stage is Stage.BACKWARD and {Feature.LARGE_SUM, Feature.SCORE} <= problem.features:
         found.append(Refusal(f"does not fuse, with a score function: {Feature.LARGE_SUM.value}"))
+    if Feature.SELECTED in problem.features and device.kind == "rocm":
+        found.append(Refusal("takes selected keys only on NVIDIA's cards, since a CUDA kernel lists them"))
     if device.kind == "cuda" and device.capability < (8, 0):
         found.append(Refusal(f"needs sm80 or later, not {device}"))
     elif device.kind not in ("cuda", "rocm"):
@@ -46,11 +49,19 @@ def refusals(problem: Problem, stage: Stage) -> list[Refusal]:
     return found
 
 
+def configure(problem: Problem, stage: Stage) -> Config:
+    return config.configure(selected.problem(problem, stage), stage)
+
+
 def forward(call: Call, config: Config, recorder: Recorder) -> Result:
+    if call.selections:
+        return selected.forward(forward, call, lists.run(call, recorder), config)
     return _passes().run_forward(call, config, recorder)
 
 
 def backward(call: Call, result: Result, upstream: Upstream, config: Config, recorder: Recorder) -> Gradients:
+    if call.selections:
+        return selected.backward(backward, call, lists.run(call, recorder), result, upstream, config)
     return _passes().run_backward(call, result, upstream, config, recorder)
 
 

@@ -20,6 +20,7 @@ struct Shares {
   int room;            // in parts
   int most, least;     // the most shares of a tile, and the fewest keys of a share
   int wanted;          // tasks in all. With 0, each sequence gets as many as it can, whatever the others are
+  int queries;         // a sequence with more keeps its keys whole
 
   static constexpr int NO_TASK = -1, NO_ROOM = -2;  // only invalid lengths can leave a sequence without room
 
@@ -43,7 +44,7 @@ struct Shares {
     int first_part = 0;
     NO_UNROLL for (int first = 0; first < layout.count; first += 32) {
       const Band band = band_of(first + lane());
-      const int count = max(1, min(min(most, keys(band) / least), int(keys(band) * density)));
+      const int count = band.rows > queries ? 1 : max(1, min(min(most, keys(band) / least), int(keys(band) * density)));
       const int own_tiles = tiles(band.rows), own_parts = count > 1 ? band.rows * layout.q.heads * count : 0;
       const int stop = running_sum(own_tiles * count), parts_stop = first_part + running_sum(own_parts);
       if (const unsigned reached = __ballot_sync(WARP, task < stop)) {

@@ -44,7 +44,7 @@ struct Stream {
 
   DEVICE Stream(const Band& band, int row) {
     const Range seen = band.blocks_seen(row, BLOCK_Q, EDGE);
-    whole.start = ceil_div(max(0, row + BLOCK_Q - 1 + band.low), BLOCK_KV);
+    whole.start = ceil_div(max(0, min(row + BLOCK_Q, band.rows) - 1 + band.low), BLOCK_KV);
     whole.stop = max(whole.start, min(band.columns, row + band.high + 1) / BLOCK_KV);
     first_edge = seen.start;
     edges = seen.stop - seen.start - blocks() * (BLOCK_KV / EDGE);
