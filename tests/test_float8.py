@@ -55,6 +55,13 @@ def test_emulated(card, backend):
         compare.check(cached(SERVED["mixed"], 0), backend)
 
 
+@pytest.mark.skipif(not emulator.RUNS, reason="needs g++ on Linux")
+@pytest.mark.parametrize("case", [SPLIT["ragged"].at(dim=80), LATENT], ids=["ragged", "latent"])
+def test_emulated_decoding(case):
+    with emulator.emulated("a100"), hostile_memory("cpu"):
+        compare.check(cached(case, 0), "mma")
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("card", ["a100", "t4", "v100"])
 @pytest.mark.parametrize("name", ["paged_decode", "paged_prefill"])

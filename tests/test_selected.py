@@ -51,6 +51,34 @@ def test_latent_heads(device):
     compare.check(selecting(LATENT.at(kv_lens=(200, 70), causal=True, sinks=True, lse_grad=True), 0), None, device)
 
 
+class Reversal(torch.autograd.Function):
+    forward = staticmethod(lambda ctx, x: x.view_as(x))
+    backward = staticmethod(lambda ctx, gradient: -gradient)
+
+
+def test_v_counts_as_latent_only_where_its_gradient_ends_in_k():
+    x, indices = example()
+    x, mask = x.requires_grad_() * 1, masks.selected(indices)
+    watched = x[..., :4]
+    watched.retain_grad()
+    for k, v, latent in (
+        (x, x, True),
+        (x, x[..., :4], True),
+        (x[None][0], x.split(4, -1)[0], True),
+        (x, x[..., 4:], False),
+        (x, Reversal.apply(x)[..., :4], False),
+        (Reversal.apply(x), x[..., :4], False),
+        (x, x.detach().requires_grad_(), False),
+        (x, watched, False),
+    ):
+        assert anyattn._normalise.normalise(x, k, v, mask=mask).latent == latent
+        found, wanted = (
+            torch.autograd.grad(attend(x, k, v, mask=mask).square().sum(), x)
+            for attend in (anyattn.attention, reference.attention)
+        )
+        assert_close(found, wanted)
+
+
 def test_products_in_16_bits_as_on_a_gpu(monkeypatch):
     monkeypatch.setattr(blocked, "configure", lambda problem, stage: blocked.Config(problem.dtype, None))
     compare.check(selecting(CASES["grouped"].at(dim=24), 1))

@@ -6,7 +6,7 @@ import torch
 import anyattn
 from anyattn import Sequences, masks
 from anyattn._backends import faults
-from harness import compare, emulator
+from harness import compare, emulator, reference
 from harness.cases import CASES, LATENT, Case, cached, random_case, selecting
 from harness.hostile import hostile_memory
 
@@ -51,6 +51,19 @@ def test_emulated_shares_of_a_list(emulated):
     compare.check(selecting(Case("", (1,), (1200,), heads=2, kv_heads=1, sinks=True), 1), "hopper")
 
 
+def one_gradient_serves_latent_heads(device, backend):
+    for dtype in (torch.bfloat16, torch.float16)[: 1 + (device == "cuda")]:
+        q, k, _, options, d_out, _ = selecting(KINDS["latent"].at(dtype=dtype), 0).draw(device)
+
+        def gradients(attend, dtype, q=q, k=k, d_out=d_out, options=options):
+            q, k = (x.detach().to(dtype).requires_grad_() for x in (q, k))
+            return torch.autograd.grad(attend(q, k, k[..., :512], backend=backend, **options), (q, k), d_out.to(dtype))
+
+        ours, plain = gradients(anyattn.attention, dtype), gradients(reference.attention, dtype)
+        for found, yardstick, exact in zip(ours, plain, gradients(reference.attention, torch.float64)):
+            assert (found - exact).norm() <= 2 * (yardstick - exact).norm()
+
+
 def long_lists_are_right(device, backend):
     """They span three windows of the bitmap, and each document numbers its own keys."""
     torch.manual_seed(0)
@@ -77,13 +90,16 @@ def past_the_end_is_reported(device, backend):
             faults.raise_any()
 
 
-@pytest.mark.parametrize("check", [long_lists_are_right, past_the_end_is_reported])
+CHECKS = one_gradient_serves_latent_heads, long_lists_are_right, past_the_end_is_reported
+
+
+@pytest.mark.parametrize("check", CHECKS)
 def test_emulated_lists(emulated, check):
     check("cpu", "hopper")
 
 
 @on_each_backend
-@pytest.mark.parametrize("check", [long_lists_are_right, past_the_end_is_reported])
+@pytest.mark.parametrize("check", CHECKS)
 def test_lists(backend, check):
     check("cuda", backend)
 

@@ -122,6 +122,7 @@ class Call(NamedTuple):
     dropout: float = 0.0
     deterministic: bool = False
     quantize: bool = False  # the forward pass may round to eight bits
+    latent: bool = False  # v is a view of k that nobody else has, so a backward pass may add dv to dk and give zeros
     backend: str | None = None
     q_packed: bool = False
     kv_packed: bool = False

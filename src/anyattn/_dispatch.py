@@ -114,7 +114,7 @@ def _take_measures(layouts: list[Any]) -> list[int]:
     for at in 1, 2:
         _, (batch, length, heads, dim), (a, b, c, d), dtype, alignment = layouts[at]
         measures += length, a, b, c
-        layouts[at] = batch, length.bit_length(), heads, dim, (a | b | c) & 7, b > 0, d, dtype, alignment
+        layouts[at] = batch, length.bit_length(), heads, dim, (a | b | c) & 15, b > 0, d, dtype, alignment
     return measures
 
 

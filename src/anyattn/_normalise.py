@@ -19,6 +19,7 @@ from ._features import scales
 from ._features.arguments import FLOATS, broadcastable, finite, float_tensor, integer, on_device, plain
 from ._features.autocast import autocast_for
 from ._features.dropout import draw_seed
+from ._features.latent import is_latent
 from ._features.selection import past_the_end
 from ._features.sequences import Sequences
 from ._features.snapshots import moved
@@ -64,8 +65,8 @@ def normalise(
         raise TypeError(f"seqs is a {type(seqs).__name__}; it must be an anyattn.Sequences")
     if backend is not None and not (isinstance(backend, str) and backend in BACKENDS):
         raise ValueError(f"backend is {backend!r}; it must be None or one of {', '.join(BACKENDS)}")
-    q, k, v = _typed(q, k, v)
-    q, k, v, count, columns, dim = _shaped(q, k, v, seqs)
+    typed = _typed(q, k, v)
+    q, k, v, count, columns, dim = _shaped(*typed, seqs)
     # `index` fixes a symbolic head dim: torch 2.4 cannot guard on its power, and would recompile at each call.
     scale = operator.index(dim) ** -0.5 if scale is None else finite("scale", scale)
     if softcap is not None and (softcap := finite("softcap", softcap)) < _LEAST_SOFTCAP:
@@ -82,6 +83,8 @@ def normalise(
         bias = broadcastable("bias", float_tensor("bias", bias, q.device), _score_shape(q, columns))
     step, captured = (None, None) if score is None else functions.score(score, q, needs_gradient, is_compiling())
     make: Callable[..., Call] = Call if seqs is None else partial(Call, **seqs._fields(q, k, count, columns))
+    if isinstance(mask, Mask) and any([term.kind == "selected" for term in terms]) and is_latent(typed[1], typed[2]):
+        make, v = partial(make, latent=True), k[..., : v.shape[3]]
     if kv_scale is not None:
         (k_factor, k_scale), (v_factor, v_scale) = scales.checked(kv_scale, q, count, k.shape[2])
         scale = finite("scale times the kv_scale of k", scale * k_factor)

@@ -71,6 +71,7 @@ class Problem(NamedTuple):
     short: int = 0  # there are many whole batch rows, of at most so many tokens, and each head has its own keys
     narrow: bool = False  # a window shows each query no more keys than a short sequence has
     shared_bias: bool = False  # all batch rows have the same bias, and no other tensor of the scores has a gradient
+    latent: bool = False  # see `Call`
     quantize: bool = False  # the forward pass may round to eight bits
     large: bool = False  # each of many keys is read by so many queries that rounding it first can pay
 
@@ -123,6 +124,7 @@ def problem_of(call: Call, device: Device, bias_needs_grad: bool) -> Problem:
         short=_short(call),
         narrow=call.band.width() <= _SHORT[-1],
         shared_bias=call.bias is not None and call.bias.shape[0] == 1 and call.captured is None,
+        latent=call.latent,
         quantize=call.quantize,
         large=call.quantize and _is_large(call),
     )

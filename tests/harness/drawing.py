@@ -131,7 +131,7 @@ class _Drawing:
         q, d_out = (self.normal(*q_live.shape, case.heads, dim) for dim in (case.dim, value_dim))
         k, v = (self.normal(*kv_live.shape, case.kv_heads, dim) for dim in (case.dim, value_dim))
         q, k, v = _shape_data(case, q, k, v)
-        k, v = (k, v) if case.kv_scale is None else (16 * k, 32 * v)
+        k, v = (k, v) if case.kv_scale is None else ((16 * k).clamp(-448, 448), 32 * v)
         q[~q_live], d_out[~q_live], k[~kv_live], v[~kv_live] = (torch.nan,) * 4
         pages = None
         if "paged" in case.storage:

@@ -42,7 +42,7 @@ _INSTRUCTIONS = {
         for a in ("row", "col")
         for b in ("row", "col")
     },
-    r"ldmatrix.*trans": "load_transposed",
+    **{"x2.trans": "load_two<true>", "m8n8.x2": "load_two<false>", r"ldmatrix.*trans": "load_transposed"},
     **{"mul.rn.f16x2": "multiply_halves", "satfinite": "four_floats", "noinc": "arrive_after_runs"},
     **{
         "^red": "add",

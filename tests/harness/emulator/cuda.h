@@ -46,6 +46,7 @@ inline unsigned __byte_perm(unsigned a, unsigned b, unsigned order) {
   return found;
 }
 
+inline unsigned __vmaxu2(unsigned a, unsigned b) { return max(a >> 16, b >> 16) << 16 | max(a & 0xffff, b & 0xffff); }
 inline int __popc(unsigned x) { return __builtin_popcount(x); }
 inline int __clzll(unsigned long long x) { return x ? __builtin_clzll(x) : 64; }
 inline float __fmul_rn(float a, float b) { return a * b; }
@@ -226,6 +227,12 @@ inline void load_transposed(unsigned& a, unsigned& b, unsigned& c, unsigned& d, 
     *to = shared<unsigned short>(rows[0])[threadIdx.x % 32 / 4] | shared<unsigned short>(rows[1])[threadIdx.x % 32 / 4] << 16;
     rows += 8;
   }
+}
+
+template <bool TRANSPOSED>
+void load_two(unsigned& a, unsigned& b, unsigned address) {
+  unsigned unused;
+  (TRANSPOSED ? load_transposed : load_matrices)(a, b, unused, unused, address);
 }
 
 inline void store_matrices(unsigned address, unsigned a, unsigned b, unsigned c, unsigned d) {

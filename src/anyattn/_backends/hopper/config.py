@@ -54,9 +54,9 @@ def forward(problem: Problem) -> Config:
     if Feature.SELECTED in problem.features:
         slot = max(_panels(problem.dim), problem.value_dim + -problem.value_dim % 128)
         stages = min(6, (_SELECTED_COLUMNS + 64 - _panels(problem.dim)) // slot) // 2 * 2
-        return _config(problem, "selected_forward", 64, 64, STAGES=stages)
+        return _config(problem, "selected_forward", 64, 64, FENCE=1, STAGES=stages)
     if against_eight_bits(problem) is None:
-        return _config(problem, "forward_eight", 128, 256, BLOCK_KV=256, TURNS=True)
+        return _config(problem, "forward_eight", 128, 256, BLOCK_KV=256, TURNS=1)
     paged = Feature.PAGED in problem.features
     serves = paged or (problem.long_cache and not problem.features & MASKS)
     found = _forward(problem, serves)
@@ -72,11 +72,13 @@ def _forward(problem: Problem, serves: bool) -> Config:
     heavy = bool(problem.features & (_HEAVY | MASKS))
     # A third warpgroup hides more of the softmax, if it has the registers and its tile of 192 queries wastes little.
     wastes = serves or problem.narrow or problem.short % 192 or Feature.BLOCK_MASK in problem.features
-    float8 = problem.kv_dtype is not None  # it needs room for a block of K and V as they are stored
+    float8 = problem.kv_dtype is not None  # it needs room for K and V as they are stored, too
     wastes = wastes or float8
     warpgroups = 3 if max(dim, value_dim) <= 64 and not (wastes or problem.features & _HEAVY) else 2
     block_kv = 80 if value_dim > 192 or dim + value_dim > 384 else 96 if dim + value_dim > 320 else 128
-    if (heavy and (block_kv < 128 or warpgroups == 3)) or (float8 and dim + value_dim > 256):
+    if float8 and dim + value_dim > 256:
+        block_kv = 64 if dim + value_dim <= 384 else 48
+    elif heavy and (block_kv < 128 or warpgroups == 3):
         block_kv = 64
     elif problem.short >= 64 and block_kv == 128 and not (heavy or float8):
         block_kv = problem.short if problem.short <= 128 else problem.short // 2
@@ -90,7 +92,7 @@ def _forward(problem: Problem, serves: bool) -> Config:
         WARPGROUPS=warpgroups,
         BLOCK_KV=block_kv,
         STAGES=3 if heavy and warpgroups == 3 else 2,
-        Q_STAGES=2 if dim + value_dim <= 256 and not holds_q else 1,
+        Q_STAGES=2 if dim + value_dim <= 256 and not (holds_q or float8) else 1,
         HOLDS_Q=holds_q,
     )
 
@@ -99,7 +101,7 @@ def backward(problem: Problem) -> Config:
     widest = max(problem.dim, problem.value_dim)
     if Feature.SELECTED in problem.features:
         stages = min(4, (_SELECTED_COLUMNS - _panels(problem.dim) - _panels(problem.value_dim)) // _panels(widest))
-        return _config(problem, "selected_backward", 64, 64, STAGES=stages, JOINED=False)
+        return _config(problem, "selected_backward", 64, 64, FENCE=1, STAGES=stages, JOINED=problem.latent)
     if widest > 128:
         return _config(problem, "backward_slab", 128, 128)
     block_q, stages = (96, 3) if widest <= 64 else (64, 2)

@@ -78,13 +78,20 @@ def _short(kind: type[ShortForward], problem: Problem, **options: Any) -> Kernel
 def _forwards(problem: Problem) -> Iterator[Forward]:
     heads = _heads(problem)
     if problem.few_queries:  # what counts is how many bytes are on their way
+        if (
+            heads.float8
+            and heads.generation >= 80
+            and not heads.converted
+            and not (problem.dim | problem.value_dim) % 16
+        ):
+            yield from (Forward(1, 64, raw=True), Forward(2, 64, team=2, raw=True))
+            yield Forward(4, 64, team=4, latent=_is_latent(problem), raw=True)
         if heads.direct:
             yield Forward(2, 64) if Feature.PAGED in problem.features else Forward(4, 128)
         if heads.parts > 1:  # a team sums a score in another order than the backward pass, which shows in float32
             yield from (Forward(4, 64), Forward(4, 32))
-        latent = heads.direct and problem.dim > problem.value_dim >= 256 and not (problem.dim | problem.value_dim) % 64
         for block, team in product((64, 32), (1, 2)):
-            yield Forward(4, block, team=team, latent=latent)
+            yield Forward(4, block, team=team, latent=heads.direct and _is_latent(problem))
     elif max(problem.dim, problem.value_dim) <= 64:
         yield Forward(4, 64 if heads.direct else 32)
     elif heads.direct:
@@ -97,6 +104,11 @@ def _forwards(problem: Problem) -> Iterator[Forward]:
         yield Forward(8, block, team=team, held=held)
     if not heads.direct:
         yield Forward(8, 16, team=4, overlaid=True)
+
+
+def _is_latent(problem: Problem) -> bool:
+    """Whether v may well be the first columns of k."""
+    return problem.dim > problem.value_dim >= 256 and not (problem.dim | problem.value_dim) % 64
 
 
 def _backwards(by_keys: bool, fused: bool, heads: Heads) -> Iterator[Backward]:

@@ -55,6 +55,7 @@ class Forward:
     overlaid: bool = False
     skips: bool = True  # a warp skips a block that its rows do not see. The branch keeps conversions from overlapping
     latent: bool = False  # it reads a cache once if v is the first columns of k
+    raw: bool = False  # tiles of a float8 cache keep their bytes
 
     name: ClassVar[str] = "forward"
     most_registers: ClassVar[int] = 216
@@ -66,6 +67,8 @@ class Forward:
     def shared_bytes(self, heads: Heads) -> int:
         dim, value_dim = heads.widths(self.team)
         widths = dim, dim if self.latent else value_dim
+        if self.raw:
+            widths = _round_up(widths[0] // 2, 16 * self.team), _round_up(widths[1] // 2, 16 * self.team)
         tiles = (max if self.overlaid else sum)([heads.tile_bytes(self.block, width) for width in widths])
         exchange = 64 * self.warps * self.strips * self.block * (self.team > 1)
         return tiles + heads.tile_bytes(self.rows, dim) * (not self.held) + exchange + _SMALL_MEMBERS
@@ -74,7 +77,8 @@ class Forward:
         dim, value_dim = heads.widths(self.team)
         strip = (value_dim // 2 + heads.held_registers(dim) * self.held) // self.team + self.block // 2 * heads.parts
         strip += self.block // 2 * (heads.generation < 75)  # P as a left operand is larger there
-        return self.strips * strip + heads.copy_registers(self.block * max(dim, value_dim), self.warps)
+        on_their_way = 0 if self.raw else heads.copy_registers(self.block * max(dim, value_dim), self.warps)
+        return self.strips * strip + on_their_way
 
     def __str__(self) -> str:
         return f"{self.rows} queries x {self.block} keys"

@@ -15,7 +15,6 @@ struct alignas(8) Float8s {
   DEVICE float2 two(int i) const { return unpack_halves(halves(i)); }
   DEVICE Pair pair(int i) const { return FLOAT16 ? halves(i) : pack(two(i).x, two(i).y); }
 
- private:
   DEVICE Pair halves(int i) const {
     Pair x = __byte_perm(words[i / 2], 0, i % 2 ? 0x3424 : 0x1404);  // an e5m2 is the upper byte of a float16
 #if CACHE == 4 && SM >= 80 && __CUDA_ARCH__ >= 900

@@ -20,20 +20,19 @@ struct Shared {
   Ring<Tile<BLOCK_KV, DIM>, STAGES> k;
   Ring<Tile<BLOCK_KV, VALUE_DIM>, STAGES> v;
 #if CACHE
-  Tile<BLOCK_KV, DIM / 2> stored_k;
-  Tile<BLOCK_KV, VALUE_DIM / 2> stored_v;
+  Ring<Tile<BLOCK_KV, DIM / 2>, STAGES> stored_k;
+  Ring<Tile<BLOCK_KV, VALUE_DIM / 2>, STAGES> stored_v;
 #endif
   Gate<Q_STAGES> q_gate;
-  Gate<STAGES> k_gate, v_gate;
-  Gate<1> stored_gates[2];
+  Gate<STAGES> k_gate, v_gate, stored_gates[2];
   Queue<Work> queue;
 
   // Loads a block of K, or of V.
   template <bool KEYS, class From>
   DEVICE void load(unsigned use, const From& from, int column) {
 #if CACHE
-    if (KEYS) fill(stored_k, stored_gates[0], use, from, column);
-    else fill(stored_v, stored_gates[1], use, from, column);
+    if (KEYS) fill(stored_k[use], stored_gates[0], use, from, column);
+    else fill(stored_v[use], stored_gates[1], use, from, column);
 #else
     if (KEYS) fill(k[use], k_gate, use, from, column);
     else fill(v[use], v_gate, use, from, column);

@@ -34,6 +34,7 @@ struct Shared {
   RoundedQueries rounded_q[2];  // one for each warpgroup
   Gate<2> q_gate;
   Gate<STAGES> k_gate, v_gate;
+  Barrier turns[2];  // at the exponentials
   Queue<Work> queue;
 };
 
@@ -81,18 +82,23 @@ struct Weights {
     UNROLL for (int i = 0; i < N; i++) sum[half_of(i)] += s[i] = fast_exp2(s[i] - unit[half_of(i)]);
   }
 
-  // A score is s * slope + base. The weights take V's scale, and the sums do not.
+  // A score is s * slope + base. Returns what to add to s * slope for the log of a weight, which takes V's scale too.
   template <int N>
-  DEVICE void of_block(unsigned (&p)[N / 4], const int (&s)[N], const float (&slope)[2], const float (&base)[2], float v_scale) {
+  DEVICE float2 offsets(const int (&s)[N], const float (&slope)[2], const float (&base)[2], float v_scale) {
     int top[4] = {s[0], s[1], s[2], s[3]};
     UNROLL for (int i = 4; i < N; i++) top[i % 4] = max(top[i % 4], s[i]);
-    float offset[2], own[4] = {};
-    UNROLL for (int half = 0; half < 2; half++) {
+    const auto offset = [&](int half) {
       const float largest = quad_max(max(top[2 * half], top[2 * half + 1])) * slope[half];
       const float wanted = largest + base[half] + (__log2f(v_scale) - TOP);
       change_unit(half, wanted, DEPTH);
-      offset[half] = wanted - unit[half] + TOP - largest;
-    }
+      return wanted - unit[half] + TOP - largest;
+    };
+    return {offset(0), offset(1)};
+  }
+
+  template <int N>
+  DEVICE void of_block(unsigned (&p)[N / 4], const int (&s)[N], const float (&slope)[2], const float (&offset)[2], float v_scale) {
+    float own[4] = {};
     UNROLL for (int word = 0; word < N / 4; word++) {
       float x[4];
       UNROLL for (int n = 0; n < 4; n++) {
@@ -160,8 +166,7 @@ DEVICE void load(const Forward& call, const Rounded& rounded, Shared& shared) {
 }
 
 DEVICE void compute(const Forward& call, const Rounded& rounded, Shared& shared, int group) {
-  const Turns<2, TURNS> turns(group);
-  for (unsigned number = 0, use = 0;; number++) {
+  for (unsigned number = 0, use = 0, turn = 0;; number++) {
     const Work& work = shared.queue.get(number);
     if (uniform(work.blocks) == 0) return;
     const int row = work.row + 64 * group, kv_head = work.head / call.layout.group;
@@ -197,7 +202,7 @@ DEVICE void compute(const Forward& call, const Rounded& rounded, Shared& shared,
     const Queries q(shared.rounded_q[group], shared.q[number], 64 * group, centre, call.scores);
     shared.q_gate.release_own(number);
     const float2* scales = rounded.scales + rounded.first_block(call.layout, work.sequence.number, kv_head) + stream.whole.start;
-    NO_UNROLL for (int left = blocks - 1; left >= 0; left--, use++) {
+    NO_UNROLL for (int left = blocks - 1; left >= 0; left--, use++, turn++) {
       int s[BLOCK_KV / 2];
       unsigned p[BLOCK_KV / 8];
       float part[DIM / 2];
@@ -206,11 +211,20 @@ DEVICE void compute(const Forward& call, const Rounded& rounded, Shared& shared,
       start_int8_product<DIM / 32>(s, shared.rounded_q[group].by_columns(), shared.k[use].rounded.by_columns());
       await_products<0>(s);
       shared.k_gate.release(use);
-      turns.take();
-      weights.of_block(p, s, {q.scale[0] * scale.x, q.scale[1] * scale.x}, q.with_centre, scale.y);
+      const float slope[2] = {q.scale[0] * scale.x, q.scale[1] * scale.x};
+      const float2 found = weights.offsets(s, slope, q.with_centre, scale.y);
+      float offset[2] = {found.x, found.y};
+      pin(offset);
+
+      // The two waits also keep ptxas from moving the exponentials out of the turn.
+      if (TURNS) shared.turns[group].await(turn - 1 + group);
+      pin(offset);
+      weights.of_block(p, s, slope, offset, scale.y);
+      pin(p);
+      if (TURNS == 2) shared.turns[1 - group].arrive();
       shared.v_gate.await_full(use);
+      if (TURNS == 1) shared.turns[1 - group].arrive();
       start_e4m3_product(part, p, shared.v[use].rounded.by_columns());
-      turns.pass();
       await_products<0>(part);
       shared.v_gate.release(use);
       UNROLL for (int i = 0; i < DIM / 2; i++) out[i] = fmaf(out[i], weights.factor[half_of(i)], part[i]);
@@ -233,6 +247,7 @@ extern "C" __global__ void __launch_bounds__(384, 1) forward_eight(const __grid_
     shared.q_gate.init(256);
     shared.k_gate.init(2);
     shared.v_gate.init(2);
+    for (Barrier& turn : shared.turns) turn.init(128);
     shared.queue.init(256 + 1);
   }
   __syncthreads();

@@ -14,20 +14,22 @@ struct Shared {
   int largest[THREADS / 32];
 };
 
-// Divides the block's numbers by a scale that brings the largest to `top`, and returns that. A NaN gives NaN.
-DEVICE float rescale(float (&x)[4][16], float top, Shared& shared) {
-  int bits = __float_as_int(top * LEAST_SCALE);
-  UNROLL for (auto& run : x)
-    UNROLL for (float own : run) bits = max(bits, __float_as_int(own) & 0x7fffffff);
-  bits = -__reduce_min_sync(WARP, -bits);
+// The scale that brings the block's largest number to `top`. A NaN gives NaN.
+template <int COUNT, int N>
+DEVICE float scale_of(const Elements<COUNT> (&found)[N], float top, Shared& shared) {
+  Pair sizes = 0;
+  UNROLL for (const auto& run : found)
+    UNROLL for (Pair pair : run.words) sizes = __vmaxu2(sizes, pair & 0x7fff7fff);
+  int bits = -__reduce_min_sync(WARP, -int(max(sizes >> 16, sizes & 0xffff)));
   if (lane() == 0) shared.largest[threadIdx.x / 32] = bits;
   __syncthreads();
   UNROLL for (int other : shared.largest) bits = max(bits, other);
-  const float scale = __int_as_float(bits) * (1 / top), inverse = fast_reciprocal(scale);
-  UNROLL for (auto& run : x)
-    UNROLL for (float& own : run) own *= inverse;
-  return scale;
+  const float scale = unpack(bits).x * (1 / top);
+  return scale < LEAST_SCALE ? LEAST_SCALE : scale;
 }
+
+template <int COUNT>
+DEVICE float element(const Elements<COUNT>& run, int i) { return i % 2 ? run.two(i / 2).y : run.two(i / 2).x; }
 
 template <class Word>
 DEVICE void store_run(Element (&to)[8], Word word) {
@@ -40,32 +42,28 @@ DEVICE float round_keys(RoundedKeys& to, const Element* first, Offset stride, Sh
   Elements<16> found[4];
   UNROLL for (int n = 0; n < 4; n++) found[n] = Elements<16>::at(first + (key + n * BLOCK_KV / 4) * stride + 16 * run);
   __syncthreads();
-  float x[4][16];
-  UNROLL for (int i = 0; i < 8; i++) {
-    const float2 centre = unpack(shared.centre[8 * run + i]);
-    UNROLL for (int n = 0; n < 4; n++) x[n][2 * i] = found[n].two(i).x - centre.x, x[n][2 * i + 1] = found[n].two(i).y - centre.y;
-  }
-  const float scale = rescale(x, LARGEST_INTEGER, shared);
+  UNROLL for (int i = 0; i < 8; i++)
+    UNROLL for (auto& own : found) own.words[i] = subtract(own.words[i], shared.centre[8 * run + i]);
+  const float scale = scale_of(found, LARGEST_INTEGER, shared), inverse = fast_reciprocal(scale);
   UNROLL for (int n = 0; n < 4; n++)
-    store_run(to.blocks[run][key + n * BLOCK_KV / 4], [&](int t) { return four_integers([&](int i) { return x[n][element_of(t, i)]; }); });
+    store_run(to.blocks[run][key + n * BLOCK_KV / 4],
+              [&](int t) { return four_integers([&](int i) { return element(found[n], element_of(t, i)) * inverse; }); });
   return scale;
 }
 
 // A thread takes four columns of 16 keys.
 DEVICE float round_values(RoundedValues& to, const Element* first, Offset stride, Shared& shared) {
   const int column = threadIdx.x % (DIM / 4) * 4, run = threadIdx.x / (DIM / 4);
-  float x[4][16];
-  UNROLL for (int i = 0; i < 16; i++) {
-    const Elements<4> found = Elements<4>::at(first + (16 * run + i) * stride + column);
-    UNROLL for (int n = 0; n < 4; n += 2) x[n][i] = found.two(n / 2).x, x[n + 1][i] = found.two(n / 2).y;
-  }
-  const float scale = rescale(x, LARGEST_FLOAT, shared);
+  Elements<4> found[16];
+  UNROLL for (int i = 0; i < 16; i++) found[i] = Elements<4>::at(first + (16 * run + i) * stride + column);
+  const float scale = scale_of(found, LARGEST_FLOAT, shared), inverse = fast_reciprocal(scale);
   UNROLL for (int n = 0; n < 4; n++)
-    store_run(to.blocks[run][column + n], [&](int t) { return four_floats([&](int i) { return x[n][element_of(t, i)]; }); });
+    store_run(to.blocks[run][column + n],
+              [&](int t) { return four_floats([&](int i) { return element(found[element_of(t, i)], n) * inverse; }); });
   return scale;
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS) round_blocks(const __grid_constant__ Round call) {
+extern "C" __global__ void __launch_bounds__(THREADS, 1024 / THREADS) round_blocks(const __grid_constant__ Round call) {
   Shared& shared = shared_memory<Shared>();
   const Layout& layout = call.layout;
   const Rounded& to = call.rounded;

@@ -26,6 +26,17 @@ struct Task {
   }
 };
 
+// The keys that a thread of the gathering warpgroup copies from. Loads return in order, so they are looked up a block
+// early, ahead of that block's copies.
+struct OwnKeys {
+  int stored[4], count;
+
+  DEVICE OwnKeys(const Task& task, int block) : count(task.count - block * BLOCK) {
+    const int last = max(task.count, 1) - 1;
+    UNROLL for (int i = 0; i < 4; i++) stored[i] = __ldg(task.keys + min(block * BLOCK + 16 * i + int(threadIdx.x / 8), last));
+  }
+};
+
 struct Selection {
   Strided q, k, v;
   const int *keys, *counts;
@@ -46,8 +57,8 @@ struct Selection {
   DEVICE bool is_latent() const { return DIM >= VALUE_DIM && k.is_same(v); }
 
   // `of` is k or v.
-  DEVICE const Element* key(const Strided& of, const Task& task, int n) const {
-    const int stored = __ldg(task.keys + n), batch = size.into(stored);
+  DEVICE const Element* key(const Strided& of, const Task& task, int stored) const {
+    const int batch = size.into(stored);
     return of.at(batch, stored - batch * size.value, task.kv_head);
   }
 
@@ -57,22 +68,23 @@ struct Selection {
 
   // A warpgroup runs these two, and each of its threads arrives at the barrier.
   template <int WIDTH, class Slots, class Gate>
-  DEVICE void load_keys(Slots& slots, Gate& gate, unsigned use, const Strided& of, const Task& task, int block) const {
-    gather<WIDTH>(slots[use], gate, use, task.count - block * BLOCK, [&](int row) { return key(of, task, block * BLOCK + row); });
+  DEVICE void load_keys(Slots& slots, Gate& gate, unsigned use, const Strided& of, const Task& task, const OwnKeys& own) const {
+    gather<WIDTH>(slots[use], gate, use, own.count, [&](int i) { return key(of, task, own.stored[i]); });
   }
 
   template <int WIDTH>
   DEVICE void load_heads(Tile<64, WIDTH>& tile, Gate<1>& gate, unsigned use, const Strided& of, const Task& task) const {
-    gather<WIDTH>(tile, gate, use, task.count > 0 ? task.heads : 0, [&](int row) { return of.at(task.batch, task.token, task.head + row); });
+    const auto head = [&](int i) { return of.at(task.batch, task.token, task.head + min(16 * i + int(threadIdx.x / 8), task.heads - 1)); };
+    gather<WIDTH>(tile, gate, use, task.count > 0 ? task.heads : 0, head);
   }
 
  private:
-  // Eight threads share a row. Rows from `count` on become zeros.
+  // Eight threads share a row, and source(i) is the address of a thread's row i. Rows from `count` on become zeros.
   template <int WIDTH, class Tile, class Gate, class Source>
   DEVICE void gather(Tile& tile, Gate& gate, unsigned use, int count, Source source) const {
     const int row = threadIdx.x / 8, column = threadIdx.x % 8 * 8;
     const Element* from[4];
-    UNROLL for (int i = 0; i < 4; i++) from[i] = row + 16 * i < count ? source(row + 16 * i) + column : q.data;
+    UNROLL for (int i = 0; i < 4; i++) from[i] = source(i) + column;
     Barrier& full = gate.await_empty(use);
     const unsigned to = shared_address(tile.panels[0][row] + (column ^ row % 8 * 8));
     UNROLL for (int i = 0; i < 4; i++)
@@ -88,5 +100,5 @@ struct Selection {
 template <int DEPTH>
 DEVICE void await_gathered(Gate<DEPTH>& gate, unsigned use) {
   gate.await_full(use);
-  publish_shared();
+  if (FENCE) publish_shared();
 }

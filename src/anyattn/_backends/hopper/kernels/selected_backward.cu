@@ -42,16 +42,17 @@ DEVICE void meet() { asm volatile("bar.sync %0, 256;" ::"r"(1) : "memory"); }
 
 DEVICE void load(const SelectedBackward& call, Shared& shared) {
   const Selection& from = call.selection;
-  NO_UNROLL for (unsigned own = blockIdx.x, number = 0, use = 0; own < from.tasks(); own += gridDim.x) {
-    const Task task = from.task(own);
+  NO_UNROLL for (unsigned n = blockIdx.x, number = 0, use = 0; n < from.tasks(); n += gridDim.x) {
+    const Task task = from.task(n);
     NO_UNROLL for (int block = 0; block < task.blocks(); block++) {
-      if (from.is_latent()) from.load_keys<DIM>(shared.slots, shared.gate, use++, from.k, task, block);
-      else from.load_keys<VALUE_DIM>(shared.slots, shared.gate, use++, from.v, task, block);
+      const OwnKeys own(task, block);
+      if (from.is_latent()) from.load_keys<DIM>(shared.slots, shared.gate, use++, from.k, task, own);
+      else from.load_keys<VALUE_DIM>(shared.slots, shared.gate, use++, from.v, task, own);
       if (block == 0) {
         from.load_heads(shared.d_out, shared.d_out_gate, number, call.d_out, task);
         from.load_heads(shared.q, shared.q_gate, number++, from.q, task);
       }
-      if (!from.is_latent()) from.load_keys<DIM>(shared.slots, shared.gate, use++, from.k, task, block);
+      if (!from.is_latent()) from.load_keys<DIM>(shared.slots, shared.gate, use++, from.k, task, own);
     }
   }
   await_copies();
@@ -77,7 +78,8 @@ DEVICE void prepare(const SelectedBackward& call, Shared& shared, const Task& ta
   }
   NO_UNROLL for (int i = thread; i < Centres::PAIRS; i += 256) {
     const bool is_centred = call.centred && task.count > 0 && i < DIM / 2;
-    shared.centre[i] = is_centred ? Centres::estimate(task.count, [&](int n) { return from.key(from.k, task, n) + 2 * i; }) : 0;
+    const auto key = [&](int n) { return from.key(from.k, task, __ldg(task.keys + n)) + 2 * i; };
+    shared.centre[i] = is_centred ? Centres::estimate(task.count, key) : 0;
   }
 }
 

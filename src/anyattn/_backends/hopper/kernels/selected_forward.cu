@@ -47,10 +47,13 @@ DEVICE void load(const SelectedForward& call, Shared& shared) {
   const Selection& from = call.selection;
   unsigned number = 0, use = 0;
   call.for_each_task([&](const Task& task, const Share&) {
+    OwnKeys next(task, 0);
     NO_UNROLL for (int block = 0; block < blocks_of(task); block++) {
-      from.load_keys<DIM>(shared.slots, shared.gate, use++, from.k, task, block);
+      const OwnKeys own = next;
+      next = {task, block + 1};
+      from.load_keys<DIM>(shared.slots, shared.gate, use++, from.k, task, own);
       if (block == 0) from.load_heads(shared.q, shared.q_gate, number++, from.q, task);
-      if (!from.is_latent()) from.load_keys<VALUE_DIM>(shared.slots, shared.gate, use++, from.v, task, block);
+      if (!from.is_latent()) from.load_keys<VALUE_DIM>(shared.slots, shared.gate, use++, from.v, task, own);
     }
   });
   await_copies();

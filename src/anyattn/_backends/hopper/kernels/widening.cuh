@@ -21,7 +21,7 @@ DEVICE void widen(Tile<ROWS, COLUMNS>& to, const Tile<ROWS, COLUMNS / 2>& from) 
 
 // Run by a whole warp, for all the blocks of all tiles.
 template <class Wide, class Stored, int DEPTH, class Queue>
-DEVICE void widen_blocks(Ring<Wide, DEPTH>& ring, Gate<DEPTH>& gate, const Stored& stored, Gate<1>& stored_gate, Queue& queue) {
+DEVICE void widen_blocks(Ring<Wide, DEPTH>& ring, Gate<DEPTH>& gate, Stored& stored, Gate<DEPTH>& stored_gate, Queue& queue) {
   for (unsigned number = 0, use = 0;; number++) {
     const unsigned stop = use + queue.get(number).blocks;
     if (use == stop) return;
@@ -29,7 +29,7 @@ DEVICE void widen_blocks(Ring<Wide, DEPTH>& ring, Gate<DEPTH>& gate, const Store
     NO_UNROLL for (; use != stop; use++) {
       Barrier& full = gate.await_empty(use);
       stored_gate.await_full(use);
-      widen(ring[use], stored);
+      widen(ring[use], stored[use]);
       stored_gate.release_own(use);
       publish_shared();
       full.arrive();

@@ -8,7 +8,11 @@
 
 #define CONVERTED (FLOAT32 || (!FLOAT16 && SM < 80))
 
-#if FLOAT32
+#ifndef RAW
+#define RAW 0  // see raw.cuh
+#endif
+
+#if FLOAT32 || RAW
 #define OPERAND "f16"
 #else
 #define OPERAND ELEMENT

@@ -10,6 +10,16 @@
 #include "ending.cuh"
 #include "grid.cuh"
 #include "pages.cuh"
+#include "raw.cuh"
+
+#if RAW
+template <int WIDTH> using KeyTile = RawTile<BLOCK, WIDTH>;
+template <int WIDTH> using KeyCopy = Copy<BLOCK, WIDTH / 2>;
+static_assert(DIRECT && HELD && (!LATENT || TEAM == 4));
+#else
+template <int WIDTH> using KeyTile = Tile<BLOCK, WIDTH>;
+template <int WIDTH> using KeyCopy = Copy<BLOCK, WIDTH, Cached>;
+#endif
 
 struct Forward {
   Strided q;
@@ -27,12 +37,12 @@ union Streamed {
 #else
 struct Streamed {
 #endif
-  Tile<BLOCK, DIM> k;
-  Tile<BLOCK, LATENT ? DIM : VALUE_DIM> v;
+  KeyTile<DIM> k;
+  KeyTile<LATENT ? DIM : VALUE_DIM> v;
 
   // Planes are stored in panels, so a tile starts with any narrower one.
   template <int WIDTH>
-  DEVICE Tile<BLOCK, WIDTH>& at(bool second) { return *static_cast<Tile<BLOCK, WIDTH>*>(second ? (void*)&v : &k); }
+  DEVICE KeyTile<WIDTH>& at(bool second) { return *static_cast<KeyTile<WIDTH>*>(second ? (void*)&v : &k); }
 };
 
 static_assert(!LATENT || (DIRECT && DIM % 64 == 0 && VALUE_DIM % 64 == 0 && DIM > VALUE_DIM));
@@ -105,8 +115,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, OCCUPANCY) forward(const _
   OnlineSoftmax softmax[STRIPS];
 
   if (block.exists()) {
-    Copy<BLOCK, DIM, Cached> k;
-    Copy<BLOCK, VALUE_DIM, Cached> v;
+    KeyCopy<DIM> k;
+    KeyCopy<VALUE_DIM> v;
     k.start(shared.tiles.k, source(call.k, shared.first_k, block), band.columns - block.column);
     const auto query = [&](int row, int down) {
       const Strip at = {work.sequence, work.head, fold, work.row + row + down};
@@ -126,7 +136,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, OCCUPANCY) forward(const _
       Block next = LATENT ? call.grid.next(scan, layout, work) : block;
       const auto values = source(call.v, shared.first_v, block);
       if (OVERLAID) __syncthreads();
-      k.land(shared.tiles.at<DIM>(swapped));
+      k.land(shared.tiles.k);
       await_tiles();
       if (!latent)
         v.start(shared.tiles.at<VALUE_DIM>(true), HELD ? source(call.v, shared.first_v, block) : values, columns - block.column);
@@ -168,6 +178,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, OCCUPANCY) forward(const _
   UNROLL for (int n = 0; n < STRIPS; n++) {
     const Ending ending = {layout, call.results, call.shares, shared.share, strip(n), band.rows};
     ending.finish(softmax[n], call.scores, member() == 0);
+    if (RAW) restore_columns(out[n]);
     ending.store<TEAM>(out[n], softmax[n].factor, 16 * member());
   }
 }

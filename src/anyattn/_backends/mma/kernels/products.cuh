@@ -22,7 +22,9 @@ using Rounded = Packed;
 #endif
 
 DEVICE void round_weights(Packed& to, const Products& from) {
-  UNROLL for (int strip = 0; strip < STRIPS; strip++) pack(to[strip], from[strip]);
+  UNROLL for (int strip = 0; strip < STRIPS; strip++)
+    UNROLL for (int i = 0; i < BLOCK / 2; i += 2)
+      to[strip][i / 2] = RAW ? pack_halves(from[strip][i], from[strip][i + 1]) : pack(from[strip][i], from[strip][i + 1]);
 }
 
 DEVICE void round_weights(Products& to, const Products& from) {
@@ -77,13 +79,13 @@ class Resident<WIDTH, true> {
       Elements<2> found[4 * steps_of(WIDTH)];
       UNROLL for (int half = 0; half < 2; half++) {
         const int row = team_row() + 16 * strip + 8 * half + quad();
-        const Element* from = source(row, 0) + 16 * member() + thread_column();
+        const Element* from = source(row, 0) + 16 * member() + (RAW ? 2 : 1) * thread_column();
         UNROLL for (int j = 0; j < 2 * steps_of(WIDTH); j++) {
-          const int across = j / 2 * 16 * TEAM + j % 2 * 8;
+          const int across = j / 2 * 16 * TEAM + j % 2 * (RAW ? 2 : 8);
           found[2 * j + half] = row < count && 16 * member() + across < WIDTH ? Elements<2>::at(from + across) : Elements<2>{};
         }
       }
-      if (CONVERTED) strips[strip].convert([&](int i) { return found[i].two(0); });
+      if (CONVERTED || RAW) strips[strip].convert([&](int i) { return found[i].two(0); });
       else strips[strip].take([&](int i) { return found[i].words[0]; });
     }
   }
@@ -92,14 +94,14 @@ class Resident<WIDTH, true> {
   DEVICE float factor(int strip, int half) const { return strips[strip].factor[half]; }
 };
 
-template <bool BY_ROWS, int WIDTH>
-DEVICE Operand streamed_square(Tile<BLOCK, WIDTH>& tile, int token_step, int column_step) {
+template <bool BY_ROWS, class Streamed>
+DEVICE Operand streamed_square(Streamed& tile, int token_step, int column_step) {
   return tile.template right<BY_ROWS>(0, 16 * member(), 16 * token_step, 16 * TEAM * column_step);
 }
 
 // Over this warp's columns of the head. `Exchange` completes it.
-template <bool TRANSPOSED, int WIDTH, bool IN_REGISTERS>
-DEVICE void inner(Products& s, const Resident<WIDTH, IN_REGISTERS>& rows, Tile<BLOCK, WIDTH>& tile) {
+template <bool TRANSPOSED, int WIDTH, bool IN_REGISTERS, class Streamed>
+DEVICE void inner(Products& s, const Resident<WIDTH, IN_REGISTERS>& rows, Streamed& tile) {
   Products small = {};
   UNROLL for (auto& strip : s)
     UNROLL for (float& x : strip) x = 0;
@@ -112,19 +114,19 @@ DEVICE void inner(Products& s, const Resident<WIDTH, IN_REGISTERS>& rows, Tile<B
         multiply<false, TRANSPOSED>(s[strip] + 8 * n, small[strip] + 8 * n, left[strip], right);
     }
   }
-  UNROLL for (int strip = 0; strip < STRIPS && CONVERTED; strip++)
+  UNROLL for (int strip = 0; strip < STRIPS && (CONVERTED || RAW); strip++)
     UNROLL for (int i = 0; i < BLOCK / 2; i++) {
       const float sum = PARTS > 1 ? s[strip][i] + small[strip][i] : s[strip][i];
       s[strip][i] = __fmul_rn(sum * rows.factor(strip, half_of(i)), tile.size(thread_column() + column_of(i)));
     }
 }
 
-template <int WIDTH>
-DEVICE void accumulate(Sums<WIDTH>& sums, const Packed& weights, Tile<BLOCK, WIDTH>& tile) {
+template <int N, class Streamed>
+DEVICE void accumulate(float (&sums)[STRIPS][N], const Packed& weights, Streamed& tile) {
   UNROLL for (int k = 0; k < BLOCK / 16; k++) {
     Operand left[STRIPS];
     UNROLL for (int strip = 0; strip < STRIPS; strip++) left[strip].part[0] = as_left(weights[strip] + 4 * k);
-    UNROLL for (int n = 0; n < steps_of(WIDTH); n++) {
+    UNROLL for (int n = 0; n < N / 8; n++) {
       const Operand right = streamed_square<true>(tile, k, n);
       UNROLL for (int strip = 0; strip < STRIPS; strip++) multiply<true>(sums[strip] + 8 * n, nullptr, left[strip], right);
     }

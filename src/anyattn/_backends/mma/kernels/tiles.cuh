@@ -96,7 +96,7 @@ class Copy {
   template <class Source>
   DEVICE void start(To& tile, Source source, int count, int width = WIDTH) {
     UNROLL for (int i = 0; i < OWN_ROWS; i++) {
-      const Stored* from = source(row(), DOWN * i) + column();
+      const Stored* from = reinterpret_cast<const Stored*>(source(row(), DOWN * i)) + column();
       UNROLL for (int j = 0; j < OWN_RUNS; j++) {
         if (!has_row(i) || !is_within(j, To::COLUMNS)) continue;
         const bool exists = row() < count - DOWN * i && is_within(j, width);
