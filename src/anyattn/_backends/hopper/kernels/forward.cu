@@ -155,7 +155,7 @@ extern "C" __global__ void __launch_bounds__(128 * WARPGROUPS + 128, 1) forward(
   __syncthreads();
   const int warp = uniform(threadIdx.x / 32);
   if (warp < 4) {
-    shrink_registers<WARPGROUPS == 2 ? 40 : 32>();
+    shrink_registers<WARPGROUPS == 3 ? 32 : CACHE ? 56 : 40>();
     if (warp == 0) call.hand_out_tiles<BLOCK_Q, BLOCK_KV>(shared.queue);
     else if (warp >= LOADERS + 1) call.fill_idle_rows(warp - LOADERS - 1, 3 - LOADERS);
     else if (LOADERS == 2 && warp == 2) load<false, true>(call, shared);
@@ -165,7 +165,7 @@ extern "C" __global__ void __launch_bounds__(128 * WARPGROUPS + 128, 1) forward(
     if (warp == 3) widen_blocks(shared.v, shared.v_gate, shared.stored_v, shared.stored_gates[1], shared.queue);
 #endif
   } else {
-    grow_registers<WARPGROUPS == 2 ? 232 : 160>();
+    grow_registers<WARPGROUPS == 3 ? 160 : CACHE ? 224 : 232>();
     compute(call, shared, warp / 4 - 1);
   }
 }

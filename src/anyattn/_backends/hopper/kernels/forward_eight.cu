@@ -34,7 +34,7 @@ struct Shared {
   RoundedQueries rounded_q[2];  // one for each warpgroup
   Gate<2> q_gate;
   Gate<STAGES> k_gate, v_gate;
-  Barrier turns[2];  // at the exponentials
+  float offsets[2][256];
   Queue<Work> queue;
 };
 
@@ -166,7 +166,8 @@ DEVICE void load(const Forward& call, const Rounded& rounded, Shared& shared) {
 }
 
 DEVICE void compute(const Forward& call, const Rounded& rounded, Shared& shared, int group) {
-  for (unsigned number = 0, use = 0, turn = 0;; number++) {
+  const Turns<2, true> turns(group);
+  for (unsigned number = 0, use = 0;; number++) {
     const Work& work = shared.queue.get(number);
     if (uniform(work.blocks) == 0) return;
     const int row = work.row + 64 * group, kv_head = work.head / call.layout.group;
@@ -202,7 +203,7 @@ DEVICE void compute(const Forward& call, const Rounded& rounded, Shared& shared,
     const Queries q(shared.rounded_q[group], shared.q[number], 64 * group, centre, call.scores);
     shared.q_gate.release_own(number);
     const float2* scales = rounded.scales + rounded.first_block(call.layout, work.sequence.number, kv_head) + stream.whole.start;
-    NO_UNROLL for (int left = blocks - 1; left >= 0; left--, use++, turn++) {
+    NO_UNROLL for (int left = blocks - 1; left >= 0; left--, use++) {
       int s[BLOCK_KV / 2];
       unsigned p[BLOCK_KV / 8];
       float part[DIM / 2];
@@ -212,18 +213,17 @@ DEVICE void compute(const Forward& call, const Rounded& rounded, Shared& shared,
       await_products<0>(s);
       shared.k_gate.release(use);
       const float slope[2] = {q.scale[0] * scale.x, q.scale[1] * scale.x};
-      const float2 found = weights.offsets(s, slope, q.with_centre, scale.y);
-      float offset[2] = {found.x, found.y};
-      pin(offset);
+      const float2 offsets = weights.offsets(s, slope, q.with_centre, scale.y);
 
-      // The two waits also keep ptxas from moving the exponentials out of the turn.
-      if (TURNS) shared.turns[group].await(turn - 1 + group);
-      pin(offset);
-      weights.of_block(p, s, slope, offset, scale.y);
+      // Warpgroups take turns at the exponentials. ptxas would start those early, were their offsets in registers.
+      volatile float *first = shared.offsets[0] + threadIdx.x - 128, *second = first + 256;
+      *first = offsets.x, *second = offsets.y;
+      turns.take();
+      weights.of_block(p, s, slope, {*first, *second}, scale.y);
       pin(p);
-      if (TURNS == 2) shared.turns[1 - group].arrive();
+      if (TURNS == 2) turns.pass();
       shared.v_gate.await_full(use);
-      if (TURNS == 1) shared.turns[1 - group].arrive();
+      if (TURNS == 1) turns.pass();
       start_e4m3_product(part, p, shared.v[use].rounded.by_columns());
       await_products<0>(part);
       shared.v_gate.release(use);
@@ -247,7 +247,6 @@ extern "C" __global__ void __launch_bounds__(384, 1) forward_eight(const __grid_
     shared.q_gate.init(256);
     shared.k_gate.init(2);
     shared.v_gate.init(2);
-    for (Barrier& turn : shared.turns) turn.init(128);
     shared.queue.init(256 + 1);
   }
   __syncthreads();

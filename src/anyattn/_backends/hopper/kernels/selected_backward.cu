@@ -226,10 +226,10 @@ extern "C" __global__ void __launch_bounds__(384, 1) selected_backward(const __g
   __syncthreads();
   const int group = uniform(threadIdx.x / 128);
   if (group == 0) {
-    shrink_registers<40>();
+    shrink_registers<56>();
     load(call, shared);
   } else {
-    grow_registers<232>();
+    grow_registers<224>();
     if (group == 1) compute<0>(call, shared);
     else compute<1>(call, shared);
   }
