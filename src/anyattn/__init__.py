@@ -7,5 +7,5 @@ from ._merge import merge
 from ._plan.plan import Plan
 from .compat._patching import patch
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = ["Plan", "Sequences", "attention", "explain", "masks", "merge", "parallel", "patch"]
