@@ -1,6 +1,7 @@
 """The CUDA kernels compile without a GPU, with no spill and with their products left asynchronous."""
 
 import itertools
+import math
 import re
 from unittest import mock
 
@@ -13,7 +14,7 @@ from anyattn._backends.errors import Unavailable
 from anyattn._backends.hopper import builds, config
 from anyattn._device import CARDS
 from anyattn._normalise import normalise
-from anyattn._problem import problem_of
+from anyattn._problem import Feature, Problem, problem_of
 from anyattn._score.lowering import lower
 from harness.cases import CASES, SERVED
 from harness.drawing import SCORES
@@ -33,15 +34,20 @@ def needs_nvrtc():
         pytest.skip(str(reason))
 
 
-def assert_clean(case, kernel, spills=False):
+def assert_clean(case, kernel, spills=0):
     """For the kernel of a training step whose name starts so."""
     q, k, v, options, *_ = case.draw()
     call = normalise(q, k, v, **options)
     chosen, lowered = config.forward(problem_of(call, CARDS["h100"], False)), lower(call, call.terms)
     step = builds.of_step(call, chosen, lowered) if chosen.backward else [builds.main(chosen, lowered.code)]
-    code, report = compile_kernel(next(build for build in step if build.name.startswith(kernel)))
+    assert_compiles(next(build for build in step if build.name.startswith(kernel)), spills)
+
+
+def assert_compiles(build, spills=0):
+    """With at most that many bytes spilled."""
+    code, report = compile_kernel(build)
     assert code.startswith(b"\x7fELF")
-    assert spills or set(re.findall(r"(\d+) bytes spill", report)) == {"0"}, report
+    assert max(map(int, re.findall(r"(\d+) bytes spill", report))) <= spills, report
     assert not re.search(r"Performance Loss|warning", report), report
 
 
@@ -81,6 +87,34 @@ def test_slab_scores_where_registers_are_shortest(dim, value_dim, variant):
     assert_clean(plain(dim, value_dim, variant), "backward")
 
 
+def main_build(choose, dim, value_dim, **more):
+    q = torch.empty(1, 1, 1, 8)
+    chosen = choose(Problem(CARDS["h100"], torch.bfloat16, dim, value_dim, **more))
+    return chosen, builds.main(chosen, lower(normalise(q, q, q), ()).code)
+
+
+@pytest.mark.parametrize("choose", [config.forward, config.backward])
+@pytest.mark.parametrize(("dim", "value_dim"), [(576, 512), (128, 128)])
+def test_selected_keys(choose, dim, value_dim):
+    _, build = main_build(choose, dim, value_dim, features=frozenset({Feature.SELECTED}), latent=dim > value_dim)
+    assert build.name.startswith("selected")
+    assert_compiles(build, spills=32 * (choose is config.backward))  # a few addresses of the gathering warpgroup
+
+
+@pytest.mark.parametrize("dim", [64, 128])
+def test_eight_bits(dim):
+    chosen, build = main_build(config.forward, dim, dim, quantize=True, large=True)
+    assert build.name == "forward_eight"
+    assert_compiles(build)
+    assert_compiles(builds.rounding(chosen))
+
+
+@pytest.mark.parametrize("dim", [128, 256])
+def test_float8_cache(dim):
+    _, build = main_build(config.forward, dim, dim, features=frozenset({Feature.PAGED}), kv_dtype=torch.float8_e4m3fn)
+    assert_compiles(build)
+
+
 @pytest.mark.parametrize(("name", "dim"), [("prepare", 512), ("finish", 128), ("survey", 64)])
 def test_small_kernels(name, dim):
     assert_clean(CASES["neither"].at(dim=dim, dtype=torch.float16), name)
@@ -98,4 +132,4 @@ def test_no_operation_calls_a_subroutine():
         return s.sin() * exact + (i * 3_000_000_019 // (h + 1) % 5 + i // (b + 1)) * s.erf()
 
     with mock.patch.dict(SCORES, slow=(score, [])):
-        assert_clean(CASES["plain"].at(score="slow"), "forward", spills=True)
+        assert_clean(CASES["plain"].at(score="slow"), "forward", spills=math.inf)

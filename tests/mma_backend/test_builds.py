@@ -80,6 +80,19 @@ def test_short_sequences_for_real_targets(card, length, dim):
     assert all(" 0 bytes spill stores" in compile_kernel(build)[1] for build in step)
 
 
+@pytest.mark.skipif(not hasattr(torch, "float8_e4m3fn"), reason="needs a torch with float8")
+@pytest.mark.parametrize(("card", "dim"), [("t4", 64), ("a100", 128), ("l4", 512)])
+def test_float8_decoding_for_real_targets(card, dim):
+    pytest.importorskip("nvidia")
+    q, cache = torch.empty(1, 1, 4, dim, dtype=torch.float16), torch.empty(1, 2048, 1, dim, dtype=torch.float8_e4m3fn)
+    call = normalise(q, cache, cache)
+    chosen = config.forward(problem_of(call, CARDS[card], False))
+    with mock.patch.object(builds, "describe", return_value=CARDS[card]):
+        build = builds.main(builds.family(chosen, q.device), chosen, chosen.kernels[0], lower(call, ()).code)
+    report = compile_kernel(build)[1]
+    assert int(re.search(r"(\d+) bytes stack frame", report)[1]) <= MOST_SPILLED["float16"], report
+
+
 @pytest.mark.parametrize("card", NVIDIA)
 def test_every_head_has_tiles_that_fit(card):
     dims = [*((dim, dim) for dim in range(8, 513, 24)), (576, 512), (8, 512), (512, 8)]

@@ -97,7 +97,7 @@ def _parts(call: Call, lists: Lists, bytes_a_query: int) -> Iterator[tuple[slice
     q, k, v = (x.flatten(0, 1)[:, None] for x in call[:3])
     step = max(1, scratch.cap(q.device) // 2 // bytes_a_query)
     heads, kv_heads = q.shape[2] // len(lists.keys), k.shape[2] // len(lists.keys)
-    scales = {name: _by_query(call, getattr(call, name)) for name in ("k_scale", "v_scale")}
+    k_scale, v_scale = _by_query(call, call.k_scale), _by_query(call, call.v_scale)
     kept = {name: getattr(call, name) for name in ("scale", "v_factor", "softcap", "deterministic")}
     for n, (keys, counts) in enumerate(zip(*lists)):
         own, own_kv = slice(n * heads, (n + 1) * heads), slice(n * kv_heads, (n + 1) * kv_heads)
@@ -109,7 +109,8 @@ def _parts(call: Call, lists: Lists, bytes_a_query: int) -> Iterator[tuple[slice
                 pages=keys[queries],
                 q_used=is_real[queries],
                 kv_used=used[queries],
-                **{name: x[queries, own_kv] for name, x in scales.items() if x is not None},
+                k_scale=None if k_scale is None else k_scale[queries, own_kv],
+                v_scale=None if v_scale is None else v_scale[queries, own_kv],
             )
             yield queries, own, own_kv, part
 

@@ -12,8 +12,8 @@ from .arguments import is_distributed
 from .tracing import is_plainly_eager
 
 # Their backward only moves a gradient into place. A custom Function can return a view too, and do anything.
-_VIEWS = ("Slice", "Select", "Split", "SplitWithSizes", "Unbind", "View", "ReshapeAlias", "Alias")
-_VIEWS += ("Unsqueeze", "Squeeze", "Transpose", "Permute")
+_VIEWS = {"Slice", "Select", "Split", "SplitWithSizes", "Unbind", "View", "ReshapeAlias", "Alias"}
+_VIEWS |= {"Unsqueeze", "Squeeze", "Transpose", "Permute"}
 
 
 def is_latent(k: Tensor, v: Tensor) -> bool:

@@ -89,7 +89,8 @@ def run(step: Append) -> tuple[Tensor, Tensor]:
     layouts = [None if x is None else (x.shape, x.stride()) for x in operands]
     turning = rotary and (rotary.cos.dtype, rotary.interleaved, rotary.ordered)
     key, tapes = (device, driver.current_stream(), q.dtype, turning, *layouts), _thread.tapes
-    found = (tape := tapes.get(key)) and tape.play((), [x.data_ptr() for x in operands if x is not None])
+    tape = tapes.get(key)
+    found = None if tape is None else tape.play((), [x.data_ptr() for x in operands if x is not None])
     if found is None:
         found = _launch(step, recorder := Recorder(device, operands))
         if len(tapes) >= _MOST_TAPES:

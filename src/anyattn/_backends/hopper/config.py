@@ -54,7 +54,7 @@ def forward(problem: Problem) -> Config:
     if Feature.SELECTED in problem.features:
         slot = max(_panels(problem.dim), problem.value_dim + -problem.value_dim % 128)
         stages = min(6, (_SELECTED_COLUMNS + 64 - _panels(problem.dim)) // slot) // 2 * 2
-        return _config(problem, "selected_forward", 64, 64, FENCE=1, STAGES=stages)
+        return _config(problem, "selected_forward", 64, 64, STAGES=stages)
     if against_eight_bits(problem) is None:
         return _config(problem, "forward_eight", 128, 256, BLOCK_KV=256, TURNS=1)
     paged = Feature.PAGED in problem.features
@@ -101,7 +101,7 @@ def backward(problem: Problem) -> Config:
     widest = max(problem.dim, problem.value_dim)
     if Feature.SELECTED in problem.features:
         stages = min(4, (_SELECTED_COLUMNS - _panels(problem.dim) - _panels(problem.value_dim)) // _panels(widest))
-        return _config(problem, "selected_backward", 64, 64, FENCE=1, STAGES=stages, JOINED=problem.latent)
+        return _config(problem, "selected_backward", 64, 64, STAGES=stages, JOINED=problem.latent)
     if widest > 128:
         return _config(problem, "backward_slab", 128, 128)
     block_q, stages = (96, 3) if widest <= 64 else (64, 2)

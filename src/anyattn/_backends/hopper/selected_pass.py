@@ -65,7 +65,9 @@ def _selection(call: Call, recorder: Recorder) -> structs.Selection:
     (batch, rows, heads, _), (keys, counts) = call.q.shape, lists.run(call, recorder)
     group = heads // call.k.shape[2]
     return structs.Selection(
-        **{name: strided(x) for name, x in zip("qkv", call)},
+        q=strided(call.q),
+        k=strided(call.k),
+        v=strided(call.v),
         keys=keys,
         counts=counts,
         head_step=batch * rows * (len(keys) > 1),

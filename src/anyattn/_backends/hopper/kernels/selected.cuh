@@ -100,5 +100,5 @@ struct Selection {
 template <int DEPTH>
 DEVICE void await_gathered(Gate<DEPTH>& gate, unsigned use) {
   gate.await_full(use);
-  if (FENCE) publish_shared();
+  publish_shared();
 }
