@@ -9,6 +9,7 @@ struct Merge {
 };
 
 constexpr int WARPS = 4, SLICES = ceil_div(VALUE_DIM, 128);
+constexpr int RUN = 16;  // loads that a lane has under way
 
 extern "C" __global__ void __launch_bounds__(32 * WARPS) merge(const __grid_constant__ Merge call) {
   const Layout& layout = call.layout;
@@ -32,17 +33,24 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS) merge(const __grid_cons
   for (int n = lane(); n < count; n += 32) sum += weight(n);
   sum = warp_sum(sum);
 
+  // Lanes pass the weights round, so that no load waits for another. A negative one marks a share without an output.
   const int column = warp % SLICES * 128 + 4 * lane();
-  if (column >= VALUE_DIM) return;
   const float* outputs = call.shares.outputs + (Offset)first * VALUE_DIM + column;
   const float inverse = sum == 0 ? 0 : __fdividef(1, sum);
+  const auto factor = [&](int n) { return n < count && statistics[n].y != -INFINITY ? weight(n) * inverse : -1; };
   float4 out = {};
-#pragma unroll 8
-  for (int n = 0; n < count; n++) {
-    const float4 x = statistics[n].y == -INFINITY ? float4{} : *reinterpret_cast<const float4*>(outputs + n * VALUE_DIM);
-    const float w = weight(n) * inverse;
-    out = {fmaf(w, x.x, out.x), fmaf(w, x.y, out.y), fmaf(w, x.z, out.z), fmaf(w, x.w, out.w)};
+  NO_UNROLL for (int start = 0; start < count; start += RUN) {
+    const float own = factor(start + lane() % RUN);
+    float w[RUN];
+    float4 x[RUN];
+    UNROLL for (int n = 0; n < RUN; n++) {
+      w[n] = __shfl_sync(WARP, own, n);
+      x[n] = w[n] < 0 || column >= VALUE_DIM ? float4{} : *reinterpret_cast<const float4*>(outputs + (start + n) * VALUE_DIM);
+    }
+    UNROLL for (int n = 0; n < RUN; n++)
+      out = {fmaf(w[n], x[n].x, out.x), fmaf(w[n], x[n].y, out.y), fmaf(w[n], x[n].z, out.z), fmaf(w[n], x[n].w, out.w)};
   }
+  if (column >= VALUE_DIM) return;
   Element* to = call.results.out.data + (Offset)row * VALUE_DIM + column;
   if (FLOAT32) *reinterpret_cast<float4*>(to) = out;
   else *reinterpret_cast<uint2*>(to) = {pack(out.x, out.y), pack(out.z, out.w)};
