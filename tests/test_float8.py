@@ -1,5 +1,6 @@
 """k and v in float8, and `kv_scale`. The reference reads the same stored values."""
 
+import contextlib
 import functools
 
 import pytest
@@ -86,6 +87,17 @@ def test_every_value_is_widened_exactly(target, rows, dtype, cache):
     wanted = v.to(dtype).expand_as(out)
     assert_close(out[wanted.isfinite()], wanted[wanted.isfinite()], atol=0, rtol=0)
     assert not out[~wanted.isfinite()].isfinite().any()
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("name", ["decode", "paged_decode"])
+@pytest.mark.parametrize(("dim", "queries"), [(128, 1), (128, 5), (512, 1), (512, 5)])
+def test_the_tiles_of_decoding(device, name, dim, queries):
+    case = cached(CASES[name].at(dim=dim, q_lens=(queries,), kv_lens=(300,), heads=4, kv_heads=1), 0)
+    if device == "cpu" and not emulator.RUNS:
+        pytest.skip("needs g++ on Linux")
+    with emulator.emulated("h100") if device == "cpu" else contextlib.nullcontext():
+        compare.check(case, "mma", device)
 
 
 def test_queries_get_gradients():

@@ -66,7 +66,9 @@ class Problem(NamedTuple):
     tf32: bool = False  # float32 operands, and the user has allowed TF32
     untraced: str | None = None  # why a score function or predicate needs real tensors
     long_cache: bool = False  # a short run of queries has many times as many keys
-    many_rows: bool = False  # the queries of a sequence, in all the heads of a KV head, fill a tile
+    group_rows: int = (
+        16  # a sequence's queries times the heads of a KV head: up to 16, fewer than 64 (32), or more (64)
+    )
     page_alignment: int = _TILE  # pages start at multiples of this many of a sequence's keys. A power of two
     short: int = 0  # there are many whole batch rows, of at most so many tokens, and each head has its own keys
     narrow: bool = False  # a window shows each query no more keys than a short sequence has
@@ -107,6 +109,7 @@ def problem_of(call: Call, device: Device, bias_needs_grad: bool) -> Problem:
     }
     # The kernel of a deterministic sequence must not depend on the lengths of the others.
     is_long = sides[0].max_len <= _LONG and sides[1].max_len >= max(_LONG, 4 * sides[0].max_len)
+    rows = sides[0].max_len * q.shape[2] // max(1, call.k.shape[2])
     return Problem(
         device,
         q.dtype,
@@ -119,7 +122,7 @@ def problem_of(call: Call, device: Device, bias_needs_grad: bool) -> Problem:
         tf32=uses_tf32(q),
         untraced=(program := untraced(split(call)[1])) and program.reason,
         long_cache=call.mixes_requests if call.deterministic else is_long,
-        many_rows=sides[0].max_len * q.shape[2] >= _TILE * call.k.shape[2],
+        group_rows=_TILE if rows >= _TILE else 32 if rows > 16 else 16,
         page_alignment=_page_alignment(call),
         short=_short(call),
         narrow=call.band.width() <= _SHORT[-1],

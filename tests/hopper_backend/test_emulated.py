@@ -57,6 +57,9 @@ def test_a_map_that_does_not_fit_has_larger_cells(monkeypatch):
     [("mixed", 64, 48), ("window", 64, 8), ("empty_shares", 64, 64), ("window", 320, 64)],
 )
 def test_serving(name, dim, page_size, monkeypatch):
-    monkeypatch.setattr(emulator.shares, "_WAVES", 16)  # as many tasks as a real card would get
+    def split(call, tiles, height, workers, recorder, split=emulator.shares.split):
+        return split(call, tiles, height, 8 * workers, recorder)  # as many tasks as a real card would get
+
+    monkeypatch.setattr(emulator.shares, "split", split)
     with with_forward_on("hopper", backward="blocked"):
         check(SERVED[name].at(dim=dim, page_size=page_size))

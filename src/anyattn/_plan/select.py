@@ -47,7 +47,7 @@ def _fastest_first(problem: Problem, stage: Stage) -> tuple[str, ...]:
     if stage is Stage.FORWARD and problem.few_queries:
         order = ("triton", "mma") if problem.dtype == torch.float32 else ("mma", "triton")
         # A deterministic sequence must get the same kernel in any batch.
-        if Feature.PAGED in problem.features and problem.many_rows and not problem.deterministic:
+        if Feature.PAGED in problem.features and problem.group_rows >= 64 and not problem.deterministic:
             return "hopper", *order, "blocked"
         return *order, "hopper", "blocked"
     if problem.device.capability[0] not in _WIDER_PRODUCTS:

@@ -54,6 +54,7 @@ _INSTRUCTIONS = {
     **{
         "sync %0, 128": "warpgroup_sync",
         "bar.sync": "named_sync",
+        "barrier.sync": "named_sync",
         "bar.arrive": "named_arrive",
         "barrier.cluster": "cluster_sync",
     },

@@ -17,7 +17,6 @@ _LEAST_KEYS = 256  # in a share
 _MOST_SHARES, _INVARIANT_SHARES = 127, 16
 _DECODING = 4  # queries of a deterministic sequence whose keys are split, in a batch that may hold longer ones
 _NOT_WORTH_A_LAUNCH = 4  # shares
-_WAVES = 4  # of tasks, where their lengths may differ
 _MERGED_COLUMNS, _MERGING_WARPS = 128, 4
 
 
@@ -47,8 +46,9 @@ def split(call: Call, tiles: int, height: int, workers: int, recorder: Recorder)
         return _shares(call, recorder, room=split_rows * most, most=most, wanted=0, queries=queries), tasks
     length = 1 << side.max_len.bit_length()  # the same for all the lengths that share a tape
     even = side.plain or call.sequences == 1
-    wanted = workers * (1 if even and 8 * (workers % tiles) <= workers else _WAVES)
-    wanted = min(wanted, scratch.cap(recorder.device) // (height * part_bytes))
+    # More waves of tasks even out their lengths, but each task has its own start and its own part to merge.
+    waves = 1 if even and 8 * (workers % tiles) <= workers else 2 if tiles <= workers else 3
+    wanted = min(workers * waves, scratch.cap(recorder.device) // (height * part_bytes))
     most = min(_MOST_SHARES, min(length, call.band.width()) // _LEAST_KEYS)
     if most <= _NOT_WORTH_A_LAUNCH or (2 if even else 1) * tiles > wanted:
         most = 1

@@ -12,7 +12,6 @@ from ..cuda.compiler import Macros
 _HEAVY = {Feature.BIAS, Feature.SCORE, Feature.DROPOUT, Feature.PREDICATE}
 MASKS = {Feature.PREDICATE, Feature.INTERVALS, Feature.DENSE_MASK, Feature.BLOCK_MASK}
 _EIGHT_BIT = {Feature.BAND, Feature.PACKED, Feature.PADDED, Feature.SINKS}
-_EIGHT_BIT_TILES = {64: (3, 128), 128: (2, 256)}  # warpgroups and keys, by head dim
 _SELECTED_COLUMNS = 1664  # of tiles of 64 rows, which shared memory holds beside P and dS
 
 
@@ -42,7 +41,7 @@ def against_eight_bits(problem: Problem) -> str | None:
     """Why a call with `quantize=True` runs in full precision, or None."""
     if not problem.quantize:
         return "a gradient is needed"
-    if problem.dim != problem.value_dim or problem.dim not in _EIGHT_BIT_TILES:
+    if problem.dim != problem.value_dim or problem.dim not in (64, 128):
         return "the eight-bit kernel takes head dims 64 and 128"
     if problem.kv_dtype is not None:
         return "the eight-bit kernel takes no float8 cache"
@@ -57,8 +56,7 @@ def forward(problem: Problem) -> Config:
         stages = min(6, (_SELECTED_COLUMNS + 64 - _panels(problem.dim)) // slot) // 2 * 2
         return _config(problem, "selected_forward", 64, 64, STAGES=stages)
     if against_eight_bits(problem) is None:
-        warpgroups, block_kv = _EIGHT_BIT_TILES[problem.dim]
-        return _config(problem, "forward_eight", 64 * warpgroups, block_kv, WARPGROUPS=warpgroups, BLOCK_KV=block_kv)
+        return _config(problem, "forward_eight", 128, 256, BLOCK_KV=256)
     paged = Feature.PAGED in problem.features
     serves = paged or (problem.long_cache and not problem.features & MASKS)
     found = _forward(problem, serves)

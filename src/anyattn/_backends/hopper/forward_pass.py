@@ -14,6 +14,8 @@ from ..tape import Recorder
 from . import builds, rounding, structs
 from .config import Config
 
+_EDGE = 128  # keys that forward_eight.cu takes at a time in 16 bits
+
 
 def run(call: Call, config: Config, recorder: Recorder) -> Result:
     q, k, v = call[:3]
@@ -27,7 +29,7 @@ def run(call: Call, config: Config, recorder: Recorder) -> Result:
     workers = describe(device).processors // cluster
     fold, unit = _fold(call, config), _unit(call, config)
     rounds = config.name == "forward_eight"
-    box = config.block_kv // 2 if rounds else config.block_kv if call.pages is None else unit
+    box = _EDGE if rounds else config.block_kv if call.pages is None else unit
     k_box, v_box = (config.block_kv // 2, 32) if cluster == 2 else (box, box)
     mask = cells.survey(call, lowered, builds.FAMILY, recorder)
     lists = structs.lists(recorder, mask, workers * cluster, -(-call.columns // config.block_kv))

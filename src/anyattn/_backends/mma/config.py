@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
-from functools import cache
+from functools import cache, partial
 from itertools import product
 from typing import Any, NamedTuple
 
@@ -78,14 +78,8 @@ def _short(kind: type[ShortForward], problem: Problem, **options: Any) -> Kernel
 def _forwards(problem: Problem) -> Iterator[Forward]:
     heads = _heads(problem)
     if problem.few_queries:  # what counts is how many bytes are on their way
-        if (
-            heads.float8
-            and heads.generation >= 80
-            and not heads.converted
-            and not (problem.dim | problem.value_dim) % 16
-        ):
-            yield from (Forward(1, 64, raw=True), Forward(2, 64, team=2, raw=True))
-            yield Forward(4, 64, team=4, latent=_is_latent(problem), raw=True)
+        if heads.float8 and heads.generation >= 80 and not heads.converted:
+            yield from _raw_forwards(problem)
         if heads.direct:
             yield Forward(2, 64) if Feature.PAGED in problem.features else Forward(4, 128)
         if heads.parts > 1:  # a team sums a score in another order than the backward pass, which shows in float32
@@ -104,6 +98,16 @@ def _forwards(problem: Problem) -> Iterator[Forward]:
         yield Forward(8, block, team=team, held=held)
     if not heads.direct:
         yield Forward(8, 16, team=4, overlaid=True)
+
+
+def _raw_forwards(problem: Problem) -> Iterator[Forward]:
+    if (problem.dim | problem.value_dim) % 16:
+        return
+    raw, latent = partial(Forward, raw=True), _is_latent(problem)
+    if problem.group_rows > 16:  # two tiles would each read the cache
+        yield from (raw(4, 128, team=2), raw(8, 128, team=4, latent=latent))
+    yield raw(1, 32) if Feature.PAGED in problem.features else raw(2, 128, team=2)
+    yield from (raw(2, 64, team=2), raw(4, 64, team=4, latent=latent))
 
 
 def _is_latent(problem: Problem) -> bool:

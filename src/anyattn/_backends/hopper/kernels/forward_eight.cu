@@ -1,6 +1,6 @@
 // The forward pass with eight-bit products, at head dims 64 and 128.
 //
-// A thread block takes 64 queries for each warpgroup. Where all of them see a whole block of keys, it reads that as rounded.cuh has it:
+// A thread block takes 128 queries. Where all of them see a whole block of keys, it reads that as rounded.cuh has it:
 // Q K' is then a product of int8, and P V one of e4m3. The edges of the band, EDGE keys at a time, keep their 16 bits.
 // So no scale is shared with a key that the query does not see. Nor does a row ever depend on another.
 //
@@ -11,7 +11,7 @@
 #include "forward_plain.cuh"
 #include "rounded.cuh"
 
-constexpr int BLOCK_Q = 64 * WARPGROUPS, EDGE = BLOCK_KV / 2, STAGES = 2;
+constexpr int BLOCK_Q = 128, EDGE = 128, STAGES = 2;
 constexpr int LEAD = 1;  // blocks before a tile's end at which the next is asked for
 
 struct ForwardEight {
@@ -31,10 +31,10 @@ struct Shared {
   Ring<Tile<BLOCK_Q, DIM>, 2> q;
   Ring<Slot<RoundedKeys>, STAGES> k;
   Ring<Slot<RoundedValues>, STAGES> v;
-  RoundedQueries rounded_q[WARPGROUPS];
+  RoundedQueries rounded_q[2];  // one for each warpgroup
   Gate<2> q_gate;
   Gate<STAGES> k_gate, v_gate;
-  float offsets[2][128 * WARPGROUPS];
+  float offsets[2][256];
   Queue<Work> queue;
 };
 
@@ -166,7 +166,7 @@ DEVICE void load(const Forward& call, const Rounded& rounded, Shared& shared) {
 }
 
 DEVICE void compute(const Forward& call, const Rounded& rounded, Shared& shared, int group) {
-  const Turns<WARPGROUPS, true> turns(group);
+  const Turns<2, true> turns(group);
   for (unsigned number = 0, use = 0;; number++) {
     const Work& work = shared.queue.get(number);
     if (uniform(work.blocks) == 0) return;
@@ -216,7 +216,7 @@ DEVICE void compute(const Forward& call, const Rounded& rounded, Shared& shared,
       const float2 offsets = weights.offsets(s, slope, q.with_centre, scale.y);
 
       // Warpgroups take turns at the exponentials. ptxas would start those early, were their offsets in registers.
-      volatile float *first = shared.offsets[0] + threadIdx.x - 128, *second = first + 128 * WARPGROUPS;
+      volatile float *first = shared.offsets[0] + threadIdx.x - 128, *second = first + 256;
       *first = offsets.x, *second = offsets.y;
       turns.take();
       weights.of_block(p, s, slope, {*first, *second}, scale.y);
@@ -240,23 +240,23 @@ DEVICE void compute(const Forward& call, const Rounded& rounded, Shared& shared,
   }
 }
 
-extern "C" __global__ void __launch_bounds__(128 * WARPGROUPS + 128, 1) forward_eight(const __grid_constant__ ForwardEight call) {
+extern "C" __global__ void __launch_bounds__(384, 1) forward_eight(const __grid_constant__ ForwardEight call) {
   Shared& shared = shared_memory<Shared>();
   if (threadIdx.x == 0) {
-    shared.q_gate.init(128 * WARPGROUPS);
-    shared.k_gate.init(WARPGROUPS);
-    shared.v_gate.init(WARPGROUPS);
-    shared.queue.init(128 * WARPGROUPS + 1);
+    shared.q_gate.init(256);
+    shared.k_gate.init(2);
+    shared.v_gate.init(2);
+    shared.queue.init(256 + 1);
   }
   __syncthreads();
   const int warp = uniform(threadIdx.x / 32);
   if (warp < 4) {
-    shrink_registers<WARPGROUPS == 3 ? 32 : 40>();
+    shrink_registers<40>();
     if (warp == 0) call.plain.hand_out_tiles<BLOCK_Q, EDGE>(shared.queue);
     else if (warp > 1) call.plain.fill_idle_rows(warp - 2, 2);
     else if (elected()) load(call.plain, call.rounded, shared);
   } else {
-    grow_registers<WARPGROUPS == 3 ? 160 : 232>();
+    grow_registers<232>();
     compute(call.plain, call.rounded, shared, warp / 4 - 1);
   }
 }

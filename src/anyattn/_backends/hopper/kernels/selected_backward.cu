@@ -38,7 +38,8 @@ struct Shared {
   Gate<1> q_gate, d_out_gate;
 };
 
-DEVICE void meet() { asm volatile("bar.sync %0, 256;" ::"r"(1) : "memory"); }
+// The two warpgroups get here from different code, which `bar.sync` does not allow.
+DEVICE void meet() { asm volatile("barrier.sync %0, 256;" ::"r"(1) : "memory"); }
 
 DEVICE void load(const SelectedBackward& call, Shared& shared) {
   const Selection& from = call.selection;
