@@ -255,13 +255,13 @@ def test_float8_caches_and_their_scales_in_each_method(launched, monkeypatch):
     from anyattn._backends.triton.kernels import decode
 
     case = Case("", (17, 5), (40, 9), "packed", heads=4, kv_heads=2, dim=24, cache=torch.float8_e4m3fn, kv_scale="bh")
-    paged = case.at(q_lens=(2, 2), storage="paged", page_size=8)
+    paged = case.at(q_lens=(2, 2), storage="paged")
     check(case.at(cache=torch.float8_e5m2, dtype=F16))
     check(case.at(q_lens=(17,), kv_lens=(20,), heads=2, value_dim=264, kv_scale="h"))
     check(case.at(q_lens=(17,), kv_lens=(20,), heads=2, dtype=F32, kv_scale="numbers"))
     for shares in (1, 2):
         monkeypatch.setattr(decode, "_shares", lambda *_, shares=shares: shares)
-        check(paged)
+        check(paged.at(page_size=8 * shares))  # another layout, or the first call's tape would play
     assert {"attention_forward", "slab_softmax", "split_rows", "attention_decode", "merge_shares"} <= set(launched)
 
 
