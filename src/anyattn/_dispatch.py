@@ -73,7 +73,7 @@ def run(tensors: Tensors, spec: Spec, flags: tuple[bool, ...] = ()) -> Any:
         key: list[Hashable] = [spec, flags, device, stream, capturing, _settings.scratch_setting(), uses_tf32(q)]
     else:
         key = [spec, flags, q.device]
-    if (spec[0] or not spec[_CHECKED]) and _settings.checking() and not q.is_meta:
+    if _settings.checking() and not q.is_meta:
         _read_values(join(tensors, spec))
     if spec[0] and untraced(spec):  # a key would keep the function's variables alive
         return _plan_and_run(Prepared(), tensors, spec, flags, [])
