@@ -61,10 +61,13 @@ def test_v_counts_as_latent_only_where_its_gradient_ends_in_k():
     x, mask = x.requires_grad_() * 1, masks.selected(indices)
     watched = x[..., :4]
     watched.retain_grad()
+    turned = x.view_as(x)
+    turned.register_hook(torch.neg)
     for k, v, latent in (
         (x, x, True),
         (x, x[..., :4], True),
-        (x[None][0], x.split(4, -1)[0], True),
+        (x, x.split(4, -1)[0], True),
+        (turned, x[..., :4], False),
         (x, x[..., 4:], False),
         (x, Reversal.apply(x)[..., :4], False),
         (Reversal.apply(x), x[..., :4], False),

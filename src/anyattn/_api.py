@@ -77,7 +77,7 @@ def attention(
         sinks: `[heads]`, one more logit in each row's denominator. It may require a gradient.
         dropout: the probability of dropping a weight, drawn from torch's generator.
         kv_scale: what k and v are to be multiplied by: numbers, or tensors that broadcast to `[sequences, kv_heads]`.
-        quantize: allow eight-bit products, where they are faster and no gradient is needed.
+        quantize: allow eight-bit products, in large calls that need no gradient.
         deterministic: identical bits on every run. The default is torch's own switch.
         return_lse: also return each row's log-sum-exp, `[batch, heads, q_len]` or `[heads, tokens]`, with a gradient.
         backend: "hopper", "mma", "triton" or "blocked", to raise rather than use another.

@@ -66,9 +66,7 @@ class Problem(NamedTuple):
     tf32: bool = False  # float32 operands, and the user has allowed TF32
     untraced: str | None = None  # why a score function or predicate needs real tensors
     long_cache: bool = False  # a short run of queries has many times as many keys
-    group_rows: int = (
-        16  # a sequence's queries times the heads of a KV head: up to 16, fewer than 64 (32), or more (64)
-    )
+    group_rows: int = 16  # a sequence's queries times a KV head's heads, roughly: 16, 32, or 64 if they fill a tile
     page_alignment: int = _TILE  # pages start at multiples of this many of a sequence's keys. A power of two
     short: int = 0  # there are many whole batch rows, of at most so many tokens, and each head has its own keys
     narrow: bool = False  # a window shows each query no more keys than a short sequence has

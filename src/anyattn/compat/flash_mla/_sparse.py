@@ -35,7 +35,8 @@ def flash_mla_sparse_fwd(
     keys, kv_heads, _ = operand("kv", kv, "keys", "kv_heads", dim).shape
     indices = visible("indices", laid_out("indices", indices, tokens, kv_heads, "k"), keys, "topk_length", topk_length)
     mask = masks.selected(indices.transpose(0, 1)[None])
-    operands = q[None], kv[None], kv[None, ..., : value_dim("d_v", d_v, dim)]
+    cache = kv[None]
+    operands = q[None], cache, cache[..., : value_dim("d_v", d_v, dim)]
     scale = dim**-0.5 if sm_scale is None else real("sm_scale", sm_scale)
     out, lse = attention(*operands, mask=mask, scale=scale, return_lse=True)
     out = with_sink(out, lse, attn_sink)[0]
