@@ -172,6 +172,10 @@ class Call(NamedTuple):
         return self.bias is not None and self.bias.shape == (batch, heads, rows, self.columns)
 
     @property
+    def scales_v(self) -> bool:
+        return self.v_scale is not None or self.v_factor != 1
+
+    @property
     def mixes_requests(self) -> bool:
         """Its sequences have caches, and queries of their own lengths: some may decode while others prefill."""
         return not self.q_side.plain and (self.pages is not None or self.kv_used is not None)

@@ -94,7 +94,7 @@ def problem_of(call: Call, device: Device, bias_needs_grad: bool) -> Problem:
         Feature.PREDICATE: call.predicates,
         Feature.SELECTED: call.selections,
         Feature.SELECTED_AND_MORE: call.selections and _is_more_than_lists(call),
-        Feature.KV_SCALE: call.k_scale is not None or call.v_scale is not None or call.v_factor != 1,
+        Feature.KV_SCALE: call.k_scale is not None or call.scales_v,
         Feature.SOFTCAP: call.softcap is not None,
         Feature.BIAS: call.bias is not None,
         Feature.BIAS_GRAD: bias_needs_grad,
@@ -105,7 +105,6 @@ def problem_of(call: Call, device: Device, bias_needs_grad: bool) -> Problem:
         Feature.SINKS: call.sinks is not None,
         Feature.DROPOUT: call.dropout > 0,
     }
-    # The kernel of a deterministic sequence must not depend on the lengths of the others.
     is_long = sides[0].max_len <= _LONG and sides[1].max_len >= max(_LONG, 4 * sides[0].max_len)
     rows = sides[0].max_len * q.shape[2] // max(1, call.k.shape[2])
     return Problem(
@@ -115,6 +114,7 @@ def problem_of(call: Call, device: Device, bias_needs_grad: bool) -> Problem:
         call.v.shape[3],
         features=frozenset([feature for feature, used in uses.items() if used]),
         kv_dtype=None if call.k.dtype == q.dtype else call.k.dtype,
+        # The kernel of a deterministic sequence must not depend on the lengths of the others.
         few_queries=sides[0].max_len <= FEW_QUERIES and (sides[0].plain or not call.deterministic),
         deterministic=call.deterministic,
         tf32=uses_tf32(q),

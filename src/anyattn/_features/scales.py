@@ -39,7 +39,7 @@ def checked(kv_scale: Any, q: Tensor, sequences: int, kv_heads: int) -> list[tup
 
 def refuse_derivatives(call: Call) -> None:
     """Backends read float8, and scale v, in the forward pass alone: see `_ops/widening.py`."""
-    if call.k.dtype != call.q.dtype or call.v_scale is not None or call.v_factor != 1:
+    if call.k.dtype != call.q.dtype or call.scales_v:
         raise RuntimeError("a graph with float8 or kv_scale has derivatives only if it was traced with gradients on")
 
 

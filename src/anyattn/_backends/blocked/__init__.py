@@ -55,7 +55,7 @@ def forward(call: Call, config: Config, recorder: Recorder) -> Result:
         out = q.new_zeros((batch, rows, heads, call.v.shape[3]))
         stats = q.new_zeros((2, batch, heads, rows), dtype=stats_dtype(q.dtype))
         stats[1] = -torch.inf
-    gains = scales.gains(call) if call.v_scale is not None or call.v_factor != 1 else None
+    gains = scales.gains(call) if call.scales_v else None
     for group in groups(call):
         group = group if group.k.dtype is q.dtype else group._replace(k=group.k.to(q.dtype), v=group.v.to(q.dtype))
         found = None if config.fused is None else fused.forward(group, config.fused)
@@ -79,7 +79,7 @@ def backward(call: Call, result: Result, upstream: Upstream, config: Config, rec
     delta = torch.zeros_like(result.stats[0])
     whole = is_one_group(call)
     shared = call.pages is not None or call.band.width() < call.columns  # pieces may have keys in common
-    shared = shared or bool(call.terms and call.selections)
+    shared = shared or bool(call.selections)
     if not whole:
         dq = q.new_zeros(q.shape)
         dk, dv = (tensor.new_zeros(tensor.shape, dtype=wide if shared else q.dtype) for tensor in (k, v))

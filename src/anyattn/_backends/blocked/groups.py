@@ -55,13 +55,13 @@ class Given(NamedTuple):
 def is_one_group(call: Call) -> bool:
     """Whole batch rows, and no window that is narrow beside them."""
     plain = call.q_starts is call.q_used is call.kv_starts is call.kv_used is call.pages is None
-    plain = plain and not call.batch_invariant and not (call.terms and call.selections)
+    plain = plain and not call.batch_invariant and not call.selections
     return plain and (call.q.shape[1] < 256 or 3 * call.band.width() > call.k.shape[1])
 
 
 def groups(call: Call) -> Iterator[Group]:
     table, rules = None, Rules(call)
-    if call.terms and call.selections:
+    if call.selections:
         yield from _selected(call, rules) if call.sequences else ()
         return
     if call.intervals and call.columns and call.sequences:

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..._features.scales import FLOAT8
 from ..sums import accumulate
 
 
@@ -21,7 +22,7 @@ class Place:
 
     def take(self, tensor: Tensor, fill_with_zeros: bool = False) -> Tensor:
         """`[members, heads, length, ...]`"""
-        if tensor.is_floating_point() and tensor.element_size() == 1:  # torch has few operations on float8
+        if tensor.dtype in FLOAT8:  # torch has few operations on float8
             return self.take(tensor.view(torch.uint8), fill_with_zeros).view(tensor.dtype)
         if (index := self._flat_index(tensor)) is None:
             part = tensor[self.where]
@@ -98,7 +99,7 @@ class Chosen(Place):
 
     def take(self, tensor: Tensor, fill_with_zeros: bool = False) -> Tensor:
         """The filling repeats a real key, or is zero where a list has none."""
-        if tensor.is_floating_point() and tensor.element_size() == 1:
+        if tensor.dtype in FLOAT8:
             return self.take(tensor.view(torch.uint8)).view(tensor.dtype)
         if tensor.is_contiguous():
             index = self._vectors(tensor)

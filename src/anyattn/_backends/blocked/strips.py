@@ -17,8 +17,9 @@ from ..._call import Term, stats_dtype
 from ..._features import dropout, intervals
 from ..._score.evaluate import evaluate, in_dtype
 from ..._score.values import VARIABLES, Value
+from ..sums import accumulate
 from .groups import Group
-from .places import Chosen, Place, accumulate
+from .places import Chosen, Place
 
 
 class Chunk(NamedTuple):

@@ -24,7 +24,7 @@ _BETA = int(torch.__version__ < "2.1")  # at 0, torch 2.0's baddbmm multiplies u
 def forward(group: Group, operands: torch.dtype) -> tuple[Tensor, Tensor]:
     """The output `[members, heads, q_len, value_dim]` and its statistics, sinks aside."""
     call, (members, heads, q_len, _), wide = group.call, group.q.shape, stats_dtype(group.q.dtype)
-    is_final = call.sinks is None and call.v_scale is None and call.v_factor == 1
+    is_final = call.sinks is None and not call.scales_v
     out = group.q.new_zeros((members, q_len, heads, group.v.shape[3]), dtype=None if is_final else wide)
     out, stats = out.transpose(1, 2), group.q.new_zeros((2, members, heads, q_len), dtype=wide)
     stats[1] = -torch.inf

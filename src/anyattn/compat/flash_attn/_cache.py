@@ -58,7 +58,7 @@ def attend_to_cache(
                 step = _step(layout, q, k, v, new, scores, options.get("chunk"))
                 if not is_compiling() and (q.is_cpu or _settings.checking()):
                     _check_values(step, Layout(*queries, None, left, pages, cache.used_after(step)), scores, **options)
-                q, used = append(step) if k.dtype == q.dtype else cache.append_plainly(step)
+                q, used = append(step)
                 layout = Layout(*queries, None, left, pages, used)
         except (TypeError, ValueError) as error:
             raise theirs(error) from error
