@@ -26,7 +26,7 @@ _CPU_BYTES_A_THREAD = 1 << 25  # larger blocks fall out of the cache
 def blocks(call: Call, places: intervals.QueryPlaces) -> Iterator[tuple[Tensor, Place, Chosen]]:
     """The sequence of each query of a block, where the queries lie, and where their keys do."""
     if is_capturing(call.q.device):
-        raise RuntimeError("a CUDA graph cannot hold a call with masks.selected, whose indices the host must read")
+        raise RuntimeError("a CUDA graph cannot hold masks.selected on the blocked backend, which reads the indices")
     queries, keys = lengths.read_call(call)
     used = lengths.in_use(call.q_side, call.sequences, call.q.shape[1], call.q.device).nonzero()
     start, stop = _in_reach(call, places)

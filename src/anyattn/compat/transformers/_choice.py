@@ -42,7 +42,7 @@ def obstacle(cls: type, config: Any, named: bool) -> Obstacle | None:
     if re.search(r"_update_causal_mask|_prepare_4d_(causal_)?attention_mask_for_sdpa", source):
         return Obstacle("it builds dense masks for any attention but sdpa")
     if modules_with_indices(cls):
-        return Obstacle("no fused kernel takes the indices of its sparse attention")
+        return Obstacle("its sparse attention copies the keys for each head, which makes our kernels slow")
     if getattr(config, "output_attentions", False):
         return Obstacle("its config asks for the attention weights")
     if os.environ.get("PARALLELISM_CONFIG_CP_SIZE", "1") != "1":
