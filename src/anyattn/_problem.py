@@ -17,6 +17,7 @@ MOST_SUMMED = 1 << 18  # elements of a gradient that kernels sum exactly, in 256
 _TILE = 64  # rows
 _LONG = 1024  # tokens: fewer queries may not fill a card, and fewer keys are not worth splitting
 _SHORT = (16, 32, 48, *range(_TILE, 257, 32))  # tokens
+_FEW_KEYS, _MANY_QUERIES = 128, 256
 _LARGE = 4096  # keys, and queries that read each
 _MANY = 512  # heads of all sequences: with fewer, launching a short call takes longer than running it
 
@@ -69,6 +70,7 @@ class Problem(NamedTuple):
     group_rows: int = 16  # a sequence's queries times a KV head's heads, roughly: 16, 32, or 64 if they fill a tile
     page_alignment: int = _TILE  # pages start at multiples of this many of a sequence's keys. A power of two
     short: int = 0  # there are many whole batch rows, of at most so many tokens, and each head has its own keys
+    few_keys: int = 0  # whole batch rows have at most so many keys, and many times as many queries
     narrow: bool = False  # a window shows each query no more keys than a short sequence has
     shared_bias: bool = False  # all batch rows have the same bias, and no other tensor of the scores has a gradient
     latent: bool = False  # see `Call`
@@ -76,9 +78,9 @@ class Problem(NamedTuple):
     large: bool = False  # each of many keys is read by so many queries that rounding it first can pay
 
     @property
-    def fits_one_tile(self) -> bool:
-        """Whether it is `short` enough that one tile holds all the scores of a sequence."""
-        return 0 < self.short <= _TILE
+    def whole_keys(self) -> int:
+        """The size of a tile that takes all the keys of a sequence, or 0 if they are streamed."""
+        return self.few_keys or (self.short if self.short <= _TILE else 0)
 
 
 def problem_of(call: Call, device: Device, bias_needs_grad: bool) -> Problem:
@@ -123,6 +125,7 @@ def problem_of(call: Call, device: Device, bias_needs_grad: bool) -> Problem:
         group_rows=_TILE if rows >= _TILE else 32 if rows > 16 else 16,
         page_alignment=_page_alignment(call),
         short=_short(call),
+        few_keys=_few_keys(call),
         narrow=call.band.width() <= _SHORT[-1],
         shared_bias=call.bias is not None and call.bias.shape[0] == 1 and call.captured is None,
         latent=call.latent,
@@ -157,11 +160,23 @@ def is_cache(rows: int, columns: int) -> bool:
     return rows == 1 or 4 * rows < columns
 
 
+def _has_whole_rows(call: Call) -> bool:
+    """Never if a sequence needs one kernel in any batch."""
+    return (
+        call.q_side.plain and call.kv_side.plain and call.pages is None and not (call.selections or call.deterministic)
+    )
+
+
+def _few_keys(call: Call) -> int:
+    rows, columns = call.q.shape[1], call.k.shape[1]
+    few = _has_whole_rows(call) and columns <= _FEW_KEYS and rows >= _MANY_QUERIES
+    return columns + -columns % 16 if few else 0
+
+
 def _short(call: Call) -> int:
-    """Never over a cache, where one plan serves many lengths, nor if a sequence needs one kernel in any batch."""
+    """Never over a cache, where one plan serves many lengths."""
     (batch, rows, heads, _), (_, columns, kv_heads, _) = call.q.shape, call.k.shape
-    plain = call.q_side.plain and call.kv_side.plain and call.pages is None and not call.selections
-    if not plain or call.deterministic or heads != kv_heads or batch * heads < _MANY or is_cache(rows, columns):
+    if not _has_whole_rows(call) or heads != kv_heads or batch * heads < _MANY or is_cache(rows, columns):
         return 0
     return next((size for size in _SHORT if size >= max(rows, columns)), 0)
 

@@ -53,8 +53,8 @@ def refusal(name: str, problem: Problem, stage: Stage, device: torch.device) -> 
 
 def _plain(problem: Problem) -> Problem:
     """Without what the test leaves out."""
-    kept = {name: getattr(problem, name) for name in ("kv_dtype", "few_queries", "deterministic", "tf32")}
-    return Problem(*problem[:4], **kept, short=problem.short if problem.fits_one_tile else 0)
+    kept = {name: getattr(problem, name) for name in ("kv_dtype", "few_queries", "deterministic", "tf32", "few_keys")}
+    return Problem(*problem[:4], **kept, short=0 if problem.few_keys else problem.whole_keys)
 
 
 def _on_own_thread(name: str, problem: Problem, stage: Stage, device: torch.device) -> Refusal | None:
@@ -137,6 +137,8 @@ def _draw(problem: Problem) -> tuple[Call, Tensor]:
     rows, columns = _DECODING if problem.few_queries else _TRAINING
     if problem.short:
         rows, columns = problem.short - 3, problem.short - 1
+    elif problem.few_keys:
+        columns = problem.few_keys - 1
     q, kv_heads = normal(rows, _HEADS, problem.dim), _HEADS if problem.short else _KV_HEADS
     k, v = (normal(columns, kv_heads, dim, problem.kv_dtype) for dim in (problem.dim, problem.value_dim))
     call = Call(q, k, v, band=Band(bottom_high=0), scale=problem.dim**-0.5, deterministic=problem.deterministic)

@@ -63,3 +63,8 @@ def test_serving(name, dim, page_size, monkeypatch):
     monkeypatch.setattr(emulator.shares, "split", split)
     with with_forward_on("hopper", backward="blocked"):
         check(SERVED[name].at(dim=dim, page_size=page_size))
+
+
+@pytest.mark.parametrize("name", ["packed_window", "offset_keys", "deterministic"])
+def test_three_panels_of_keys(name):
+    check(CASES[name].at(dim=184, value_dim=72), "hopper")

@@ -40,7 +40,7 @@ def _fastest_first(problem: Problem, stage: Stage) -> tuple[str, ...]:
     """As measured: docs/speed.md has the figures."""
     if Feature.SELECTED in problem.features:
         return "hopper", "mma", "triton", "blocked"
-    if problem.fits_one_tile and problem.dtype != torch.float32:
+    if problem.whole_keys and problem.dtype != torch.float32:
         return "mma", "triton", "hopper", "blocked"
     if Feature.BIAS in problem.features:  # Triton loads a bias tile by tile, and the others element by element
         return "triton", "hopper", "mma", "blocked"

@@ -21,7 +21,7 @@ from unittest import mock
 
 from anyattn import _settings
 from anyattn._backends import driver, hopper, mma, tape
-from anyattn._backends.cuda import append, cells, lists, nvrtc, prepare, shares
+from anyattn._backends.cuda import append, cells, key_gradients, lists, nvrtc, prepare, shares
 from anyattn._backends.hopper import forward_pass, fused_pass, rounding, selected_pass, slab_pass
 
 from ..cards import standing_in_for
@@ -92,7 +92,7 @@ def emulated(card="h100"):
         (nvrtc, "target", lambda capability: "sm_90"),
         (tape.Recorder, "__init__", record),
         *((module, "compile_together", lambda builds: None) for module in (forward_pass, *_MMA[:2])),
-        *((module, "loaded", _loaded) for module in (*_MMA, append, lists, rounding, selected_pass)),
+        *((module, "loaded", _loaded) for module in (*_MMA, append, key_gradients, lists, rounding, selected_pass)),
         *((module, "loaded", _loaded) for module in (cells, forward_pass, fused_pass, prepare, shares, slab_pass)),
         (driver, "_function", lambda name, *_: _DRIVER[name]),
         (driver, "_bind_context", lambda: None),

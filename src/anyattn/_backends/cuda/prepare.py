@@ -17,7 +17,7 @@ from . import cells, structs
 from .compiler import Build, Family, Macros, loaded
 from .structs import Layout, Pointer, Statistics, Strided, Struct, fields
 
-_ROWS_A_BLOCK, _BLOCKS_A_PROCESSOR = 32, 8
+_ROWS_A_BLOCK = 128
 
 
 class Prepare(Struct):
@@ -84,7 +84,7 @@ def run(job: Job, family: Family, operands: Macros, blank: int, zeros: int) -> P
         zeroed_size=zeros // 16,
     )
     most = max(rows, batch * columns * kv_heads)
-    blocks = min(-(-most // _ROWS_A_BLOCK), _BLOCKS_A_PROCESSOR * describe(device).processors)
+    blocks = max(-(-most // _ROWS_A_BLOCK), describe(device).processors)
     recorder.launch(loaded(build(family, operands), device.index, shared=0), blocks, parameters.field())
     mask = cells.survey(call, lowered, family, recorder)
     return Prepared(Gradients(dq, dk, dv, None, None, delta), shared, mask, scratch)

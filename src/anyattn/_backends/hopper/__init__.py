@@ -70,5 +70,5 @@ def forward(call: Call, config: Config, recorder: Recorder) -> Result:
 def backward(call: Call, result: Result, upstream: Upstream, config: Config, recorder: Recorder) -> Gradients:
     if call.selections and call.deterministic:
         return selected.backward(backward, call, lists.run(call, recorder), result, upstream, config)
-    runs = {"backward": fused_pass.run, "backward_slab": slab_pass.run, "selected_backward": selected_pass.backward}
-    return passes.backward(runs[config.name], call, result, upstream, config, recorder)
+    runs = {"backward_slab": slab_pass.run, "selected_backward": selected_pass.backward}
+    return passes.backward(runs.get(config.name, fused_pass.run), call, result, upstream, config, recorder)

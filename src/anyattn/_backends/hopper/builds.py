@@ -14,7 +14,8 @@ from .config import Config
 FAMILY = Family(Path(__file__).with_name("kernels"), "sm_90a", 90, wgmma=True)
 _PARAMETERS = {
     **dict.fromkeys(("forward", "forward_wide"), structs.Forward),
-    **{"backward": structs.Backward, "backward_slab": structs.SlabBackward},
+    **dict.fromkeys(("backward", "backward_wide"), structs.Backward),
+    "backward_slab": structs.SlabBackward,
     **{"selected_forward": structs.SelectedForward, "selected_backward": structs.SelectedBackward},
     "forward_eight": structs.ForwardEight,
 }
@@ -44,5 +45,5 @@ def of_step(call: Call, config: Config, lowered: Lowered) -> tuple[Build, ...]:
         main(config, lowered.code),
         prepare.build(FAMILY, later.operands),
     ]
-    found += [finish(later)] * (later.name == "backward")
+    found += [finish(later)] * (_PARAMETERS[later.name] is structs.Backward)
     return (*found, cells.build(FAMILY, lowered)) if call.terms else tuple(found)

@@ -11,6 +11,7 @@ from ..cuda.compiler import Macros
 # These take registers for each column of a tile, and so do masks.
 _HEAVY = {Feature.BIAS, Feature.SCORE, Feature.DROPOUT, Feature.PREDICATE}
 MASKS = {Feature.PREDICATE, Feature.INTERVALS, Feature.DENSE_MASK, Feature.BLOCK_MASK}
+_CHANGES_SCORES = {Feature.BIAS, Feature.SCORE, Feature.DROPOUT, Feature.SOFTCAP}
 _EIGHT_BIT = {Feature.BAND, Feature.PACKED, Feature.PADDED, Feature.SINKS}
 _SELECTED_COLUMNS = 1664  # of tiles of 64 rows, which shared memory holds beside P and dS
 
@@ -102,6 +103,8 @@ def backward(problem: Problem) -> Config:
     if Feature.SELECTED in problem.features:
         stages = min(4, (_SELECTED_COLUMNS - _panels(problem.dim) - _panels(problem.value_dim)) // _panels(widest))
         return _config(problem, "selected_backward", 64, 64, STAGES=stages, JOINED=problem.latent)
+    if problem.value_dim <= 128 < problem.dim <= 192 and not problem.features & _CHANGES_SCORES:
+        return _config(problem, "backward_wide", 64, 128, BLOCK_Q=64, STAGES=2)
     if widest > 128:
         return _config(problem, "backward_slab", 128, 128)
     block_q, stages = (96, 3) if widest <= 64 else (64, 2)

@@ -1,4 +1,4 @@
-"""Launches backward.cu and finish.cu."""
+"""Launches backward.cu or backward_wide.cu, and finish.cu."""
 
 from __future__ import annotations
 
@@ -23,14 +23,16 @@ def run(job: prepare.Job, config: Config) -> Gradients:
     finish = loaded(builds.finish(config), device.index, shared=0)
 
     count = heads * slots(call, _SLOT)
-    sum_bytes = 4 * count * _SLOT * (dim + -dim % 64)
+    sum_bytes = 4 * count * _SLOT * (dim + -dim % 64 + 2 * (dim > 128))  # with the remainders
     blank = 0 if call.terms else sum_bytes
     gradients, shared, mask, sums = prepare.run(
         job, builds.FAMILY, config.operands, blank, sum_bytes - blank + 16 * count
     )
     query_sums = structs.QuerySums(sums=sums, turns=Address(sums, sum_bytes), in_order=call.deterministic)
 
-    parts = key_gradients.Parts(gradients, config.block_kv, processors, recorder)
+    parts = key_gradients.Parts(
+        gradients, key_gradients.parts_of_heads(gradients, config.block_kv, processors), recorder
+    )
     lists = structs.lists(recorder, mask, processors, -(-rows // config.block_q), call.deterministic)
     streamed_bytes = parts.heads * (6 * dim + 2 * value_dim)
     parameters = structs.Backward(
@@ -47,7 +49,9 @@ def run(job: prepare.Job, config: Config) -> Gradients:
         scores=scores(call, lowered, *learned),
     )
     recorder.launch(kernel, processors, parameters.field(), expression.captured(lowered).field())
-    last = structs.Finish(layout=shared["layout"], sums=query_sums, dq=gradients.dq, scale=lowered.slope_factor)
+    last = structs.Finish(
+        layout=shared["layout"], centres=shared["centres"], sums=query_sums, dq=gradients.dq, scale=lowered.slope_factor
+    )
     recorder.launch(finish, -(-count // _SLOTS_A_BLOCK), last.field())
-    parts.finish()
+    parts.finish(builds.FAMILY, config.operands)
     return gradients

@@ -93,7 +93,7 @@ class Backward(Struct):
 
 
 class Finish(Struct):
-    _fields_ = fields(layout=Layout, sums=QuerySums, dq=Pointer, scale=c_float)
+    _fields_ = fields(layout=Layout, centres=Pointer, sums=QuerySums, dq=Pointer, scale=c_float)
 
 
 class Slabs(Struct):

@@ -19,7 +19,8 @@ def run(job: prepare.Job, config: Config) -> Gradients:
     programs = [loaded(builds.main(family, config, x, lowered.code), device.index, x.shared) for x in config.kernels]
     summed = heads * slots(call, _SLOT) * (len(programs) == 1)
     gradients, shared, mask, sums = prepare.run(job, family, config.operands, 0, 4 * summed * _SLOT * (dim + -dim % 16))
-    parts = key_gradients.Parts(gradients, last.tiling.rows, grid.workers(call, last), recorder)
+    split = key_gradients.parts_of_heads(gradients, last.tiling.rows, grid.workers(call, last))
+    parts = key_gradients.Parts(gradients, split, recorder)
     operands = {"q": call.q, "k": call.k, "v": call.v, "d_out": upstream.d_out}
     for kernel, program in zip(config.kernels, programs):
         tiles, count = grid.of(call, kernel, mask, parts.heads if kernel.tiling.by_keys else 1)
@@ -38,5 +39,5 @@ def run(job: prepare.Job, config: Config) -> Gradients:
         recorder.launch(
             loaded(builds.finish(family, config), device.index, 0), -(-summed // _SLOTS_A_BLOCK), finish.field()
         )
-    parts.finish()
+    parts.finish(family, config.operands)
     return gradients

@@ -57,7 +57,7 @@ def forward(problem: Problem) -> Config:
 def backward(problem: Problem) -> Config:
     """The fused kernel makes five products and the pair seven. But it adds to dQ in any order, and cannot convert."""
     heads, widest = _heads(problem), max(problem.dim, problem.value_dim)
-    if short := _short(ShortBackward, problem, shared_bias=problem.shared_bias):
+    if short := _short(ShortBackward, problem, shared_bias=problem.shared_bias and not problem.few_keys):
         return _config(problem, [short])
     if not (problem.deterministic or heads.converted) and (fused := _first(_backwards(True, True, heads), problem)):
         return _config(problem, [fused])
@@ -69,9 +69,9 @@ def backward(problem: Problem) -> Config:
 
 
 def _short(kind: type[ShortForward], problem: Problem, **options: Any) -> Kernel | None:
-    if not (problem.fits_one_tile and _heads(problem).direct):
+    if not (problem.whole_keys and _heads(problem).direct):
         return None
-    return _first([kind(problem.short // 16, problem.short, **options)], problem)
+    return _first([kind(problem.whole_keys // 16, problem.whole_keys, bool(problem.few_keys), **options)], problem)
 
 
 # Several small blocks on a multiprocessor beat one large one, since the products of one overlap the softmax of another.

@@ -35,7 +35,7 @@ class ShortForward(Struct):
 class ShortBackward(Struct):
     _fields_ = (
         *fields(q=Strided, k=Strided, v=Strided, d_out=Strided, layout=Layout, shift=Pointer, log_sum=Pointer),
-        *fields(d_lse=Pointer, out=Pointer, delta=Pointer, dq=Pointer, dk=Pointer, dv=Pointer, scores=Scores),
+        *fields(d_lse=Pointer, out=Pointer, delta=Pointer, dq=Pointer, to=KeyGradients, scores=Scores),
     )
 
 

@@ -129,21 +129,28 @@ class Backward:
 class ShortForward:
     warps: int
     block: int
+    streams: bool  # a sequence has many tiles of queries
     strips: int = 1
     team: int = 1
 
     name: ClassVar[str] = "short_forward"
     most_registers: ClassVar[int] = 216
 
+    @property
+    def rows(self) -> int:
+        return 16 * self.warps
+
     def shared_bytes(self, heads: Heads) -> int:
-        dim, value_dim = heads.widths()
-        return 2 * heads.tile_bytes(self.block, 2 * dim + value_dim)
+        return 2 * heads.tile_bytes(self.rows, heads.widths()[0]) + self._key_bytes(heads)
+
+    def _key_bytes(self, heads: Heads) -> int:
+        return (1 if self.streams else 2) * heads.tile_bytes(self.block, sum(heads.widths()))
 
     def registers(self, heads: Heads) -> int:
         return heads.widths()[1] // 2 + self.block
 
     def __str__(self) -> str:
-        return f"whole sequences of up to {self.block} tokens"
+        return f"whole sequences of up to {self.block} {'keys' if self.streams else 'tokens'}"
 
 
 @dataclass(frozen=True)
@@ -153,9 +160,11 @@ class ShortBackward(ShortForward):
     name: ClassVar[str] = "short_backward"
 
     def shared_bytes(self, heads: Heads) -> int:
-        return 2 * heads.tile_bytes(self.block, 2 * sum(heads.widths()) + self.block)
+        return 2 * heads.tile_bytes(self.rows, sum(heads.widths()) + self.block) + self._key_bytes(heads)
 
     def registers(self, heads: Heads) -> int:
+        if self.streams:
+            return sum(heads.widths()) // 2 + max(self.block, heads.widths()[0] // 2 + self.block // 4)
         return max(heads.widths()) // 2 + self.block // 2 * (3 + self.shared_bias)
 
 

@@ -18,7 +18,7 @@ struct Prepare {
   Offset zeroed_size;
 };
 
-constexpr int THREADS = 256, LANES = 8;  // that many lanes share a row
+constexpr int THREADS = 128, LANES = 8;
 
 DEVICE void find_centres(const Prepare& call, int thread, int threads) {
   const Layout& layout = call.layout;
@@ -30,33 +30,50 @@ DEVICE void find_centres(const Prepare& call, int thread, int threads) {
   }
 }
 
+// The dot product of each lane's own two rows. LANES lanes read a row together, and take their rows in turn.
+DEVICE float row_products(const Element* own_left, const Element* own_right) {
+  constexpr int AT_ONCE = VALUE_DIM * sizeof(Element) <= 256 ? 4 : 1;
+  float own = 0;
+  NO_UNROLL for (int first = 0; first < LANES; first += AT_ONCE) {
+    float sums[AT_ONCE] = {};
+    UNROLL for (int n = 0; n < AT_ONCE; n++) {
+      const auto row = [&](const Element* x) { return (const Element*)__shfl_sync(WARP, (Offset)x, lane() / LANES * LANES + first + n); };
+      const Element *left = row(own_left), *right = row(own_right);
+      UNROLL for (int i = 0; i < VALUE_DIM / 8; i += LANES) {
+        const int run = i + lane() % LANES;
+        if (run < VALUE_DIM / 8) sums[n] = dot(eight_at(left + 8 * run), eight_at(right + 8 * run), sums[n]);
+      }
+    }
+    UNROLL for (int n = 0; n < AT_ONCE; n++) {
+      UNROLL for (int distance = 1; distance < LANES; distance *= 2) sums[n] += __shfl_xor_sync(WARP, sums[n], distance);
+      if (lane() % LANES == first + n) own = sums[n];
+    }
+  }
+  return own;
+}
+
+// A warp takes 32 tokens of one head, whose statistics are neighbours.
+DEVICE void find_statistics(const Prepare& call, int warp, int warps) {
+  const SideLayout& side = call.layout.q;
+  const Offset tokens = (Offset)call.layout.batches() * side.size;
+  NO_UNROLL for (Offset run = warp; run < (tokens + 31) / 32 * side.heads; run += warps) {
+    const Offset place = min(run / side.heads * 32 + lane(), tokens - 1);
+    const int head = run % side.heads, batch = place / side.size, token = place % side.size;
+    const Offset at = side.head_major(batch, token, head);
+    const bool sees_nothing = call.log_sum[at] == -INFINITY;
+    const float log_sum = sees_nothing ? 0 : call.log_sum[at], lse = call.statistics.shift[at] + log_sum;
+    const float delta = row_products(call.out + (place * side.heads + head) * VALUE_DIM, call.d_out.at(batch, token, head));
+    call.statistics.log_sum[at] = log_sum;
+    call.statistics.offset[at] = lse * LOG2E - P_SCALE_LOG2;
+    call.statistics.delta[at] = sees_nothing ? 0 : delta - (call.d_lse ? call.d_lse[at] : 0);
+  }
+}
+
 extern "C" __global__ void __launch_bounds__(THREADS) prepare(const __grid_constant__ Prepare call) {
   const Layout& layout = call.layout;
   const int thread = blockIdx.x * THREADS + threadIdx.x, threads = gridDim.x * THREADS;
   if (call.centres.data) find_centres(call, thread, threads);
-
-  // The statistics
-  const Offset rows = (Offset)layout.batches() * layout.q.size * layout.q.heads;
-  for (Offset first = thread / 32 * (32 / LANES); first < rows; first += threads / LANES) {
-    const Offset row = min(first + lane() / LANES, rows - 1), place = row / layout.q.heads;
-    const int head = row - place * layout.q.heads, batch = place / layout.q.size;
-    const int token = place - (Offset)batch * layout.q.size;
-    const Element *out = call.out + row * VALUE_DIM, *d_out = call.d_out.at(batch, token, head);
-    const Offset at = layout.q.head_major(batch, token, head);
-    const bool sees_nothing = call.log_sum[at] == -INFINITY;
-    const float log_sum = sees_nothing ? 0 : call.log_sum[at], lse = call.statistics.shift[at] + log_sum;
-    float delta = 0;
-    UNROLL for (int i = 0; i < VALUE_DIM / 8; i += LANES) {
-      const int run = i + lane() % LANES;
-      if (run < VALUE_DIM / 8) delta = dot(eight_at(out + 8 * run), eight_at(d_out + 8 * run), delta);
-    }
-    UNROLL for (int distance = 1; distance < LANES; distance *= 2) delta += __shfl_xor_sync(WARP, delta, distance);
-    if (lane() % LANES == 0) {
-      call.statistics.log_sum[at] = log_sum;
-      call.statistics.offset[at] = lse * LOG2E - P_SCALE_LOG2;
-      call.statistics.delta[at] = sees_nothing ? 0 : delta - (call.d_lse ? call.d_lse[at] : 0);
-    }
-  }
+  find_statistics(call, thread / 32, threads / 32);
 
   // Zeros
   for (Offset i = thread; i < call.zeroed_size; i += threads) call.zeroed[i] = {};

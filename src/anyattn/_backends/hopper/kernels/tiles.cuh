@@ -108,7 +108,7 @@ struct alignas(128) BlockTile {
     return blocks[column / 8];
   }
 
-  DEVICE Operand<true, false, 128, ROWS * 16, 256> by_rows(int column = 0) const { return blocks[column / 8]; }
+  DEVICE Operand<true, false, 128, ROWS * 16, 256> by_rows(int column = 0, int row = 0) const { return blocks[column / 8][row]; }
 
   // Writes a warpgroup's packed accumulator to shared memory, from this row on.
   DEVICE void write(const Pair (&from)[COLUMNS / 4], int row = 0) {

@@ -8,7 +8,8 @@ struct Wgmma;
 #define SUM "+f"
 #define EIGHT_SUMS(i) \
   SUM(d[i]), SUM(d[i + 1]), SUM(d[i + 2]), SUM(d[i + 3]), SUM(d[i + 4]), SUM(d[i + 5]), SUM(d[i + 6]), SUM(d[i + 7])
-#define NAMES_16 "%0,%1,%2,%3,%4,%5,%6,%7"
+#define NAMES_8 "%0,%1,%2,%3"
+#define NAMES_16 NAMES_8 ",%4,%5,%6,%7"
 #define NAMES_32 NAMES_16 ",%8,%9,%10,%11,%12,%13,%14,%15"
 #define NAMES_48 NAMES_32 ",%16,%17,%18,%19,%20,%21,%22,%23"
 #define NAMES_64 NAMES_48 ",%24,%25,%26,%27,%28,%29,%30,%31"
@@ -24,6 +25,7 @@ struct Wgmma;
 #define NAMES_224 NAMES_208 ",%104,%105,%106,%107,%108,%109,%110,%111"
 #define NAMES_240 NAMES_224 ",%112,%113,%114,%115,%116,%117,%118,%119"
 #define NAMES_256 NAMES_240 ",%120,%121,%122,%123,%124,%125,%126,%127"
+#define SUMS_8 SUM(d[0]), SUM(d[1]), SUM(d[2]), SUM(d[3])
 #define SUMS_16 EIGHT_SUMS(0)
 #define SUMS_32 SUMS_16, EIGHT_SUMS(8)
 #define SUMS_48 SUMS_32, EIGHT_SUMS(16)
@@ -68,6 +70,7 @@ struct Wgmma;
     }                                                                                                         \
   };
 
+DEFINE_WGMMA(8, 4, 5, 6, 7, 8, 9, 10, 11, 12)
 DEFINE_WGMMA(16, 8, 9, 10, 11, 12, 13, 14, 15, 16)
 DEFINE_WGMMA(32, 16, 17, 18, 19, 20, 21, 22, 23, 24)
 DEFINE_WGMMA(48, 24, 25, 26, 27, 28, 29, 30, 31, 32)

@@ -2,7 +2,7 @@
 //
 // A warp first has 16 queries, for S = Q K', dP = dO V' and dQ = dS K. It sees whole rows, so delta is the sum of P dP,
 // which needs no output and leaves no remainder to centre. P and dS then go through shared memory, and the warp has 16
-// keys, for dV = P' dO and dK = dS' Q.
+// keys, for dV = P' dO and dK = dS' Q. A block that STREAMS sums those two in registers.
 #include "rebuild.cuh"
 #include "short.cuh"
 #include "store.cuh"
@@ -13,17 +13,18 @@ struct ShortBackward {
   const float *shift, *log_sum, *d_lse;  // `d_lse` may be null
   const Element* out;                    // null, unless it was taken over more keys than these
   float* delta;
-  Target<DIM> dq, dk;
-  Target<VALUE_DIM> dv;
+  Target<DIM> dq;
+  KeyGradients to;
   Scores scores;
 };
 
 struct Shared {
-  Tile<ROWS, DIM> q[2], k[2];
-  Tile<ROWS, VALUE_DIM> v[2], d_out[2];
+  Tile<ROWS, DIM> q[2], k[KEY_STAGES];
+  Tile<ROWS, VALUE_DIM> d_out[2], v[KEY_STAGES];
   Plane<ROWS, BLOCK> p, ds;
 };
 
+static_assert(ROWS == BLOCK && !(STREAMS && SHARED_BIAS));
 constexpr int N = BLOCK / 2;
 
 // As `Learning`, where only the bias has a gradient and all items share it: each element is summed over the
@@ -49,13 +50,11 @@ class BiasSums {
   }
 };
 
-DEVICE int own_query(int half) { return team_row() + quad() + 8 * half; }
-
 // Those of the thread's two queries, with the gradient of the LSE in place of delta.
 DEVICE QueryTerms<2> saved_terms(const ShortBackward& call, const Item& item) {
   QueryTerms<2> terms = {};
   UNROLL for (int half = 0; half < 2; half++) {
-    const Offset at = call.layout.q.head_major(item.sequence.batch, min(own_query(half), call.layout.q.size - 1), item.head);
+    const Offset at = call.layout.q.head_major(item.sequence.batch, min(item.query(half), call.layout.q.size - 1), item.head);
     terms.shift[half] = call.shift[at];
     terms.log_sum[half] = call.log_sum[at];
     terms.delta[half] = call.d_lse ? call.d_lse[at] : 0;
@@ -65,7 +64,7 @@ DEVICE QueryTerms<2> saved_terms(const ShortBackward& call, const Item& item) {
 
 // This thread's part of O.dO.
 DEVICE float output_term(const ShortBackward& call, const Item& item, int half) {
-  const int batch = item.sequence.batch, query = min(own_query(half), call.layout.q.size - 1);
+  const int batch = item.sequence.batch, query = min(item.query(half), call.layout.q.size - 1);
   const Element* out = call.out + call.layout.q.token_major(batch, query, item.head) * VALUE_DIM;
   const Element* d_out = call.d_out.at(batch, query, item.head);
   float sum = 0;
@@ -94,48 +93,54 @@ DEVICE void find_delta(QueryTerms<2>& terms, const ShortBackward& call, const It
   UNROLL for (int half = 0; half < 2; half++) {
     const float sum = quad_sum(call.out ? output_term(call, item, half) : sums[half] * (call.scores.gain() / P_SCALE));
     terms.delta[half] = sees_nothing[half] ? 0 : sum - terms.delta[half];
-    if (lane_in_quad() == 0 && own_query(half) < call.layout.q.size)
-      call.delta[call.layout.q.head_major(item.sequence.batch, own_query(half), item.head)] = terms.delta[half];
+    if (lane_in_quad() == 0 && item.query(half) < call.layout.q.size)
+      call.delta[call.layout.q.head_major(item.sequence.batch, item.query(half), item.head)] = terms.delta[half];
   }
 }
 
-// Stores the warp's 16 keys of the product of weights' and `rows`, times a factor.
+// Adds the product of weights' and `rows` to the sums of the warp's 16 keys.
 template <int WIDTH>
-DEVICE void store_by_keys(const Target<WIDTH>& to, Plane<ROWS, BLOCK>& weights, Tile<ROWS, WIDTH>& rows, float factor,
-                          const SideLayout& side, const Tokens& keys) {
-  float sums[8 * steps_of(WIDTH)] = {};
+DEVICE void add_by_keys(float (&sums)[8 * steps_of(WIDTH)], Plane<ROWS, BLOCK>& weights, Tile<ROWS, WIDTH>& rows) {
   UNROLL for (int k = 0; k < ROWS; k += 16) {
     const Fragment left = load_left<true>(weights, 0, team_row(), k, 0);
     UNROLL for (int n = 0; n < steps_of(WIDTH); n++)
       multiply<true, true>(sums + 8 * n, left, load_right<true>(rows.planes[0], 0, 0, k, 16 * n));
   }
-  to.store(sums, {factor, factor}, side, keys, team_row());
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS, OCCUPANCY) short_backward(const __grid_constant__ ShortBackward call) {
   Shared& shared = shared_memory<Shared, SHARED_ROOM>();
   const Layout& layout = call.layout;
   const Scores& scores = call.scores;
+  const Item first(layout);
   BiasSums bias_sums;
-  QueryTerms<2> terms_of[2];  // the item in use, and the next
+  QueryTerms<2> terms = saved_terms(call, first), next_terms;
   const auto start = [&](const Item& item, int stage) {
-    start_copy(shared.q[stage], call.q, item.queries());
-    start_copy(shared.k[stage], call.k, item.keys());
-    start_copy(shared.v[stage], call.v, item.keys());
-    start_copy(shared.d_out[stage], call.d_out, item.queries());
-    terms_of[1] = saved_terms(call, item);
+    start_copy(shared.q[stage], call.q, item.queries(), item.row);
+    start_copy(shared.d_out[stage], call.d_out, item.queries(), item.row);
+    next_terms = saved_terms(call, item);
   };
-  terms_of[0] = saved_terms(call, Item(layout, blockIdx.x / layout.q.heads));
-  for_each_item(layout, start, [&](const Item& item, int stage) {
+  float dk[8 * steps_of(DIM)] = {}, dv[8 * steps_of(VALUE_DIM)] = {};
+  // Stores and clears one of them.
+  const auto flush = [&](const auto& whole, const auto& part, auto& sums, float factor, const Item& item) {
+    const Tokens keys = item.sequence.keys(item.head * parts(layout) + first.row / ROWS);
+    if (STREAMS) call.to.store(whole, part, sums, factor, layout.kv, keys, team_row());
+    else whole.store(sums, {factor, factor}, layout.kv, keys, team_row());
+    UNROLL for (float& x : sums) x = 0;
+  };
+  const auto flush_dv = [&](const Item& item) { flush(call.to.dv, call.to.dv_parts, dv, scores.gain() / P_SCALE, item); };
+  const auto flush_dk = [&](const Item& item) { flush(call.to.dk, call.to.dk_parts, dk, scores.slope_factor, item); };
+
+  for_each_item(call, shared, start, [&](const Item& item, int stage) {
     // P and dS
     Products s, dp;
-    inner<false>(s, Resident<DIM, false>(shared.q[stage]), shared.k[stage]);
-    inner<false>(dp, Resident<VALUE_DIM, false>(shared.d_out[stage]), shared.v[stage]);
+    inner<false>(s, Resident<DIM, false>(shared.q[stage]), shared.k[stage % KEY_STAGES]);
+    inner<false>(dp, Resident<VALUE_DIM, false>(shared.d_out[stage]), shared.v[stage % KEY_STAGES]);
     item.hide(s[0], scores);
-    find_delta(terms_of[0], call, item, s[0], dp[0]);
+    find_delta(terms, call, item, s[0], dp[0]);
     const auto query = [](int i) { return half_of(i); };
-    if (SHARED_BIAS) differentiate_at_once(s[0], dp[0], scores, item.place(), terms_of[0], query, bias_sums);
-    else differentiate_at_once(s[0], dp[0], scores, item.place(), terms_of[0], query);
+    if (SHARED_BIAS) differentiate_at_once(s[0], dp[0], scores, item.place(), terms, query, bias_sums);
+    else differentiate_at_once(s[0], dp[0], scores, item.place(), terms, query);
     Packed p, ds;
     round_weights(p, s);
     round_weights(ds, dp);
@@ -144,12 +149,15 @@ extern "C" __global__ void __launch_bounds__(THREADS, OCCUPANCY) short_backward(
 
     // The gradients
     Sums<DIM> dq = {};
-    accumulate(dq, ds, shared.k[stage]);
-    call.dq.store(dq[0], {scores.slope_factor, scores.slope_factor}, layout.q, item.queries(), team_row());
+    accumulate(dq, ds, shared.k[stage % KEY_STAGES]);
+    call.dq.store(dq[0], {scores.slope_factor, scores.slope_factor}, layout.q, item.queries(), item.place().row);
     __syncthreads();
-    store_by_keys(call.dv, shared.p, shared.d_out[stage], scores.gain() / P_SCALE, layout.kv, item.keys());
-    store_by_keys(call.dk, shared.ds, shared.q[stage], scores.slope_factor, layout.kv, item.keys());
-    terms_of[0] = terms_of[1];
+    add_by_keys(dv, shared.p, shared.d_out[stage]);
+    if (!STREAMS) flush_dv(item);
+    add_by_keys(dk, shared.ds, shared.q[stage]);
+    if (!STREAMS) flush_dk(item);
+    terms = next_terms;
   });
-  if (SHARED_BIAS) bias_sums.finish(scores, Item(layout, 0).place());
+  if (STREAMS) flush_dv(first), flush_dk(first);
+  if (SHARED_BIAS) bias_sums.finish(scores, first.place());
 }

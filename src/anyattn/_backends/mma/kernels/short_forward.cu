@@ -11,22 +11,19 @@ struct ShortForward {
 };
 
 struct Shared {
-  Tile<ROWS, DIM> q[2], k[2];
-  Tile<ROWS, VALUE_DIM> v[2];
+  Tile<ROWS, DIM> q[2];
+  Tile<BLOCK, DIM> k[KEY_STAGES];
+  Tile<BLOCK, VALUE_DIM> v[KEY_STAGES];
 };
 
 extern "C" __global__ void __launch_bounds__(THREADS, OCCUPANCY) short_forward(const __grid_constant__ ShortForward call) {
   Shared& shared = shared_memory<Shared, SHARED_ROOM>();
   const Layout& layout = call.layout;
-  const auto start = [&](const Item& item, int stage) {
-    start_copy(shared.q[stage], call.q, item.queries());
-    start_copy(shared.k[stage], call.k, item.keys());
-    start_copy(shared.v[stage], call.v, item.keys());
-  };
-  for_each_item(layout, start, [&](const Item& item, int stage) {
+  const auto start = [&](const Item& item, int stage) { start_copy(shared.q[stage], call.q, item.queries(), item.row); };
+  for_each_item(call, shared, start, [&](const Item& item, int stage) {
     Products s;
     OnlineSoftmax softmax;
-    inner<false>(s, Resident<DIM, false>(shared.q[stage]), shared.k[stage]);
+    inner<false>(s, Resident<DIM, false>(shared.q[stage]), shared.k[stage % KEY_STAGES]);
     call.scores.change(s[0], item.place());
     item.hide(s[0], call.scores);
     softmax.advance(s[0], call.scores);
@@ -35,8 +32,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, OCCUPANCY) short_forward(c
     Packed p;
     Sums<VALUE_DIM> out = {};
     round_weights(p, s);
-    accumulate(out, p, shared.v[stage]);
+    accumulate(out, p, shared.v[stage % KEY_STAGES]);
     call.results.finish(softmax, call.scores, layout.q, item.place());
-    call.results.out.store(out[0], softmax.factor, layout.q, item.queries(), team_row());
+    call.results.out.store(out[0], softmax.factor, layout.q, item.queries(), item.place().row);
   });
 }
