@@ -18,7 +18,9 @@ struct alignas(8) Float8s {
   DEVICE Pair halves(int i) const {
     Pair x = __byte_perm(words[i / 2], 0, i % 2 ? 0x3424 : 0x1404);  // an e5m2 is the upper byte of a float16
 #if CACHE == 4 && SM >= 80 && __CUDA_ARCH__ >= 900
-    asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(x) : "h"((unsigned short)(words[i / 2] >> i % 2 * 16)));
+    // Given so, either half is read where it lies. A shift would take an instruction.
+    if (i % 2) asm("{.reg .b16 a, b; mov.b32 {a, b}, %1; cvt.rn.f16x2.e4m3x2 %0, b;}" : "=r"(x) : "r"(words[i / 2]));
+    else asm("{.reg .b16 a, b; mov.b32 {a, b}, %1; cvt.rn.f16x2.e4m3x2 %0, a;}" : "=r"(x) : "r"(words[i / 2]));
 #elif CACHE == 4
     // Moved down by a bit, it is a float16 of 1/256 its value. Only a NaN carries into the exponent's spare bit.
     const Pair size = x >> 1 & 0x3f803f80;

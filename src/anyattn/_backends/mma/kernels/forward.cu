@@ -96,12 +96,13 @@ extern "C" __global__ void __launch_bounds__(THREADS, OCCUPANCY) forward(const _
   const Band& band = work.sequence.band;
   if (band.rows == 0) return;
 
-  // It is found before a barrier, so that a copy can start right after, unless Q takes the registers for that.
-  const auto source = [&](const StridedOf<Cached>& from, const Cached* first, Block block) {
+  // It is found before a barrier, so that a copy can start right after, unless it is cheap and Q needs the registers.
+  constexpr bool LATE = HELD && !PAGED;
+  const auto source = [&](const auto& copy, const StridedOf<Cached>& from, const Cached* first, Block block) {
 #if PAGED
-    const int number = work.sequence.number, start = work.sequence.kv_start + block.column;
+    const int number = work.sequence.number, start = work.sequence.kv_start + max(0, block.column);
     const int last = work.sequence.kv_start + band.columns - 1;
-    return [=, &call, &from](int row, int down) { return call.pages.row(from, first, number, min(start + row + down, last)); };
+    return copy.scattered([&](int row) { return call.pages.row(from, first, number, min(start + row, last)); });
 #else
     return SpacedOf<Cached>{first + block.column * from.token_stride, from.token_stride};
 #endif
@@ -117,7 +118,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, OCCUPANCY) forward(const _
   if (block.exists()) {
     KeyCopy<DIM> k;
     KeyCopy<VALUE_DIM> v;
-    k.start(shared.tiles.k, source(call.k, shared.first_k, block), band.columns - block.column);
+    k.start(shared.tiles.k, source(k, call.k, shared.first_k, block), band.columns - block.column);
     const auto query = [&](int row, int down) {
       const Strip at = {work.sequence, work.head, fold, work.row + row + down};
       return call.q.at(work.sequence.batch, work.sequence.q_start + at.token(0), at.head(0));
@@ -134,14 +135,14 @@ extern "C" __global__ void __launch_bounds__(THREADS, OCCUPANCY) forward(const _
       const bool works = !SKIPS || reach.touches(block.column, BLOCK);
       const int columns = band.columns;
       Block next = LATENT ? call.grid.next(scan, layout, work) : block;
-      const auto values = source(call.v, shared.first_v, block);
+      const auto values = source(v, call.v, shared.first_v, block);
       if (OVERLAID) __syncthreads();
       k.land(shared.tiles.k);
       await_tiles();
       if (!latent)
-        v.start(shared.tiles.at<VALUE_DIM>(true), HELD ? source(call.v, shared.first_v, block) : values, columns - block.column);
+        v.start(shared.tiles.at<VALUE_DIM>(true), LATE ? source(v, call.v, shared.first_v, block) : values, columns - block.column);
       else if (next.exists())
-        k.start(shared.tiles.at<DIM>(!swapped), source(call.k, shared.first_k, next), columns - next.column);
+        k.start(shared.tiles.at<DIM>(!swapped), source(k, call.k, shared.first_k, next), columns - next.column);
       if (works) {
         inner<false>(s, q, shared.tiles.at<DIM>(swapped));
         shared.exchange.put(s);
@@ -149,12 +150,12 @@ extern "C" __global__ void __launch_bounds__(THREADS, OCCUPANCY) forward(const _
 
       // The softmax and P V, while the next K arrives
       if (!LATENT) next = call.grid.next(scan, layout, work);
-      const auto keys = source(call.k, shared.first_k, next);
+      const auto keys = source(k, call.k, shared.first_k, next);
       if (OVERLAID || latent) __syncthreads();
       if (!latent) {
         v.land(shared.tiles.at<VALUE_DIM>(true));
         await_tiles();
-        if (next.exists()) k.start(shared.tiles.k, HELD ? source(call.k, shared.first_k, next) : keys, columns - next.column);
+        if (next.exists()) k.start(shared.tiles.k, LATE ? source(k, call.k, shared.first_k, next) : keys, columns - next.column);
       }
       if (works) {
         shared.exchange.sum(s);

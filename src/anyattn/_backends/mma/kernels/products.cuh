@@ -117,7 +117,8 @@ DEVICE void inner(Products& s, const Resident<WIDTH, IN_REGISTERS>& rows, Stream
   UNROLL for (int strip = 0; strip < STRIPS && (CONVERTED || RAW); strip++)
     UNROLL for (int i = 0; i < BLOCK / 2; i++) {
       const float sum = PARTS > 1 ? s[strip][i] + small[strip][i] : s[strip][i];
-      s[strip][i] = __fmul_rn(sum * rows.factor(strip, half_of(i)), tile.size(thread_column() + column_of(i)));
+      const float factor = rows.factor(strip, half_of(i)), size = tile.size(thread_column() + column_of(i));
+      s[strip][i] = RAW ? __fmul_rn(sum, factor * size) : __fmul_rn(sum * factor, size);
     }
 }
 

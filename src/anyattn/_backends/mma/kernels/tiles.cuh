@@ -93,6 +93,14 @@ class Copy {
   static DEVICE bool is_within(int j, int width) { return 8 * LANES * (j + 1) <= width || column() + 8 * LANES * j < width; }
 
  public:
+  // A source for rows whose addresses take work. The lanes that share rows each run find(row) for a different one.
+  template <class Find>
+  static DEVICE auto scattered(Find find) {
+    Offset found[ceil_div(OWN_ROWS, LANES)];
+    UNROLL for (int i = 0; i < OWN_ROWS; i += LANES) found[i / LANES] = (Offset)find(row() + DOWN * (i + lane() % LANES));
+    return [=](int, int down) { return (const Stored*)__shfl_sync(WARP, found[down / DOWN / LANES], lane() / LANES * LANES + down / DOWN % LANES); };
+  }
+
   template <class Source>
   DEVICE void start(To& tile, Source source, int count, int width = WIDTH) {
     UNROLL for (int i = 0; i < OWN_ROWS; i++) {
