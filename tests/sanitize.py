@@ -33,6 +33,7 @@ WORK = {
     "hopper": [
         *(RAGGED.at(dim=dim) for dim in (128, 512, 64, 256)),
         *(SPARSE.at(dim=dim) for dim in (128, 512)),
+        RAGGED.at(dim=192, value_dim=128),
         CASES["everything"].at(score="table"),
         selecting(CHOOSING, 1),
         selecting(CHOOSING.at(dim=576, value_dim=512, latent=True), 0),
@@ -58,6 +59,7 @@ CARDS = {
     "v100": [RAGGED.at(dim=40, dtype=torch.float16), RAGGED.at(dim=136, dtype=torch.float32)],
 }
 WORK["mma"] = [CASES["everything"], many_short("bias_over_batch", 19, 13, batch=256, dim=32), cached(RAGGED, 0)]
+WORK["mma"] += [many_short("plain", 300, 77, batch=1, dim=40)]
 # For the forward pass of `hopper` alone.
 CACHES = [
     SERVED["window"].at(page_size=16),

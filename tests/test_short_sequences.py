@@ -1,4 +1,4 @@
-"""Many short sequences, which get kernels and tiles of their own, against float64."""
+"""Many short sequences, and sequences with few keys, which get kernels and tiles of their own, against float64."""
 
 import pytest
 import torch
@@ -20,6 +20,7 @@ WITH_OWN_KERNELS = [
     *("bias_rank_2", "bias_infinite", "score_table", "score_temperature", "score_hiding", "dropout", "everything"),
 ]
 SHAPES = [(16, 16, 64, "bfloat16"), (49, 49, 32, "float16"), (40, 9, 40, "bfloat16"), (7, 23, 128, "float16")]
+FEW_KEYS = [(1000, 77, 64, "bfloat16"), (257, 4, 40, "float16"), (300, 64, 80, "float16")]
 
 
 def check_short(name, rows, columns, dim, dtype, batch=300):
@@ -43,6 +44,25 @@ def test_one_tile_with_options(number, name):
 @pytest.mark.parametrize("shape", SHAPES[:2], ids=str)
 def test_a_block_takes_many_batch_rows(shape):
     check_short("bias_over_batch", *shape, batch=3001)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", PLAIN)
+@pytest.mark.parametrize("shape", FEW_KEYS, ids=str)
+def test_few_keys(name, shape):
+    check_short(name, *shape, batch=3)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("number", "name"), list(enumerate(WITH_OWN_KERNELS)))
+def test_few_keys_with_options(number, name):
+    check_short(name, *FEW_KEYS[number % len(FEW_KEYS)], batch=2)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("batch", "heads", "kv_heads"), [(1, 1, 1), (2, 6, 2), (200, 4, 4), (200, 4, 1)])
+def test_few_keys_in_any_number_of_parts(batch, heads, kv_heads):
+    check(many_short("plain", 700, 77, batch, dim=64, heads=heads, kv_heads=kv_heads), None, "cuda")
 
 
 @pytest.mark.gpu

@@ -80,6 +80,11 @@ def test_backward(dim, value_dim, variant):
     assert_clean(plain(dim, value_dim, variant), "backward")
 
 
+@pytest.mark.parametrize("variant", ["bfloat16", "float16"])
+def test_backward_with_three_panels(variant):
+    assert_clean(plain(192, 128, variant), "backward_wide", spills=16)  # in the warp that schedules
+
+
 @pytest.mark.parametrize(
     ("dim", "value_dim", "variant"), [(256, 256, "float16"), (256, 64, "bfloat16"), (192, 128, "float16 softcap")]
 )

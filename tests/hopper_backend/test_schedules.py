@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import anyattn
-from harness.cases import Case
+from harness.cases import CASES, Case
 from harness.compare import check, run
 
 pytestmark = pytest.mark.hopper
@@ -20,13 +20,26 @@ LARGE = [
     Case("more_sequences_than_lanes", (3, 140, 0, 64) * 25, storage="gaps", causal=True, heads=4, kv_heads=2),
     Case("offset_keys", (1100,), causal=True, data="offset"),
 ]
+VALUE_DIMS = {192: 128, 576: 512}
 large = pytest.mark.parametrize("case", LARGE, ids=lambda case: case.name)
 
 
 @large
-@pytest.mark.parametrize("dim", [64, 128, 256, 512, 576])
+@pytest.mark.parametrize("dim", [64, 128, 192, 256, 512, 576])
 def test_many_tiles(case, dim):
-    check(case.at(dim=dim, value_dim=min(dim, 512)), "hopper", "cuda")
+    check(case.at(dim=dim, value_dim=VALUE_DIMS.get(dim, dim)), "hopper", "cuda")
+
+
+@pytest.mark.parametrize("name", [name for name, case in CASES.items() if "paged" not in case.storage])
+def test_three_panels_of_keys(name):
+    """The named cases, since this kernel sums dS to centre the keys."""
+    check(CASES[name].at(dim=192, value_dim=128), "hopper", "cuda")
+
+
+@large
+@pytest.mark.parametrize(("dim", "value_dim"), [(136, 8), (160, 96)])
+def test_three_panels_in_float16(case, dim, value_dim):
+    check(case.at(dim=dim, value_dim=value_dim, dtype=torch.float16), "hopper", "cuda")
 
 
 @large
@@ -37,10 +50,11 @@ def test_many_slabs(case, dim, value_dim, megabytes, monkeypatch):
 
 
 @pytest.mark.plain_memory
-@pytest.mark.parametrize("dim", [64, 128, 256, 512])
+@pytest.mark.parametrize("dim", [64, 128, 192, 256, 512])
 def test_1000_repeats_give_identical_bits(dim, monkeypatch):
     monkeypatch.setenv("ANYATTN_SCRATCH_MB", "32")
-    inputs = Case("", DOCUMENTS, storage="packed", causal=True, heads=4, dim=dim, deterministic=True).draw("cuda")
+    case = Case("", DOCUMENTS, storage="packed", causal=True, heads=4, deterministic=True)
+    inputs = case.at(dim=dim, value_dim=VALUE_DIMS.get(dim, dim)).draw("cuda")
     attend = functools.partial(anyattn.attention, backend="hopper")
     first = run(attend, inputs)
     operands = [tensor.requires_grad_() for tensor in inputs[:3]]

@@ -62,8 +62,8 @@ def test_a_plan_for_short_sequences_is_not_used_for_longer_ones(monkeypatch):
             assert (anyattn.attention(q, k, v, backend="mma") - wanted).norm() < 0.01 * wanted.norm()
 
 
-@pytest.mark.parametrize(("rows", "columns", "kv_heads"), [(300, 41, 2), (259, 33, 1)])
+@pytest.mark.parametrize(("rows", "columns", "kv_heads"), [(300, 77, 2), (259, 65, 1)])
 def test_many_queries_stream_past_few_keys(rows, columns, kv_heads):
-    case = many_short("lse_gradient", rows, columns, batch=1, dim=16, causal=False, heads=2, kv_heads=kv_heads)
+    case = many_short("lse_gradient", rows, columns, batch=1, dim=40, causal=False, heads=2, kv_heads=kv_heads)
     with emulator.emulated("a100"):
         check(case, "mma")

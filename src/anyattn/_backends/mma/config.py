@@ -71,7 +71,9 @@ def backward(problem: Problem) -> Config:
 def _short(kind: type[ShortForward], problem: Problem, **options: Any) -> Kernel | None:
     if not (problem.whole_keys and _heads(problem).direct):
         return None
-    return _first([kind(problem.whole_keys // 16, problem.whole_keys, bool(problem.few_keys), **options)], problem)
+    if problem.few_keys:
+        return _first([kind(4, problem.few_keys, True, **options, **({"slicers": 4} if options else {}))], problem)
+    return _first([kind(problem.whole_keys // 16, problem.whole_keys, False, **options)], problem)
 
 
 # Several small blocks on a multiprocessor beat one large one, since the products of one overlap the softmax of another.

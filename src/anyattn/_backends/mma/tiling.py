@@ -156,6 +156,7 @@ class ShortForward:
 @dataclass(frozen=True)
 class ShortBackward(ShortForward):
     shared_bias: bool = False
+    slicers: int = 1  # warps that share the columns of dK and dV
 
     name: ClassVar[str] = "short_backward"
 
@@ -164,7 +165,8 @@ class ShortBackward(ShortForward):
 
     def registers(self, heads: Heads) -> int:
         if self.streams:
-            return sum(heads.widths()) // 2 + max(self.block, heads.widths()[0] // 2 + self.block // 4)
+            sums = -(-self.block * self.slicers // self.rows) * sum(heads.widths(self.slicers)) // (2 * self.slicers)
+            return sums + max(self.block, heads.widths()[0] // 2 + self.block // 4)
         return max(heads.widths()) // 2 + self.block // 2 * (3 + self.shared_bias)
 
 

@@ -53,13 +53,13 @@ struct Target {
   Stored* data;
 
   // Stores an accumulator, times a factor for each row, from this row and column of a sequence on.
-  template <int N>
+  template <int SPREAD = 1, int N>
   DEVICE void store(const float (&d)[N], const float (&factor)[2], const SideLayout& side, const Tokens& to, int row,
                     int column = 0) const {
     UNROLL for (int half = 0; half < 2; half++) {
       const int own_row = row + thread_row() + 8 * half;
       Stored* start = data + side.token_major(to.batch, to.start + own_row, to.head) * WIDTH + column;
-      store_half(start, own_row < to.length ? WIDTH - column : 0, d, half, factor[half]);
+      store_half<SPREAD>(start, own_row < to.length ? WIDTH - column : 0, d, half, factor[half]);
     }
   }
 
@@ -79,11 +79,11 @@ struct KeyGradients {
   int parts, heads;  // for each KV head, and in each part
 
   // `keys.head` counts parts.
-  template <int WIDTH, int N>
+  template <int SPREAD = 1, int WIDTH, int N>
   DEVICE void store(const Target<WIDTH>& whole, const Target<WIDTH, float>& part, const float (&d)[N], float factor,
-                    SideLayout side, const Tokens& keys, int row) const {
-    if (parts == 1) return whole.store(d, {factor, factor}, side, keys, row);
+                    SideLayout side, const Tokens& keys, int row, int column = 0) const {
+    if (parts == 1) return whole.template store<SPREAD>(d, {factor, factor}, side, keys, row, column);
     side.heads *= parts;
-    part.store(d, {factor, factor}, side, keys, row);
+    part.template store<SPREAD>(d, {factor, factor}, side, keys, row, column);
   }
 };

@@ -1,8 +1,8 @@
 // The whole backward pass over short sequences, in one launch: see short.cuh. X' is the transpose of X.
 //
 // A warp first has 16 queries, for S = Q K', dP = dO V' and dQ = dS K. It sees whole rows, so delta is the sum of P dP,
-// which needs no output and leaves no remainder to centre. P and dS then go through shared memory, and the warp has 16
-// keys, for dV = P' dO and dK = dS' Q. A block that STREAMS sums those two in registers.
+// which needs no output and leaves no remainder to centre. P and dS then go through shared memory, and the warps share
+// dV = P' dO and dK = dS' Q. A block that STREAMS sums those two in registers.
 #include "rebuild.cuh"
 #include "short.cuh"
 #include "store.cuh"
@@ -19,12 +19,14 @@ struct ShortBackward {
 };
 
 struct Shared {
-  Tile<ROWS, DIM> q[2], k[KEY_STAGES];
-  Tile<ROWS, VALUE_DIM> d_out[2], v[KEY_STAGES];
+  Tile<ROWS, DIM> q[2];
+  Tile<ROWS, VALUE_DIM> d_out[2];
+  Tile<BLOCK, DIM> k[KEY_STAGES];
+  Tile<BLOCK, VALUE_DIM> v[KEY_STAGES];
   Plane<ROWS, BLOCK> p, ds;
 };
 
-static_assert(ROWS == BLOCK && !(STREAMS && SHARED_BIAS));
+static_assert(!(STREAMS && SHARED_BIAS));
 constexpr int N = BLOCK / 2;
 
 // As `Learning`, where only the bias has a gradient and all items share it: each element is summed over the
@@ -98,15 +100,41 @@ DEVICE void find_delta(QueryTerms<2>& terms, const ShortBackward& call, const It
   }
 }
 
-// Adds the product of weights' and `rows` to the sums of the warp's 16 keys.
+// A warp's part of dK or dV. SLICERS warps take turns at the columns, 16 each, and the groups of them at the keys.
 template <int WIDTH>
-DEVICE void add_by_keys(float (&sums)[8 * steps_of(WIDTH)], Plane<ROWS, BLOCK>& weights, Tile<ROWS, WIDTH>& rows) {
-  UNROLL for (int k = 0; k < ROWS; k += 16) {
-    const Fragment left = load_left<true>(weights, 0, team_row(), k, 0);
-    UNROLL for (int n = 0; n < steps_of(WIDTH); n++)
-      multiply<true, true>(sums + 8 * n, left, load_right<true>(rows.planes[0], 0, 0, k, 16 * n));
+class KeySums {
+  static constexpr int DOWN = 16 * WARPS / SLICERS, ACROSS = 16 * SLICERS, KEY_STEPS = ceil_div(BLOCK, DOWN);
+  float sums[KEY_STEPS][8 * ceil_div(WIDTH, ACROSS)] = {};
+
+  static DEVICE int key(int m) { return (SLICERS < WARPS ? team() / SLICERS * 16 : 0) + DOWN * m; }
+  static DEVICE int column() { return team() % SLICERS * 16; }
+
+ public:
+  // Adds the product of weights' and `rows`.
+  DEVICE void add(Plane<ROWS, BLOCK>& weights, Tile<ROWS, WIDTH>& rows) {
+    if (ACROSS - 16 >= WIDTH && column() >= WIDTH) return;
+    UNROLL for (int k = 0; k < ROWS; k += 16) {
+      Fragment left[KEY_STEPS];
+      UNROLL for (int m = 0; m < KEY_STEPS; m++) left[m] = load_left<true>(weights, 0, min(key(m), BLOCK - 16), k, 0);
+      UNROLL for (int n = 0; n < ceil_div(WIDTH, ACROSS); n++) {
+        if (ACROSS * (n + 1) - 16 >= WIDTH && column() + ACROSS * n >= WIDTH) continue;
+        const Fragment right = load_right<true>(rows.planes[0], 0, column(), k, ACROSS * n);
+        UNROLL for (int m = 0; m < KEY_STEPS; m++) multiply<true, true>(sums[m] + 8 * n, left[m], right);
+      }
+    }
   }
-}
+
+  // Stores the sums times a factor, and clears them.
+  DEVICE void flush(const ShortBackward& call, const Target<WIDTH>& whole, const Target<WIDTH, float>& part, float factor,
+                    const Item& item) {
+    const Tokens keys = item.sequence.keys(item.head * parts(call.layout) + item.row / ROWS);
+    UNROLL for (int m = 0; m < KEY_STEPS; m++) {
+      if (STREAMS) call.to.store<SLICERS>(whole, part, sums[m], factor, call.layout.kv, keys, key(m), column());
+      else whole.template store<SLICERS>(sums[m], {factor, factor}, call.layout.kv, keys, key(m), column());
+      UNROLL for (float& x : sums[m]) x = 0;
+    }
+  }
+};
 
 extern "C" __global__ void __launch_bounds__(THREADS, OCCUPANCY) short_backward(const __grid_constant__ ShortBackward call) {
   Shared& shared = shared_memory<Shared, SHARED_ROOM>();
@@ -120,16 +148,10 @@ extern "C" __global__ void __launch_bounds__(THREADS, OCCUPANCY) short_backward(
     start_copy(shared.d_out[stage], call.d_out, item.queries(), item.row);
     next_terms = saved_terms(call, item);
   };
-  float dk[8 * steps_of(DIM)] = {}, dv[8 * steps_of(VALUE_DIM)] = {};
-  // Stores and clears one of them.
-  const auto flush = [&](const auto& whole, const auto& part, auto& sums, float factor, const Item& item) {
-    const Tokens keys = item.sequence.keys(item.head * parts(layout) + first.row / ROWS);
-    if (STREAMS) call.to.store(whole, part, sums, factor, layout.kv, keys, team_row());
-    else whole.store(sums, {factor, factor}, layout.kv, keys, team_row());
-    UNROLL for (float& x : sums) x = 0;
-  };
-  const auto flush_dv = [&](const Item& item) { flush(call.to.dv, call.to.dv_parts, dv, scores.gain() / P_SCALE, item); };
-  const auto flush_dk = [&](const Item& item) { flush(call.to.dk, call.to.dk_parts, dk, scores.slope_factor, item); };
+  KeySums<DIM> dk;
+  KeySums<VALUE_DIM> dv;
+  const auto flush_dv = [&](const Item& item) { dv.flush(call, call.to.dv, call.to.dv_parts, scores.gain() / P_SCALE, item); };
+  const auto flush_dk = [&](const Item& item) { dk.flush(call, call.to.dk, call.to.dk_parts, scores.slope_factor, item); };
 
   for_each_item(call, shared, start, [&](const Item& item, int stage) {
     // P and dS
@@ -152,9 +174,9 @@ extern "C" __global__ void __launch_bounds__(THREADS, OCCUPANCY) short_backward(
     accumulate(dq, ds, shared.k[stage % KEY_STAGES]);
     call.dq.store(dq[0], {scores.slope_factor, scores.slope_factor}, layout.q, item.queries(), item.place().row);
     __syncthreads();
-    add_by_keys(dv, shared.p, shared.d_out[stage]);
+    dv.add(shared.p, shared.d_out[stage]);
     if (!STREAMS) flush_dv(item);
-    add_by_keys(dk, shared.ds, shared.q[stage]);
+    dk.add(shared.ds, shared.q[stage]);
     if (!STREAMS) flush_dk(item);
     terms = next_terms;
   });
