@@ -5,6 +5,7 @@ import itertools
 import os
 import subprocess
 import sys
+from types import SimpleNamespace
 from unittest import mock
 
 import pytest
@@ -204,6 +205,15 @@ def test_a_shared_bias_gets_its_gradient_under_any_cap(cap, rebuilt, launched, m
     monkeypatch.setattr(scratch, "cap", lambda device: cap)
     check(Case("", (72, 72), causal=True, bias="qk"))
     assert ("bias_gradient" in launched) == rebuilt
+
+
+@runs_kernels
+def test_a_bias_that_many_rows_share_is_summed_on_chip_in_parts(launched, monkeypatch):
+    monkeypatch.setattr("anyattn._backends.triton.passes._MANY_SHARERS", 5)
+    small = SimpleNamespace(processors=1)
+    monkeypatch.setattr("anyattn._backends.triton.kernels.bias_gradient.describe", lambda device: small)
+    check(Case("", (70,) * 5, heads=1, kv_heads=1, bias="1hqk", bool_mask="b11k"))
+    assert "bias_gradient" in launched
 
 
 @runs_kernels

@@ -32,6 +32,8 @@ from .kernels import (
 from .records import Inputs, RowFacts
 from .stripes import stripes
 
+_MANY_SHARERS = 64
+
 
 def run_forward(call: Call, config: Config, recorder: Recorder) -> Result:
     rows, shared, whole = call.q.shape[1], _whole(call, config, recorder), None
@@ -187,6 +189,8 @@ def _room_for_d_scores(job: Job) -> Tensor | None:
     if bias is None or bias.shape[2:] != shape[2:]:
         return None
     if bias.shape != shape and shape.numel() * bias.element_size() > scratch.cap(job.recorder.device):
+        return None
+    if shape.numel() >= _MANY_SHARERS * bias.numel():
         return None
     hidden = call.band != NO_BAND or call.terms
     return job.recorder.buffer(shape, bias.dtype, zeroed=bool(hidden) or not (call.q_side.plain and call.kv_side.plain))

@@ -1,6 +1,6 @@
 """The gradient of the bias: a program owns one stored tile of it, and sums dS over all that the bias broadcasts to.
 
-Recomputing dS costs two matrix products. In return the sum is deterministic, is taken in float32, and needs no buffer.
+Recomputing dS costs two matrix products. In return the sum is deterministic, is taken in float32, and dS is never stored.
 """
 
 from __future__ import annotations
@@ -11,6 +11,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from ...._device import describe
 from .. import descriptors
 from ..arguments import Job
 from ..launch import launch
@@ -22,9 +23,11 @@ from ..tile.scores import scores
 from ..tile.sequence import Sequence, locate, sequence_at
 from ..tile.softmax import gradient, rebuild, row_terms
 
+_WAVES = 8  # of programs
+
 
 class Target(NamedTuple):
-    """A contiguous [batches, heads, rows, columns]."""
+    """A contiguous [batches, heads, rows, columns]. Its batch rows take turns at those of the call."""
 
     data: Aligned
     batches: int
@@ -71,12 +74,12 @@ def bias_gradient(
         first = sequence_at(params.kv, column)
         count = sequence_at(params.kv, column + spec.block_kv - 1) + 1 - first
     else:
-        count = params.q.sequences // target.batches
         first = owner // target.heads
+        count = tl.cdiv(params.q.sequences - first, target.batches)
     heads = params.heads // target.heads
     total = tl.zeros((spec.block_q, spec.block_kv), tl.float32)
     for n in range(count * heads):
-        seq = locate(params, first + n // heads)
+        seq = locate(params, first + n // heads * target.batches)
         head = owner % target.heads + n % heads
         top = row * 0 if spec.over_rows else row - seq.q.start
         left = column if spec.bias_layout == "vectors" else column - seq.kv.start
@@ -110,16 +113,18 @@ def bias_gradient(
 
 
 def run(job: Job, tiles: Tiles, x: Inputs, terms: PerToken, bias: Tensor) -> Tensor:
-    """The gradient, shaped like the bias. For a bias of one row, it is float32 [batch, heads, 1, keys] instead."""
+    """The gradient, shaped like the bias, or float32 parts of it that are still to be summed over batch and heads."""
     params, batch = job.params, job.call.q.shape[0]
     over_rows = bias.shape[2] == 1
+    tile_count = -(-bias.shape[2] // tiles.block_q) * -(-params.kv.size // tiles.block_kv)
+    parts = min(batch, _WAVES * describe(job.recorder.device).processors // (bias.shape[1] * tile_count))
     if over_rows:  # a sum for each batch row and head keeps the card busy, and is linear in length
         found = job.recorder.buffer((batch, params.heads, 1, params.kv.size))
+    elif parts > bias.shape[0]:  # a small bias has too few tiles
+        found = job.recorder.buffer((parts, *bias.shape[1:]))
     else:
         found = job.recorder.buffer(bias.shape, bias.dtype)
-    programs = (
-        found.shape[0] * found.shape[1] * -(-found.shape[2] // tiles.block_q) * -(-params.kv.size // tiles.block_kv)
-    )
+    programs = found.shape[0] * found.shape[1] * tile_count
     fetchers = (
         descriptors.of_rows(x.q, tiles, tiles.block_q, tiles.k_dims),
         descriptors.of_rows(x.k, tiles, tiles.block_kv, tiles.k_dims),
