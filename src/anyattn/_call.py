@@ -16,6 +16,7 @@ MAX_TOKENS = 1 << 29  # a position plus a band edge still fits in 32 bits
 MAX_ROWS = 1 << 30  # tokens times heads in one operand: kernels number their programs in 32 bits
 UNLIMITED = 1 << 30
 FEW_QUERIES = 16  # a call with no more than this in any sequence counts as decoding
+INVARIANT_SHARES = 16  # at most so many split the keys of a deterministic query, each with a float32 output
 
 
 class Side(NamedTuple):

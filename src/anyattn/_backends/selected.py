@@ -12,7 +12,7 @@ from typing import Any, Callable, NamedTuple
 import torch
 from torch import Tensor
 
-from .._call import Call, Gradients, Result, Upstream
+from .._call import INVARIANT_SHARES, Call, Gradients, Result, Upstream
 from .._features import intervals
 from .._problem import Feature, Problem, Stage
 from . import scratch
@@ -20,7 +20,6 @@ from .sums import accumulate
 from .tape import Recorder
 
 _KEPT = {Feature.SOFTCAP, Feature.SINKS, Feature.KV_SCALE}
-_MOST_SHARES = 16  # of a deterministic query's keys, each with a float32 output
 
 
 class Lists(NamedTuple):
@@ -41,7 +40,7 @@ def problem(given: Problem, stage: Stage) -> Problem:
 
 def forward(run: Callable[..., Result], call: Call, lists: Lists, config: Any) -> Result:
     (batch, rows, heads, _), value_dim = call.q.shape, call.v.shape[3]
-    size = heads * 4 * value_dim * (_MOST_SHARES if call.deterministic else 1)
+    size = heads * 4 * value_dim * (INVARIANT_SHARES if call.deterministic else 1)
     out = call.q.new_empty((batch * rows, 1, heads, value_dim))
     stats = out.new_empty((2, batch * rows, heads, 1), dtype=torch.float32)
     for queries, own, _, part in _parts(call, lists, size):

@@ -6,7 +6,7 @@ from ctypes import c_int
 
 import torch
 
-from ..._call import FEW_QUERIES, MAX_TOKENS, Call
+from ..._call import FEW_QUERIES, INVARIANT_SHARES, MAX_TOKENS, Call
 from .. import scratch
 from ..driver import Address
 from ..tape import Recorder
@@ -14,7 +14,7 @@ from .compiler import Build, Family, Macros, loaded
 from .structs import Layout, Pointer, Results, Struct, fields
 
 _LEAST_KEYS = 256  # in a share
-_MOST_SHARES, _INVARIANT_SHARES = 127, 16
+_MOST_SHARES = 127
 _DECODING = 4  # queries of a deterministic sequence whose keys are split, in a batch that may hold longer ones
 _NOT_WORTH_A_LAUNCH = 4  # shares
 _MERGED_COLUMNS, _MERGING_WARPS = 128, 4
@@ -41,7 +41,7 @@ def split(call: Call, tiles: int, height: int, workers: int, recorder: Recorder)
     if call.deterministic:  # each sequence's own lengths decide
         queries = FEW_QUERIES if call.q_side.plain else _DECODING
         splits = call.q.shape[1] <= queries if call.q_side.plain else call.mixes_requests
-        most, split_rows = _INVARIANT_SHARES if splits else 1, min(rows, call.sequences * queries * call.q.shape[2])
+        most, split_rows = INVARIANT_SHARES if splits else 1, min(rows, call.sequences * queries * call.q.shape[2])
         tasks = tiles + min(tiles, split_rows) * (most - 1)
         return _shares(call, recorder, room=split_rows * most, most=most, wanted=0, queries=queries), tasks
     length = 1 << side.max_len.bit_length()  # the same for all the lengths that share a tape

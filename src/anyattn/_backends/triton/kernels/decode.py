@@ -11,6 +11,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
+from ...._call import INVARIANT_SHARES
 from ...._device import describe
 from ... import scratch
 from ..arguments import Job
@@ -26,7 +27,6 @@ from ..tile.sequence import locate, row_address
 from ..tile.softmax import absorb, begin, conclude, gained, store_pair
 
 _LEAST_TILES = 4  # in a share
-_INVARIANT_SHARES = 16
 _SMALL_TILES = 32 * 1024  # bytes of a step's keys and values
 
 
@@ -157,7 +157,7 @@ def _for_any_length(job: Job, k: Operand, v: Operand) -> tuple[Parameters, Opera
 
 def _shares(job: Job, tiles: Tiles, programs: int, bytes_each: int) -> int:
     if job.call.batch_invariant:
-        return _INVARIANT_SHARES
+        return INVARIANT_SHARES
     side = job.call.kv_side
     length = 1 << side.max_len.bit_length() >> 1  # the same for all the lengths that share a tape
     most = min(length, job.call.band.width()) // (_LEAST_TILES * tiles.block_kv)
