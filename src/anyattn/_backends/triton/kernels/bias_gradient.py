@@ -1,6 +1,6 @@
 """The gradient of the bias: a program owns one stored tile of it, and sums dS over all that the bias broadcasts to.
 
-Recomputing dS costs two matrix products. In return the sum is deterministic, is taken in float32, and dS is never stored.
+Recomputing dS costs two matrix products. In return the sum is deterministic and in float32, and dS is never stored.
 """
 
 from __future__ import annotations
