@@ -17,7 +17,7 @@ MOST_SUMMED = 1 << 18  # elements of a gradient that kernels sum exactly, in 256
 _TILE = 64  # rows
 _LONG = 1024  # tokens: fewer queries may not fill a card, and fewer keys are not worth splitting
 _SHORT = (16, 32, 48, *range(_TILE, 257, 32))  # tokens
-_FEW_KEYS, _MANY_QUERIES = 128, 256
+_FEW_KEYS, _MANY_QUERIES = 96, 256
 _LARGE = 4096  # keys, and queries that read each
 _MANY = 512  # heads of all sequences: with fewer, launching a short call takes longer than running it
 
@@ -78,9 +78,9 @@ class Problem(NamedTuple):
     large: bool = False  # each of many keys is read by so many queries that rounding it first can pay
 
     @property
-    def whole_keys(self) -> int:
-        """The size of a tile that takes all the keys of a sequence, or 0 if they are streamed."""
-        return self.few_keys or (self.short if self.short <= _TILE else 0)
+    def fits_one_tile(self) -> bool:
+        """Whether it is `short` enough that one tile holds all the scores of a sequence."""
+        return 0 < self.short <= _TILE
 
 
 def problem_of(call: Call, device: Device, bias_needs_grad: bool) -> Problem:

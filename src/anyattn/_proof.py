@@ -54,7 +54,7 @@ def refusal(name: str, problem: Problem, stage: Stage, device: torch.device) -> 
 def _plain(problem: Problem) -> Problem:
     """Without what the test leaves out."""
     kept = {name: getattr(problem, name) for name in ("kv_dtype", "few_queries", "deterministic", "tf32", "few_keys")}
-    return Problem(*problem[:4], **kept, short=0 if problem.few_keys else problem.whole_keys)
+    return Problem(*problem[:4], **kept, short=problem.short if problem.fits_one_tile else 0)
 
 
 def _on_own_thread(name: str, problem: Problem, stage: Stage, device: torch.device) -> Refusal | None:

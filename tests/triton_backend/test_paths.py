@@ -208,12 +208,18 @@ def test_a_shared_bias_gets_its_gradient_under_any_cap(cap, rebuilt, launched, m
 
 
 @runs_kernels
-def test_a_bias_that_many_rows_share_is_summed_on_chip_in_parts(launched, monkeypatch):
-    monkeypatch.setattr("anyattn._backends.triton.passes._MANY_SHARERS", 5)
+def test_the_gradient_of_a_small_shared_bias_is_rebuilt_in_parts(launched, monkeypatch):
+    monkeypatch.setattr(scratch, "cap", lambda device: 1 << 10)
     small = SimpleNamespace(processors=1)
     monkeypatch.setattr("anyattn._backends.triton.kernels.bias_gradient.describe", lambda device: small)
     check(Case("", (70,) * 5, heads=1, kv_heads=1, bias="1hqk", bool_mask="b11k"))
     assert "bias_gradient" in launched
+
+
+@runs_kernels
+@pytest.mark.parametrize("hiding", [{"window": (9, 3)}, {"masks": ("blocks",), "block_size": (64, 64)}], ids=str)
+def test_hidden_tiles_of_a_bias_get_zero_gradients(hiding):
+    check(Case("", (270,), (200,), heads=1, kv_heads=1, bias="bhqk", **hiding))
 
 
 @runs_kernels

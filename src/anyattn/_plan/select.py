@@ -40,10 +40,12 @@ def _fastest_first(problem: Problem, stage: Stage) -> tuple[str, ...]:
     """As measured: docs/speed.md has the figures."""
     if Feature.SELECTED in problem.features:
         return "hopper", "mma", "triton", "blocked"
-    if problem.whole_keys and problem.dtype != torch.float32:
+    if problem.fits_one_tile and problem.dtype != torch.float32:
         return "mma", "triton", "hopper", "blocked"
     if Feature.BIAS in problem.features:  # Triton loads a bias tile by tile, and the others element by element
         return "triton", "hopper", "mma", "blocked"
+    if stage is Stage.BACKWARD and problem.few_keys and mma.config.backward(problem).is_short:
+        return "mma", "hopper", "triton", "blocked"
     if stage is Stage.FORWARD and problem.few_queries:
         order = ("triton", "mma") if problem.dtype == torch.float32 else ("mma", "triton")
         # A deterministic sequence must get the same kernel in any batch.

@@ -95,6 +95,7 @@ def _forward(problem: Problem, serves: bool) -> Config:
         STAGES=3 if heavy and warpgroups == 3 else 2,
         Q_STAGES=2 if dim + value_dim <= 256 and not (holds_q or float8) else 1,
         HOLDS_Q=holds_q,
+        SKIPS=False,
     )
 
 

@@ -47,7 +47,7 @@ def configure(problem: Problem, stage: Stage) -> Config:
 def forward(call: Call, config: Config, recorder: Recorder) -> Result:
     if call.selections:
         return selected.forward(forward, call, lists.run(call, recorder), config)
-    run = short_pass.forward if config.name == "short_forward" else forward_pass.run
+    run = short_pass.forward if config.is_short else forward_pass.run
     return passes.forward(run, call, config, recorder)
 
 

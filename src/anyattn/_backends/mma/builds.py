@@ -43,7 +43,7 @@ def of_step(family: Family, call: Call, config: Config, lowered: Lowered) -> tup
     assert later is not None
     found = [main(family, later, kernel, code) for kernel in later.kernels]
     found += [main(family, config, config.kernels[0], lowered.code)]
-    if later.name == "short_backward":
+    if later.is_short:
         return tuple(found)
     found += [prepare.build(family, later.operands)] + [finish(family, later)] * (len(later.kernels) == 1)
     return (*found, cells.build(family, lowered)) if call.terms else tuple(found)

@@ -38,6 +38,11 @@ class Config(NamedTuple):
         """Of its first kernel."""
         return self.kernels[0].tiling.name
 
+    @property
+    def is_short(self) -> bool:
+        """Whether one tile has all the keys of a sequence."""
+        return any(isinstance(kernel.tiling, ShortForward) for kernel in self.kernels)
+
     def __str__(self) -> str:
         options = dict(self.operands + self.options)
         form = ", bfloat16 as scaled float16" * (self.generation < 80 and not options["FLOAT16"])
@@ -48,7 +53,7 @@ class Config(NamedTuple):
 
 @cache
 def forward(problem: Problem) -> Config:
-    kernel = _short(ShortForward, problem) or _best(_forwards(problem), problem)
+    kernel = _short(_short_forwards(problem), problem) or _best(_forwards(problem), problem)
     later = backward(problem._replace(kv_dtype=None))
     return _config(problem, [kernel], PAGED=Feature.PAGED in problem.features)._replace(backward=later)
 
@@ -57,7 +62,7 @@ def forward(problem: Problem) -> Config:
 def backward(problem: Problem) -> Config:
     """The fused kernel makes five products and the pair seven. But it adds to dQ in any order, and cannot convert."""
     heads, widest = _heads(problem), max(problem.dim, problem.value_dim)
-    if short := _short(ShortBackward, problem, shared_bias=problem.shared_bias and not problem.few_keys):
+    if short := _short(_short_backwards(problem), problem):
         return _config(problem, [short])
     if not (problem.deterministic or heads.converted) and (fused := _first(_backwards(True, True, heads), problem)):
         return _config(problem, [fused])
@@ -68,12 +73,22 @@ def backward(problem: Problem) -> Config:
     return _config(problem, [_best(scores, problem), _best(products, problem)])
 
 
-def _short(kind: type[ShortForward], problem: Problem, **options: Any) -> Kernel | None:
-    if not (problem.whole_keys and _heads(problem).direct):
-        return None
-    if problem.few_keys:
-        return _first([kind(4, problem.few_keys, True, **options, **({"slicers": 4} if options else {}))], problem)
-    return _first([kind(problem.whole_keys // 16, problem.whole_keys, False, **options)], problem)
+def _short(tilings: Iterable[Tiling], problem: Problem) -> Kernel | None:
+    return _first(tilings, problem) if _heads(problem).direct else None
+
+
+def _short_forwards(problem: Problem) -> Iterator[ShortForward]:
+    if problem.fits_one_tile:
+        yield ShortForward(problem.short // 16, problem.short)
+    elif problem.few_keys:
+        yield ShortForward(4, problem.few_keys, streams=True)
+
+
+def _short_backwards(problem: Problem) -> Iterator[ShortBackward]:
+    if problem.fits_one_tile:
+        yield ShortBackward(problem.short // 16, problem.short, shared_bias=problem.shared_bias)
+    elif problem.few_keys:
+        yield from (ShortBackward(warps, problem.few_keys, streams=True, slicers=warps) for warps in (4, 8))
 
 
 # Several small blocks on a multiprocessor beat one large one, since the products of one overlap the softmax of another.

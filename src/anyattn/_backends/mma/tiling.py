@@ -129,7 +129,7 @@ class Backward:
 class ShortForward:
     warps: int
     block: int
-    streams: bool  # a sequence has many tiles of queries
+    streams: bool = False  # a sequence has many tiles of queries
     strips: int = 1
     team: int = 1
 

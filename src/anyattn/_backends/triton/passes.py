@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..._call import NO_BAND, Call, Gradients, Result, Upstream
+from ..._call import Call, Gradients, Result, Upstream
 from ..._score.lowering import Code, lower
 from .. import pages, scratch, sums
 from ..tape import Recorder
@@ -31,8 +31,6 @@ from .kernels import (
 )
 from .records import Inputs, RowFacts
 from .stripes import stripes
-
-_MANY_SHARERS = 64
 
 
 def run_forward(call: Call, config: Config, recorder: Recorder) -> Result:
@@ -190,10 +188,7 @@ def _room_for_d_scores(job: Job) -> Tensor | None:
         return None
     if bias.shape != shape and shape.numel() * bias.element_size() > scratch.cap(job.recorder.device):
         return None
-    if shape.numel() >= _MANY_SHARERS * bias.numel():
-        return None
-    hidden = call.band != NO_BAND or call.terms
-    return job.recorder.buffer(shape, bias.dtype, zeroed=bool(hidden) or not (call.q_side.plain and call.kv_side.plain))
+    return job.recorder.buffer(shape, bias.dtype, zeroed=not (call.q_side.plain and call.kv_side.plain))
 
 
 def _row_bias_gradient(job: Job, result: Result, upstream: Upstream, delta: Tensor) -> Tensor:

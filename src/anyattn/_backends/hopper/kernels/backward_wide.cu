@@ -2,8 +2,8 @@
 // other options.
 //
 // dK and dV take 160 registers, which leaves room for one more accumulator and a half. So dP' starts only when P' has
-// been rounded, and dS' is computed from that. A warpgroup hands over its half panel of dQ' while S' runs, and its
-// whole one while dK runs. Its arithmetic overlaps only the other warpgroup's products.
+// been rounded, and dS' is computed from that. A warpgroup computes its half panel of dQ' with S', and its whole one
+// with dK. Its exponentials overlap only the other warpgroup's products.
 #include "backward.cuh"
 
 static_assert(QuerySums::PANELS == 3 && BLOCK_Q == 64 && !(DROPOUT || GRADIENTS || CURVED));
@@ -75,7 +75,7 @@ DEVICE void compute(const Backward& call, Shared& shared, int group) {
     };
     const auto end_half_dq = [&](unsigned use) {
       shared.share_gates[group].await_empty(2 * use);
-      await_products<1>(half_dq, remainders);
+      await_products<0>(half_dq, remainders);
       if (lane_in_quad() < 2) shared.remainders(group)[thread_row() + 8 * lane_in_quad()] = lane_in_quad() ? remainders[2] : remainders[0];
       hand_over(shared, group, half_dq);
     };
@@ -104,10 +104,10 @@ DEVICE void compute(const Backward& call, Shared& shared, int group) {
 
     // Each later block, with dQ' of the one before
     NO_UNROLL while (use++ != last_use) {
-      start_half_dq(use - 1);
       start_scores();
-      end_half_dq(use - 1);
+      start_half_dq(use - 1);
       await_products<0>(s);
+      end_half_dq(use - 1);
       find_p();
       find_ds(use == last_use);
       start_dq(use - 1);

@@ -3,7 +3,7 @@
 // A thread block takes 64 queries for each of its WARPGROUPS computing warpgroups, and streams BLOCK_KV keys at a time,
 // from the last to the first. A warpgroup starts S = Q K' for one block of keys together with O += P V for the previous
 // block, and computes the exponentials of S while P V runs. With HOLDS_Q it keeps Q in registers, which saves a third
-// of the shared-memory reads of Q K'.
+// of the shared-memory reads of Q K'. With SKIPS it lets the blocks pass that its own queries do not see.
 //
 // In one more warpgroup, warp 0 schedules, warp 1 loads, and warps 2 and 3 write the rows that no tile covers. Small
 // pages need more copies than one warp can issue, so with PAGED warp 2 loads V. A float8 CACHE needs half as many, and
@@ -14,6 +14,7 @@
 constexpr int BLOCK_Q = 64 * WARPGROUPS;
 constexpr int LEAD = MASKED ? 4 : 2;  // blocks before a tile's end at which the next is asked for. A list takes longer
 constexpr int LOADERS = PAGED && !CACHE ? 2 : 1;  // warps
+static_assert(!SKIPS || !(MASKED || SERVING));
 
 struct Shared {
   Ring<Tile<BLOCK_Q, DIM>, Q_STAGES> q;
@@ -74,15 +75,24 @@ DEVICE void clear_queries(Shared& shared) {
   publish_shared();
 }
 
+// Which of a tile's blocks the 64 queries from this row on see. There is at least one.
+DEVICE Range blocks_seen(const Work& work, int row) {
+  const Range seen = work.sequence.band.seen(row, 64);
+  const int first = clamp((seen.start - work.column) / BLOCK_KV, 0, work.blocks - 1);
+  return {uniform(first), uniform(clamp(ceil_div(seen.stop - work.column, BLOCK_KV), first + 1, work.blocks))};
+}
+
 DEVICE void compute(const Forward& call, Shared& shared, int group) {
-  const Turns<WARPGROUPS, (WARPGROUPS > 2)> turns(group);  // two warpgroups alternate without help
-  for (unsigned number = 0, use = 0;; number++, use++) {
+  const Turns<WARPGROUPS, (WARPGROUPS > 2 && !SKIPS)> turns(group);  // two warpgroups alternate without help
+  for (unsigned number = 0, use = 0;; number++) {
     const Work& work = shared.queue.get(number);
-    const int blocks = uniform(work.blocks);
-    if (blocks == 0) return;
+    const int streamed = uniform(work.blocks);
+    if (streamed == 0) return;
     const int row = work.row + 64 * group;
+    const Range own = SKIPS ? blocks_seen(work, row) : Range{0, streamed};
+    const int blocks = own.stop - own.start;
     const auto view = call.view(work, row);
-    Walk<BLOCK_KV> walk(call.schedule.lists, work.column, blocks, work.list);
+    Walk<BLOCK_KV> walk(call.schedule.lists, work.column, own.stop, work.list);
 
     float out[round_up(VALUE_DIM, 16) / 2], s[BLOCK_KV / 2];
     Pair q[4 * ceil_div(DIM, 16)], p[BLOCK_KV / 4];
@@ -98,7 +108,18 @@ DEVICE void compute(const Forward& call, Shared& shared, int group) {
       return call.weigh(s, softmax, work, view, row, walk);
     };
 
+    const auto skip = [&](int count) {
+      NO_UNROLL for (; count > 0; count--, use++) {
+        shared.k_gate.await_full(use);
+        shared.v_gate.await_full(use);
+        sync_warpgroup();
+        shared.k_gate.release(use);
+        shared.v_gate.release(use);
+      }
+    };
+
     // The first block of keys: only its scores
+    skip(streamed - own.stop);
     shared.q_gate.await_full(number);
     if (HOLDS_Q) {
       shared.q[number].read(q, 64 * group);
@@ -137,8 +158,9 @@ DEVICE void compute(const Forward& call, Shared& shared, int group) {
     shared.queue.release(number);
     call.finish(softmax, done, row);
     await_products<0>(out);
-    shared.v_gate.release(use);
+    shared.v_gate.release(use++);
     call.store(out, softmax.factor, done, row);
+    skip(own.start);
   }
 }
 
@@ -155,7 +177,7 @@ extern "C" __global__ void __launch_bounds__(128 * WARPGROUPS + 128, 1) forward(
   __syncthreads();
   const int warp = uniform(threadIdx.x / 32);
   if (warp < 4) {
-    shrink_registers<WARPGROUPS == 3 ? 32 : CACHE ? 56 : 40>();
+    shrink_registers<WARPGROUPS >= 3 ? 32 : CACHE ? 56 : 40>();
     if (warp == 0) call.hand_out_tiles<BLOCK_Q, BLOCK_KV>(shared.queue);
     else if (warp >= LOADERS + 1) call.fill_idle_rows(warp - LOADERS - 1, 3 - LOADERS);
     else if (LOADERS == 2 && warp == 2) load<false, true>(call, shared);
@@ -165,7 +187,7 @@ extern "C" __global__ void __launch_bounds__(128 * WARPGROUPS + 128, 1) forward(
     if (warp == 3) widen_blocks(shared.v, shared.v_gate, shared.stored_v, shared.stored_gates[1], shared.queue);
 #endif
   } else {
-    grow_registers<WARPGROUPS == 3 ? 160 : CACHE ? 224 : 232>();
+    grow_registers<WARPGROUPS == 4 ? 112 : WARPGROUPS == 3 ? 160 : CACHE ? 224 : 232>();
     compute(call, shared, warp / 4 - 1);
   }
 }

@@ -72,6 +72,8 @@ DEVICE Spaced rows_of(const Strided& from, const Tokens& tokens, int row) {
   return {from.at(tokens.batch, tokens.start + row, tokens.head), from.token_stride};
 }
 
+constexpr int power_below(int n) { return n < 2 ? 1 : 2 * power_below(n / 2); }
+
 // All threads call `start`, later `land`, and then `await_tiles`. A direct copy writes to the tile from its start on,
 // and any other only in `land`. source(row, down) is the address of row `row + down`, with `down` a constant.
 // Rows from `count` on, and columns from `width` on, are not read, and become zeros.
@@ -83,7 +85,7 @@ class Copy {
   static constexpr int PANEL_RUNS = Plane<ROWS, To::COLUMNS>::PANEL / 8, RUNS = To::COLUMNS / 8;
   // So many lanes share a row. The block must take a multiple of eight rows at a time.
   static constexpr int WIDEST = WARPS % 2 && PANEL_RUNS > 4 ? 4 : PANEL_RUNS;
-  static constexpr int LANES = WIDEST * ROWS >= THREADS ? WIDEST : THREADS / ROWS;
+  static constexpr int LANES = WIDEST * ROWS >= THREADS ? WIDEST : power_below(THREADS / ROWS);
   static constexpr int DOWN = THREADS / LANES, OWN_ROWS = ceil_div(ROWS, DOWN), OWN_RUNS = ceil_div(RUNS, LANES);
   Run held[OWN_ROWS][OWN_RUNS];
 

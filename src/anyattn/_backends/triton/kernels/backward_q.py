@@ -15,9 +15,9 @@ from ..records import Grid, Inputs, Lists, Output, Parameters, PerToken, RowFact
 from ..tile.mask import place, write_grid
 from ..tile.memory import load, store
 from ..tile.products import Sum, add_weighted, inner, scaled, zeros
-from ..tile.ranges import key_walk, tile_at
+from ..tile.ranges import Walk, key_walk, tile_at
 from ..tile.scores import scores
-from ..tile.sequence import query_program
+from ..tile.sequence import Sequence, query_program
 from ..tile.softmax import gradient, rebuild, recentred, row_term, row_terms
 from .tile_lists import key_lists
 
@@ -26,6 +26,22 @@ class _Extras(NamedTuple):
     has_centres: bool
     own_centres: bool  # each row's mean key under its weights, in place of a sequence's centre
     d_bias_layout: str
+
+
+@triton.jit
+def _clear_hidden(
+    d_bias: Grid, walk: Walk, lists: Lists, seq: Sequence, head: tl.tensor, top: tl.tensor, spec: tl.constexpr
+) -> None:
+    """Writes zeros to the tiles before, between and after those of the walk."""
+    nothing = tl.zeros((spec.block_q, spec.block_kv), d_bias.data.dtype.element_ty)
+    start = top * 0
+    for n in range(walk.tiles + 1):
+        stop = tl.cdiv(seq.kv.length, spec.block_kv)
+        if n < walk.tiles:
+            stop = tile_at(walk, lists, n)[0]
+        for hidden in range(start, stop):
+            write_grid(d_bias, spec.d_bias_layout, seq, place(head, top, hidden * spec.block_kv, n < 0, spec), nothing)
+        start = stop + 1
 
 
 @triton.jit
@@ -79,6 +95,8 @@ def attention_backward_q(
         else:
             total = recentred(total, excess, centres, params, seq, head, 0, spec.k_dims)
     store(dq, seq.q, head, i, 0, scaled(total, params.slope_factor), spec.k_dims)
+    if d_bias is not None:
+        _clear_hidden(d_bias, walk, lists, seq, head, tile * spec.block_q, spec)
 
 
 def finds_own_centres(tiles: Tiles) -> bool:
@@ -90,7 +108,7 @@ def finds_own_centres(tiles: Tiles) -> bool:
 
 
 def run(job: Job, tiles: Tiles, x: Inputs, rows: RowFacts, dq: Output, d_scores: Tensor | None) -> None:
-    """`d_scores`, in the bias's dtype, receives the visible tiles of dS."""
+    """`d_scores`, in the bias's dtype, receives dS within each sequence."""
     params = job.params
     slots = params.q.slots(tiles.block_q)
     lists = key_lists(job, tiles) if job.is_masked else None
