@@ -91,7 +91,7 @@ def test_every_value_is_widened_exactly(target, rows, dtype, cache):
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize("name", ["decode", "paged_decode"])
-@pytest.mark.parametrize(("dim", "queries"), [(128, 1), (128, 5), (512, 1), (512, 5)])
+@pytest.mark.parametrize(("dim", "queries"), [(128, 1), (128, 5), (512, 1), (512, 5), (208, 12)])
 def test_the_tiles_of_decoding(device, name, dim, queries):
     case = cached(CASES[name].at(dim=dim, q_lens=(queries,), kv_lens=(300,), heads=4, kv_heads=1), 0)
     if device == "cpu" and not emulator.RUNS:

@@ -15,10 +15,19 @@
 #if RAW
 template <int WIDTH> using KeyTile = RawTile<BLOCK, WIDTH>;
 template <int WIDTH> using KeyCopy = Copy<BLOCK, WIDTH / 2>;
-static_assert(DIRECT && HELD && (!LATENT || TEAM == 4));
+static_assert(DIRECT && (!LATENT || TEAM == 4));
 #else
 template <int WIDTH> using KeyTile = Tile<BLOCK, WIDTH>;
 template <int WIDTH> using KeyCopy = Copy<BLOCK, WIDTH, Cached>;
+#endif
+
+#if RAW && !HELD
+#include "split_keys.cuh"
+using Queries = SharedQueries;
+using TeamScores = Gathering;
+#else
+using Queries = Resident<DIM, HELD>;
+using TeamScores = Exchange;
 #endif
 
 struct Forward {
@@ -49,8 +58,8 @@ static_assert(!LATENT || (DIRECT && DIM % 64 == 0 && VALUE_DIM % 64 == 0 && DIM 
 
 struct Shared {
   Streamed tiles;
-  Resident<DIM, HELD>::Room q;
-  Exchange exchange;
+  Queries::Room q;
+  TeamScores exchange;
   Work work;
   Share share;
   const Cached *first_k, *first_v;  // of the band, or with PAGED of the cache, in the tile's head
@@ -123,7 +132,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, OCCUPANCY) forward(const _
       const Strip at = {work.sequence, work.head, fold, work.row + row + down};
       return call.q.at(work.sequence.batch, work.sequence.q_start + at.token(0), at.head(0));
     };
-    const Resident<DIM, HELD> q(shared.q, query, band.rows * fold.value - work.row);
+    const Queries q(shared.q, query, band.rows * fold.value - work.row);
     const int top = work.row + team_row();
     const Reach reach = Reach::of<false>(band, fold.into(top), fold.into(top + 16 * STRIPS - 1));
 
@@ -158,7 +167,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, OCCUPANCY) forward(const _
         if (next.exists()) k.start(shared.tiles.k, LATE ? source(k, call.k, shared.first_k, next) : keys, columns - next.column);
       }
       if (works) {
-        shared.exchange.sum(s);
+        shared.exchange.complete(s);
         UNROLL for (int n = 0; n < STRIPS; n++) {
           const Strip at = strip(n, block.column);
           call.scores.change(s[n], at);

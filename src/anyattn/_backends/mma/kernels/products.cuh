@@ -153,7 +153,7 @@ DEVICE void accumulate(Sums<WIDTH>& sums, const Products& weights, Tile<BLOCK, W
   }
 }
 
-// Sums the inner products of a team's members, with a barrier between `put` and `sum`. All members get the same bits.
+// Sums the inner products of a team's members, with a barrier between `put` and `complete`. All members get the same bits.
 struct Exchange {
   static constexpr int QUADS = STRIPS * BLOCK / 8;
   float4 parts[TEAM > 1 ? WARPS * QUADS * 32 : 1];
@@ -165,7 +165,7 @@ struct Exchange {
     }
   }
 
-  DEVICE void sum(Products& s) {
+  DEVICE void complete(Products& s) {
     UNROLL for (int i = 0; i < QUADS && TEAM > 1; i++) {
       float* x = s[i / (BLOCK / 8)] + i % (BLOCK / 8) * 4;
       const auto other = [&](int distance) { return at(member() ^ distance, i); };
