@@ -34,14 +34,15 @@ def _clear_hidden(
 ) -> None:
     """Writes zeros to the tiles before, between and after those of the walk."""
     nothing = tl.zeros((spec.block_q, spec.block_kv), d_bias.data.dtype.element_ty)
-    start = top * 0
     for n in range(walk.tiles + 1):
-        stop = tl.cdiv(seq.kv.length, spec.block_kv)
+        # `start` is not carried over from the last turn: Triton 3.6 drops a carried value that only bounds a loop.
+        start, stop = n * 0, tl.cdiv(seq.kv.length, spec.block_kv)
+        if n > 0:
+            start = tile_at(walk, lists, n - 1)[0] + 1
         if n < walk.tiles:
             stop = tile_at(walk, lists, n)[0]
         for hidden in range(start, stop):
             write_grid(d_bias, spec.d_bias_layout, seq, place(head, top, hidden * spec.block_kv, n < 0, spec), nothing)
-        start = stop + 1
 
 
 @triton.jit
