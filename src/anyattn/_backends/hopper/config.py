@@ -13,6 +13,7 @@ _HEAVY = {Feature.BIAS, Feature.SCORE, Feature.DROPOUT, Feature.PREDICATE}
 MASKS = {Feature.PREDICATE, Feature.INTERVALS, Feature.DENSE_MASK, Feature.BLOCK_MASK}
 _CHANGES_SCORES = {Feature.BIAS, Feature.SCORE, Feature.DROPOUT, Feature.SOFTCAP}
 _EIGHT_BIT = {Feature.BAND, Feature.PACKED, Feature.PADDED, Feature.SINKS}
+_STAGED_ELEMENTS = 100 << 10  # of Q, K and V in shared memory
 _SELECTED_COLUMNS = 1664  # of tiles of 64 rows, which shared memory holds beside P and dS
 
 
@@ -70,21 +71,24 @@ def _forward(problem: Problem, serves: bool) -> Config:
     if is_wide(problem):
         block_kv = 128 if dim <= 512 else 64
         return _config(problem, "forward_wide", 128, block_kv, BLOCK_KV=block_kv)
-    heavy = bool(problem.features & (_HEAVY | MASKS))
-    # A third warpgroup hides more of the softmax, if it has the registers and its tile of 192 queries wastes little.
-    wastes = serves or problem.narrow or problem.short % 192 or Feature.BLOCK_MASK in problem.features
-    float8 = problem.kv_dtype is not None  # it needs room for K and V as they are stored, too
-    wastes = wastes or float8
-    warpgroups = 3 if max(dim, value_dim) <= 64 and not (wastes or problem.features & _HEAVY) else 2
-    block_kv = 80 if value_dim > 192 or dim + value_dim > 384 else 96 if dim + value_dim > 320 else 128
-    if float8 and dim + value_dim > 256:
-        block_kv = 64 if dim + value_dim <= 384 else 48
-    elif heavy and (block_kv < 128 or warpgroups == 3):
-        block_kv = 64
-    elif problem.short >= 64 and block_kv == 128 and not (heavy or float8):
-        block_kv = problem.short if problem.short <= 128 else problem.short // 2
+    heavy, float8 = bool(problem.features & (_HEAVY | MASKS)), problem.kv_dtype is not None
+    light = not (heavy or float8 or serves or max(dim, value_dim) > 128)
+    warpgroups, keys = _warpgroups(problem, serves), problem.few_keys or problem.short
+    one_block = light and 0 < keys <= 128
+    skips = light and not one_block and (warpgroups == 4 or problem.narrow)
+    if one_block:
+        block_kv = max(64, keys)
+    elif skips:
+        block_kv = 80 if problem.value_dim <= 48 and warpgroups == 4 and not problem.narrow else 64
+    elif light and keys:
+        block_kv = keys // 2
+    else:
+        block_kv = 64 if warpgroups > 2 else _largest_block(dim, value_dim, heavy, float8)
     # On an H100, queries in registers gain a few percent at 128, and next to nothing at 64, 96 or (in part) 256.
-    holds_q = 96 < problem.dim <= 128 and value_dim <= 128 and not heavy
+    holds_q = 96 < problem.dim <= 128 and value_dim <= 128 and warpgroups == 2 and not heavy
+    q_stages = 2 if dim + value_dim <= 256 and not (holds_q or float8) else 1
+    # Warpgroups that skip work on different blocks, so they take all the stages that fit.
+    fitting = (_STAGED_ELEMENTS - q_stages * 64 * warpgroups * dim) // (block_kv * (dim + value_dim))
     return _config(
         problem,
         "forward",
@@ -92,11 +96,30 @@ def _forward(problem: Problem, serves: bool) -> Config:
         block_kv,
         WARPGROUPS=warpgroups,
         BLOCK_KV=block_kv,
-        STAGES=3 if heavy and warpgroups == 3 else 2,
-        Q_STAGES=2 if dim + value_dim <= 256 and not (holds_q or float8) else 1,
+        STAGES=fitting if skips else 3 if warpgroups > 2 and dim + value_dim == 128 else 2,
+        Q_STAGES=q_stages,
         HOLDS_Q=holds_q,
-        SKIPS=False,
+        SKIPS=skips,
+        ONE_BLOCK=one_block,
     )
+
+
+def _warpgroups(problem: Problem, serves: bool) -> int:
+    """More of them hide more of the softmax, if they have the registers and their taller tile wastes little."""
+    widest, masked = max(problem.dim, problem.value_dim), problem.features & MASKS
+    if serves or problem.kv_dtype or problem.features & {*_HEAVY, Feature.BLOCK_MASK} or (masked and problem.narrow):
+        return 2
+    if widest > 64:
+        return 3 if widest <= 128 and problem.few_keys and not masked else 2
+    return max(2, -(-problem.short // 64)) if problem.short else 4
+
+
+def _largest_block(dim: int, value_dim: int, heavy: bool, float8: bool) -> int:
+    """For two warpgroups. A float8 cache needs room for K and V as they are stored, too."""
+    if float8 and dim + value_dim > 256:
+        return 64 if dim + value_dim <= 384 else 48
+    block_kv = 80 if value_dim > 192 or dim + value_dim > 384 else 96 if dim + value_dim > 320 else 128
+    return 64 if heavy and block_kv < 128 else block_kv
 
 
 def backward(problem: Problem) -> Config:

@@ -3,7 +3,8 @@
 // A thread block takes 64 queries for each of its WARPGROUPS computing warpgroups, and streams BLOCK_KV keys at a time,
 // from the last to the first. A warpgroup starts S = Q K' for one block of keys together with O += P V for the previous
 // block, and computes the exponentials of S while P V runs. With HOLDS_Q it keeps Q in registers, which saves a third
-// of the shared-memory reads of Q K'. With SKIPS it lets the blocks pass that its own queries do not see.
+// of the shared-memory reads of Q K'. With SKIPS it lets the blocks pass that its own queries do not see. With
+// ONE_BLOCK no tile has a second block, so S and O need not fit the registers together.
 //
 // In one more warpgroup, warp 0 schedules, warp 1 loads, and warps 2 and 3 write the rows that no tile covers. Small
 // pages need more copies than one warp can issue, so with PAGED warp 2 loads V. A float8 CACHE needs half as many, and
@@ -75,9 +76,9 @@ DEVICE void clear_queries(Shared& shared) {
   publish_shared();
 }
 
-// Which of a tile's blocks the 64 queries from this row on see. There is at least one.
+// Which of a tile's blocks the 64 queries from this row on see. There is at least one, even past the last query.
 DEVICE Range blocks_seen(const Work& work, int row) {
-  const Range seen = work.sequence.band.seen(row, 64);
+  const Range seen = row < work.sequence.band.rows ? work.sequence.band.seen(row, 64) : Range{0, 0};
   const int first = clamp((seen.start - work.column) / BLOCK_KV, 0, work.blocks - 1);
   return {uniform(first), uniform(clamp(ceil_div(seen.stop - work.column, BLOCK_KV), first + 1, work.blocks))};
 }
@@ -90,7 +91,7 @@ DEVICE void compute(const Forward& call, Shared& shared, int group) {
     if (streamed == 0) return;
     const int row = work.row + 64 * group;
     const Range own = SKIPS ? blocks_seen(work, row) : Range{0, streamed};
-    const int blocks = own.stop - own.start;
+    const int blocks = ONE_BLOCK ? 1 : own.stop - own.start;
     const auto view = call.view(work, row);
     Walk<BLOCK_KV> walk(call.schedule.lists, work.column, own.stop, work.list);
 
