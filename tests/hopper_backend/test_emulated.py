@@ -8,7 +8,7 @@ import torch
 from anyattn._backends.hopper import slabs
 from harness import emulator
 from harness.cards import with_forward_on
-from harness.cases import CASES, SERVED, Case
+from harness.cases import CASES, SERVED, Case, many_short
 from harness.compare import check
 from harness.hostile import hostile_memory
 
@@ -68,3 +68,13 @@ def test_serving(name, dim, page_size, monkeypatch):
 @pytest.mark.parametrize("name", ["packed_window", "offset_keys", "deterministic"])
 def test_three_panels_of_keys(name):
     check(CASES[name].at(dim=184, value_dim=72), "hopper")
+
+
+@pytest.mark.parametrize(("name", "keys", "dim"), [("plain", 77, 64), ("window_both", 77, 64), ("off_diagonal", 5, 80)])
+def test_few_keys_as_one_block(name, keys, dim):
+    check(many_short(name, 400, keys, batch=1, dim=dim), "hopper")
+
+
+@pytest.mark.parametrize(("dim", "window"), [(40, (300, 0)), (64, (70, 9)), (128, (70, 0))])
+def test_warpgroups_skip_the_blocks_that_they_do_not_see(dim, window):
+    check(Case("", (590,), heads=1, kv_heads=1, dim=dim, window=window), "hopper")
