@@ -34,6 +34,8 @@ WORK = {
         *(RAGGED.at(dim=dim) for dim in (128, 512, 64, 256)),
         *(SPARSE.at(dim=dim) for dim in (128, 512)),
         RAGGED.at(dim=192, value_dim=128),
+        CASES["plain"].at(q_lens=(590,), kv_lens=(590,), heads=2, kv_heads=1, dim=40, window=(300, 0)),
+        many_short("plain", 600, 77, batch=1, dim=64),
         CASES["everything"].at(score="table"),
         selecting(CHOOSING, 1),
         selecting(CHOOSING.at(dim=576, value_dim=512, latent=True), 0),
@@ -60,6 +62,7 @@ CARDS = {
 }
 WORK["mma"] = [CASES["everything"], many_short("bias_over_batch", 19, 13, batch=256, dim=32), cached(RAGGED, 0)]
 WORK["mma"] += [many_short("plain", 300, 77, batch=1, dim=40)]
+WORK["mma"] += [cached(CASES["paged_decode"].at(dim=512, q_lens=(5,), kv_lens=(300,), heads=4, kv_heads=1), 0)]
 # For the forward pass of `hopper` alone.
 CACHES = [
     SERVED["window"].at(page_size=16),

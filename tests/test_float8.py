@@ -100,6 +100,17 @@ def test_the_tiles_of_decoding(device, name, dim, queries):
         compare.check(case, "mma", device)
 
 
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("name", ["bias", "dropout", "window_both", "either", "large_logits"])
+def test_warps_that_share_the_keys_of_a_block(device, name):
+    lengths = {"q_lens": (6,), "kv_lens": (203,), "storage": "dense", "deterministic": False}
+    case = cached(CASES[name].at(dim=256, heads=4, kv_heads=1, **lengths), 0)
+    if device == "cpu" and not emulator.RUNS:
+        pytest.skip("needs g++ on Linux")
+    with emulator.emulated("h100") if device == "cpu" else contextlib.nullcontext():
+        compare.check(case, "mma", device)
+
+
 def test_queries_get_gradients():
     q, k, v, scales = example()
     found, wanted = (

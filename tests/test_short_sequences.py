@@ -73,6 +73,13 @@ def test_several_tiles(length, dim):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("name", ["plain", "causal", "window_both", "bool_mask_of_keys", "dropout", "softcap"])
+@pytest.mark.parametrize("length", [150, 300])
+def test_a_crowd_of_brief_sequences(name, length):
+    check(many_short(name, length, length, 120, dim=64, heads=5, kv_heads=5), None, "cuda")
+
+
+@pytest.mark.gpu
 def test_a_share_of_the_keys_takes_delta_from_the_output():
     q, k, v, _, d_out, _ = many_short("plain", 16, 32, 300).draw("cuda")
     with torch.no_grad():

@@ -98,6 +98,13 @@ def main_build(choose, dim, value_dim, **more):
     return chosen, builds.main(chosen, lower(normalise(q, q, q), ()).code)
 
 
+@pytest.mark.parametrize(
+    ("dim", "shape"), [(64, {"brief": True}), (64, {"few_keys": 80}), (128, {"few_keys": 96}), (128, {"narrow": True})]
+)
+def test_forward_with_few_blocks_of_keys(dim, shape):
+    assert_compiles(main_build(config.forward, dim, dim, **shape)[1])
+
+
 @pytest.mark.parametrize("choose", [config.forward, config.backward])
 @pytest.mark.parametrize(("dim", "value_dim"), [(576, 512), (128, 128)])
 def test_selected_keys(choose, dim, value_dim):

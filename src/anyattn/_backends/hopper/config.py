@@ -83,7 +83,7 @@ def _forward(problem: Problem, serves: bool) -> Config:
     elif light and keys:
         block_kv = keys // 2
     else:
-        block_kv = 64 if warpgroups > 2 else _largest_block(dim, value_dim, heavy, float8)
+        block_kv = 64 if heavy and warpgroups > 2 else _largest_block(dim, value_dim, heavy, float8)
     # On an H100, queries in registers gain a few percent at 128, and next to nothing at 64, 96 or (in part) 256.
     holds_q = 96 < problem.dim <= 128 and value_dim <= 128 and warpgroups == 2 and not heavy
     q_stages = 2 if dim + value_dim <= 256 and not (holds_q or float8) else 1
@@ -96,7 +96,7 @@ def _forward(problem: Problem, serves: bool) -> Config:
         block_kv,
         WARPGROUPS=warpgroups,
         BLOCK_KV=block_kv,
-        STAGES=fitting if skips else 3 if warpgroups > 2 and dim + value_dim == 128 else 2,
+        STAGES=fitting if skips else 3 if warpgroups > 2 and max(block_kv, dim, value_dim) < 128 else 2,
         Q_STAGES=q_stages,
         HOLDS_Q=holds_q,
         SKIPS=skips,
@@ -107,11 +107,14 @@ def _forward(problem: Problem, serves: bool) -> Config:
 def _warpgroups(problem: Problem, serves: bool) -> int:
     """More of them hide more of the softmax, if they have the registers and their taller tile wastes little."""
     widest, masked = max(problem.dim, problem.value_dim), problem.features & MASKS
-    if serves or problem.kv_dtype or problem.features & {*_HEAVY, Feature.BLOCK_MASK} or (masked and problem.narrow):
+    heavy = problem.features & (_HEAVY - {Feature.DROPOUT} if problem.brief and widest <= 64 else _HEAVY)
+    if serves or heavy or problem.kv_dtype or Feature.BLOCK_MASK in masked or (masked and problem.narrow):
         return 2
     if widest > 64:
         return 3 if widest <= 128 and problem.few_keys and not masked else 2
-    return max(2, -(-problem.short // 64)) if problem.short else 4
+    if problem.short:
+        return max(2, -(-problem.short // 64))
+    return 4 if problem.brief or problem.narrow or problem.few_keys or problem.value_dim <= 48 else 3
 
 
 def _largest_block(dim: int, value_dim: int, heavy: bool, float8: bool) -> int:

@@ -72,7 +72,7 @@ class Forward:
         tiles = (max if self.overlaid else sum)([heads.tile_bytes(self.block, width) for width in widths])
         exchange = 64 * self.warps * self.strips * self.block * (self.team > 1)
         if self.raw and not self.held:  # see split_keys.cuh
-            exchange = exchange // self.team + 256 * self.strips
+            exchange = (768 * self.team + 256) * self.strips
         return tiles + heads.tile_bytes(self.rows, dim) * (not self.held) + exchange + _SMALL_MEMBERS
 
     def registers(self, heads: Heads) -> int:

@@ -6,6 +6,14 @@
 // that leaves too much rounding error, and a slower path subtracts the maximum first. In float32 it always does.
 constexpr float HUGE_SCORE = FLOAT32 ? 0 : 2048;
 
+// The largest of a thread's scores in each of its two rows.
+template <int N>
+DEVICE float2 tops_of(const float (&s)[N]) {
+  float top[4] = {s[0], s[1], s[2], s[3]};
+  UNROLL for (int i = 4; i < N; i++) top[i % 4] = fmaxf(top[i % 4], s[i]);
+  return {fmaxf(top[0], top[1]), fmaxf(top[2], top[3])};
+}
+
 // The state of a thread's two rows. Until `finish`, a sum covers only this thread's columns.
 struct OnlineSoftmax {
   float row_max[2] = {-LARGEST, -LARGEST}, row_sum[2] = {0, 0}, offset[2] = {0, 0};
@@ -14,10 +22,12 @@ struct OnlineSoftmax {
 
   // Turns scores into weights. If it returns true, all that was summed before must be multiplied by `factor`.
   template <int N>
-  DEVICE bool advance(float (&s)[N], const Scores& scores) {
-    float top[4] = {s[0], s[1], s[2], s[3]};
-    UNROLL for (int i = 4; i < N; i++) top[i % 4] = fmaxf(top[i % 4], s[i]);
-    const float tops[2] = {fmaxf(top[0], top[1]), fmaxf(top[2], top[3])};
+  DEVICE bool advance(float (&s)[N], const Scores& scores) { return advance(s, scores, tops_of(s)); }
+
+  // Warps that share the columns of a row keep one maximum if each passes the `top` of them all.
+  template <int N>
+  DEVICE bool advance(float (&s)[N], const Scores& scores, float2 top) {
+    const float tops[2] = {top.x, top.y};
     const bool grew = __any_sync(WARP, fmaxf(tops[0] - row_max[0], tops[1] - row_max[1]) > scores.slack);
     if (grew) {
       UNROLL for (int half = 0; half < 2; half++) {

@@ -21,13 +21,15 @@ template <int WIDTH> using KeyTile = Tile<BLOCK, WIDTH>;
 template <int WIDTH> using KeyCopy = Copy<BLOCK, WIDTH, Cached>;
 #endif
 
-#if RAW && !HELD
+#define SPLIT_KEYS (RAW && !HELD)
+#if SPLIT_KEYS
 #include "split_keys.cuh"
 using Queries = SharedQueries;
 using TeamScores = Gathering;
 #else
 using Queries = Resident<DIM, HELD>;
 using TeamScores = Exchange;
+using OwnProducts = Products;
 #endif
 
 struct Forward {
@@ -140,7 +142,18 @@ extern "C" __global__ void __launch_bounds__(THREADS, OCCUPANCY) forward(const _
     bool swapped = false;
     NO_UNROLL do {
       // S, while V arrives
-      Products s;
+      OwnProducts s;
+      const int column = block.column + (SPLIT_KEYS ? 16 * member() : 0);
+      const auto shape_scores = [&](int n) {
+        const Strip at = strip(n, column);
+        call.scores.change(s[n], at);
+        if (!reach.covers(block.column, BLOCK)) hide(s[n], band, column, [&](int half) { return at.token(half); });
+        call.scores.mask(s[n], at, block.whole);
+      };
+      const auto weigh_scores = [&](int n, float2 top) {
+        if (softmax[n].advance(s[n], call.scores, top)) scale_rows(out[n], softmax[n].factor);
+        call.scores.drop(s[n], strip(n, column));
+      };
       const bool works = !SKIPS || reach.touches(block.column, BLOCK);
       const int columns = band.columns;
       Block next = LATENT ? call.grid.next(scan, layout, work) : block;
@@ -154,6 +167,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, OCCUPANCY) forward(const _
         k.start(shared.tiles.at<DIM>(!swapped), source(k, call.k, shared.first_k, next), columns - next.column);
       if (works) {
         inner<false>(s, q, shared.tiles.at<DIM>(swapped));
+        UNROLL for (int n = 0; n < STRIPS && SPLIT_KEYS; n++) shape_scores(n);
         shared.exchange.put(s);
       }
 
@@ -167,22 +181,26 @@ extern "C" __global__ void __launch_bounds__(THREADS, OCCUPANCY) forward(const _
         if (next.exists()) k.start(shared.tiles.k, LATE ? source(k, call.k, shared.first_k, next) : keys, columns - next.column);
       }
       if (works) {
+        Rounded p;
+#if SPLIT_KEYS
+        UNROLL for (int n = 0; n < STRIPS; n++) weigh_scores(n, shared.exchange.top(n));
+        shared.exchange.gather(p, s);
+#else
         shared.exchange.complete(s);
         UNROLL for (int n = 0; n < STRIPS; n++) {
-          const Strip at = strip(n, block.column);
-          call.scores.change(s[n], at);
-          if (!reach.covers(block.column, BLOCK)) hide(s[n], band, block.column, [&](int half) { return at.token(half); });
-          call.scores.mask(s[n], at, block.whole);
-          if (softmax[n].advance(s[n], call.scores)) scale_rows(out[n], softmax[n].factor);
-          call.scores.drop(s[n], at);
+          shape_scores(n);
+          weigh_scores(n, tops_of(s[n]));
         }
-        Rounded p;
         round_weights(p, s);
+#endif
         accumulate(out, p, shared.tiles.at<VALUE_DIM>(!latent || swapped));
       }
       swapped = latent && !swapped;
       block = next;
     } while (block.exists());
+#if SPLIT_KEYS
+    shared.exchange.add_sums(softmax);
+#endif
   }
 
   UNROLL for (int n = 0; n < STRIPS; n++) {

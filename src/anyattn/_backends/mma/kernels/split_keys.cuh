@@ -1,8 +1,9 @@
 // For RAW tiles of wide heads, with more than one strip. Were Q held, there would be a team for each strip, and each team
-// would widen the same bytes. So here the block is one team and Q lies in shared memory. For S, its members share the
-// keys instead of the head dim, 16 each, and then pass their scores round.
+// would widen the same bytes. So here the block is one team and Q lies in shared memory. For S and the softmax, its
+// members share the keys instead of the head dim, 16 each, and then pass their weights round.
 #pragma once
 #include "raw.cuh"
+#include "softmax.cuh"
 
 static_assert(WARPS == TEAM && BLOCK == 16 * TEAM && STRIPS <= TEAM);
 
@@ -35,36 +36,61 @@ class SharedQueries {
   Room& room;
 };
 
-// Of this warp's keys, in the first columns of `s`.
+using OwnProducts = float[STRIPS][8];
+
+// Of this warp's keys.
 template <bool TRANSPOSED>
-DEVICE void inner(Products& s, const SharedQueries& rows, RawTile<BLOCK, DIM>& tile) {
-  float own[STRIPS][8] = {};
+DEVICE void inner(OwnProducts& s, const SharedQueries& rows, RawTile<BLOCK, DIM>& tile) {
+  OwnProducts sums = {};
   UNROLL for (int k = 0; k < DIM / 16; k++) {
     const Operand right = tile.right<false>(16 * member(), 0, 0, 16 * k);
-    UNROLL for (int strip = 0; strip < STRIPS; strip++) multiply<false>(own[strip], nullptr, rows.operand(strip, k), right);
+    UNROLL for (int strip = 0; strip < STRIPS; strip++) multiply<false>(sums[strip], nullptr, rows.operand(strip, k), right);
   }
   UNROLL for (int strip = 0; strip < STRIPS; strip++)
-    UNROLL for (int i = 0; i < 8; i++) s[strip][i] = own[strip][i] * (rows.factor(strip, half_of(i)) * TOP);
+    UNROLL for (int i = 0; i < 8; i++) s[strip][i] = sums[strip][i] * (rows.factor(strip, half_of(i)) * TOP);
 }
 
-// As `Exchange`.
-struct Gathering {
-  float4 parts[STRIPS][BLOCK / 8][32];
+// What the members pass round. There must be a barrier between `put` and `top`; the other functions have their own.
+class Gathering {
+  uint4 weights[STRIPS][TEAM][32];
+  float2 rows[STRIPS][TEAM][32];
 
-  DEVICE void put(const Products& s) {
+  template <class Join>
+  DEVICE float2 joined(int strip, Join join) const {
+    float2 x = rows[strip][0][lane()];
+    UNROLL for (int n = 1; n < TEAM; n++) x = {join(x.x, rows[strip][n][lane()].x), join(x.y, rows[strip][n][lane()].y)};
+    return x;
+  }
+
+ public:
+  DEVICE void put(const OwnProducts& s) {
+    UNROLL for (int strip = 0; strip < STRIPS; strip++) rows[strip][member()][lane()] = tops_of(s[strip]);
+  }
+
+  DEVICE float2 top(int strip) const { return joined(strip, [](float a, float b) { return fmaxf(a, b); }); }
+
+  DEVICE void gather(Packed& all, const OwnProducts& own) {
+    UNROLL for (int strip = 0; strip < STRIPS; strip++) {
+      const auto pair = [&](int i) { return pack_halves(own[strip][2 * i], own[strip][2 * i + 1]); };
+      weights[strip][member()][lane()] = {pair(0), pair(1), pair(2), pair(3)};
+    }
+    __syncthreads();
     UNROLL for (int strip = 0; strip < STRIPS; strip++)
-      UNROLL for (int i = 0; i < 2; i++) {
-        const float* x = s[strip] + 4 * i;
-        parts[strip][2 * member() + i][lane()] = {x[0], x[1], x[2], x[3]};
+      UNROLL for (int n = 0; n < TEAM; n++) {
+        const uint4 part = weights[strip][n][lane()];
+        Pair* x = all[strip] + 4 * n;
+        x[0] = part.x, x[1] = part.y, x[2] = part.z, x[3] = part.w;
       }
   }
 
-  DEVICE void complete(Products& s) {
+  // After the last block.
+  DEVICE void add_sums(OnlineSoftmax (&softmax)[STRIPS]) {
     UNROLL for (int strip = 0; strip < STRIPS; strip++)
-      UNROLL for (int i = 0; i < BLOCK / 8; i++) {
-        const float4 part = parts[strip][i][lane()];
-        float* x = s[strip] + 4 * i;
-        x[0] = part.x, x[1] = part.y, x[2] = part.z, x[3] = part.w;
-      }
+      rows[strip][member()][lane()] = {softmax[strip].row_sum[0], softmax[strip].row_sum[1]};
+    __syncthreads();
+    UNROLL for (int strip = 0; strip < STRIPS; strip++) {
+      const float2 sum = joined(strip, [](float a, float b) { return a + b; });
+      softmax[strip].row_sum[0] = sum.x, softmax[strip].row_sum[1] = sum.y;
+    }
   }
 };
