@@ -75,10 +75,11 @@ def _forward(problem: Problem, serves: bool) -> Config:
     light = not (heavy or float8 or serves or max(dim, value_dim) > 128)
     warpgroups, keys = _warpgroups(problem, serves), problem.few_keys or problem.short
     one_block = light and 0 < keys <= 128
-    skips = light and not one_block and (warpgroups == 4 or problem.narrow)
+    uneven = Feature.BAND in problem.features or (problem.brief and not problem.short)  # the work of the warpgroups
+    skips = light and not one_block and (problem.narrow or (warpgroups == 4 and uneven))
     if one_block:
         block_kv = max(64, keys)
-    elif skips:
+    elif skips or (light and warpgroups == 4):
         block_kv = 80 if problem.value_dim <= 48 and warpgroups == 4 and not problem.narrow else 64
     elif light and keys:
         block_kv = keys // 2

@@ -79,7 +79,6 @@ class Forward:
         dim, value_dim = heads.widths(self.team)
         strip = (value_dim // 2 + heads.held_registers(dim) * self.held) // self.team + self.block // 2 * heads.parts
         strip += self.block // 2 * (heads.generation < 75)  # P as a left operand is larger there
-        strip += 8 * (self.raw and not self.held)  # a warp's own scores
         on_their_way = 0 if self.raw else heads.copy_registers(self.block * max(dim, value_dim), self.warps)
         return self.strips * strip + on_their_way
 
