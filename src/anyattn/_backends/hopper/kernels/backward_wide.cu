@@ -66,6 +66,11 @@ DEVICE void compute(const Backward& call, Shared& shared, int group) {
       pin(ds);
       shared.q_gate.release(use);
     };
+    // The remainders lie where other threads put a whole share, so the warpgroup meets between the two.
+    const auto await_room = [&](unsigned share) {
+      shared.share_gates[group].await_empty(share);
+      sync_warpgroup();
+    };
     // The share of the last panel, and the remainders of the warpgroup's own keys, as their product with ones.
     const auto start_half_dq = [&](unsigned use) {
       shared.ds_gate.await_full(use);
@@ -74,7 +79,7 @@ DEVICE void compute(const Backward& call, Shared& shared, int group) {
       start_product<4>(remainders, shared.ds[use].by_rows(0, 64 * group), Operand<false, false, 0, 0, 0>(shared.centre), false);
     };
     const auto end_half_dq = [&](unsigned use) {
-      shared.share_gates[group].await_empty(2 * use);
+      await_room(2 * use);
       await_products<0>(half_dq, remainders);
       if (lane_in_quad() < 2) shared.remainders(group)[thread_row() + 8 * lane_in_quad()] = lane_in_quad() ? remainders[2] : remainders[0];
       hand_over(shared, group, half_dq);
@@ -85,7 +90,7 @@ DEVICE void compute(const Backward& call, Shared& shared, int group) {
     };
     const auto end_dq = [&](unsigned use) {
       shared.ds_gate.release(use);
-      shared.share_gates[group].await_empty(2 * use + 1);
+      await_room(2 * use + 1);
       hand_over(shared, group, dq);
     };
 
