@@ -89,15 +89,19 @@ def test_every_value_is_widened_exactly(target, rows, dtype, cache):
     assert not out[~wanted.isfinite()].isfinite().any()
 
 
+def check_mma(case, device):
+    if device == "cpu" and not emulator.RUNS:
+        pytest.skip("needs g++ on Linux")
+    with emulator.emulated("h100") if device == "cpu" else contextlib.nullcontext():
+        compare.check(case, "mma", device)
+
+
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize("name", ["decode", "paged_decode"])
 @pytest.mark.parametrize(("dim", "queries"), [(128, 1), (128, 5), (512, 1), (512, 5), (208, 12)])
 def test_the_tiles_of_decoding(device, name, dim, queries):
     case = cached(CASES[name].at(dim=dim, q_lens=(queries,), kv_lens=(300,), heads=4, kv_heads=1), 0)
-    if device == "cpu" and not emulator.RUNS:
-        pytest.skip("needs g++ on Linux")
-    with emulator.emulated("h100") if device == "cpu" else contextlib.nullcontext():
-        compare.check(case, "mma", device)
+    check_mma(case, device)
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
@@ -105,10 +109,7 @@ def test_the_tiles_of_decoding(device, name, dim, queries):
 def test_warps_that_share_the_keys_of_a_block(device, name):
     lengths = {"q_lens": (6,), "kv_lens": (203,), "storage": "dense", "deterministic": False}
     case = cached(CASES[name].at(dim=256, heads=4, kv_heads=1, **lengths), 0)
-    if device == "cpu" and not emulator.RUNS:
-        pytest.skip("needs g++ on Linux")
-    with emulator.emulated("h100") if device == "cpu" else contextlib.nullcontext():
-        compare.check(case, "mma", device)
+    check_mma(case, device)
 
 
 def test_queries_get_gradients():
