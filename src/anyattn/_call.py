@@ -260,11 +260,9 @@ class Gradients(NamedTuple):
     dq: Tensor
     dk: Tensor
     dv: Tensor
-    d_bias: Tensor | None
-    d_captured: Tensor | None
-    # [batch, heads, rows]: sum(out * d_out) - d_lse, in the dtype of the statistics. Only sinks need it, and
-    # without them or in padding it may hold anything.
-    delta: Tensor
+    d_bias: Tensor | None = None
+    d_sinks: Tensor | None = None  # each query's share: [batch, heads, rows], with any strides
+    d_captured: Tensor | None = None
 
 
 def stats_dtype(dtype: torch.dtype) -> torch.dtype:

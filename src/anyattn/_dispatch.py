@@ -22,6 +22,7 @@ from ._call import FEW_QUERIES, NAMED, Call, Gradients, Result, Spec, Tensors, U
 from ._device import describe
 from ._features import lengths, scales, selection
 from ._features.autocast import autocast_for
+from ._features.statistics import sink_gradients
 from ._plan import select
 from ._plan.plan import Choice
 from ._problem import Problem, Stage, is_cache, problem_of, uses_tf32
@@ -189,4 +190,5 @@ def _no_gradients(call: Call, result: Result, upstream: Upstream) -> Gradients:
     dq, dk, dv = (tensor.new_zeros(tensor.shape) for tensor in (call.q, call.k, call.v))
     d_bias = call.bias.new_zeros(call.bias.shape) if call.bias is not None and upstream.bias_needs_grad else None
     delta: Tensor = torch.zeros_like(result.stats[0]) if upstream.d_lse is None else -upstream.d_lse
-    return Gradients(dq, dk, dv, d_bias, None if call.captured is None else torch.zeros_like(call.captured), delta)
+    d_sinks = None if call.sinks is None else sink_gradients(call.sinks, result.stats, delta)
+    return Gradients(dq, dk, dv, d_bias, d_sinks, None if call.captured is None else torch.zeros_like(call.captured))

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from .._call import INVARIANT_SHARES, Call, Gradients, Result, Upstream
 from .._features import intervals
+from .._features.statistics import deltas, sink_gradients
 from .._problem import Feature, Problem, Stage
 from . import scratch
 from .sums import accumulate
@@ -70,25 +71,26 @@ def backward(
     for queries, own, kv_heads, part in _parts(call, lists, elements * (2 * k.element_size() + 4)):
         index, shape = part.pages.flatten().long(), (len(part.q), -1, group)
         keys, values = (x[:, 0].index_select(0, index).unflatten(0, part.pages.shape) for x in part[1:3])
+        own_d_lse = None if d_lse is None else d_lse[queries, own]
         changes = {"pages": None, "sinks": None, "q_used": part.q_used * group, "max_q_len": group}
         found = run(
             part._replace(q=as_rows(part.q[:, 0]), k=keys, v=values, **changes),
             Result(as_rows(out[queries, own]).contiguous(), stats[:, queries, own].reshape(2, *shape).contiguous()),
             Upstream(
-                as_rows(d_out[queries, own]),
-                d_lse if d_lse is None else d_lse[queries, own].reshape(shape),
-                False,
-                partial,
+                as_rows(d_out[queries, own]), None if own_d_lse is None else own_d_lse.reshape(shape), False, partial
             ),
             config,
             Recorder(q.device),
         )
         as_rows(dq[queries, own]).copy_(found.dq)
-        delta[queries, own] = found.delta.flatten(1)
+        if call.sinks is not None:
+            delta[queries, own] = deltas(out[queries, own], d_out[queries, own], own_d_lse, delta.dtype)
         for total, share in ((dk, found.dk), (dv, found.dv)):
             accumulate(total[:, kv_heads], index, share.flatten(0, 1), call.deterministic)
     dk, dv = (total.to(x.dtype).view(x.shape) for total, x in ((dk, k), (dv, v)))
-    return Gradients(dq.view(q.shape), dk, dv, None, None, delta.view(batch, rows, heads).mT.contiguous())
+    delta = delta.view(batch, rows, heads).mT
+    d_sinks = None if call.sinks is None else sink_gradients(call.sinks, result.stats, delta)
+    return Gradients(dq.view(q.shape), dk, dv, None, d_sinks)
 
 
 def _parts(call: Call, lists: Lists, bytes_a_query: int) -> Iterator[tuple[slice, slice, slice, Any]]:

@@ -24,8 +24,13 @@ def add_sinks(stats: Tensor, sinks: Tensor) -> tuple[Tensor, Tensor]:
     return stats, shares[0]
 
 
-def sink_gradient(sinks: Tensor, stats: Tensor, delta: Tensor) -> Tensor:
-    """With a zero value, the gradient of a score is `-probability * delta`."""
+def deltas(out: Tensor, d_out: Tensor, d_lse: Tensor | None, dtype: torch.dtype) -> Tensor:
+    """The mean of dP in each row, less the gradient of the LSE."""
+    mean = (out.to(dtype) * d_out).sum(-1)
+    return mean if d_lse is None else mean - d_lse
+
+
+def sink_gradients(sinks: Tensor, stats: Tensor, delta: Tensor) -> Tensor:
+    """Each query's share, `[batch, heads, rows]`. With a zero value, a score's gradient is `-probability * delta`."""
     shift, log_sum = stats
-    share = (sinks[:, None] - shift - log_sum).exp()
-    return -torch.where(log_sum == -torch.inf, 0, share * delta).sum((0, 2))
+    return torch.where(log_sum == -torch.inf, 0, -delta * (sinks[:, None] - shift - log_sum).exp())

@@ -13,9 +13,6 @@ from .._backends.blocked.derivatives import derivative
 from .._call import LEARNED, Spec, join
 from .._features import chains, scales
 from .._features.autocast import autocast_for
-from .._features.statistics import sink_gradient
-
-_SINKS = LEARNED.index("sinks")
 
 
 def compute(spec: Spec, chain: str, tensors: tuple[Any, ...]) -> Sequence[Any]:
@@ -27,8 +24,7 @@ def compute(spec: Spec, chain: str, tensors: tuple[Any, ...]) -> Sequence[Any]:
         d_lse = None if d_stats is None else d_stats[1].contiguous()
         upstream = torch.zeros_like(out) if d_out is None else d_out, d_lse
         found = _dispatch.run((*own, out, stats, *upstream), spec, (chain == "B", False))
-        d_sinks = None if own[_SINKS] is None else sink_gradient(own[_SINKS], stats, found.delta)
-        return *found[:4], d_sinks, found.d_captured
+        return found if found.d_sinks is None else found._replace(d_sinks=found.d_sinks.sum((0, 2)))
     call = join(tensors, spec)
     scales.refuse_derivatives(call)
     if call.q.is_meta:

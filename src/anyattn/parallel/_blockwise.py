@@ -16,7 +16,7 @@ from .. import _dispatch
 from .._call import Call, Result, Upstream, stats_dtype
 from .._features.arguments import plain
 from .._features.dropout import salted
-from .._features.statistics import add_sinks, combine, sink_gradient
+from .._features.statistics import add_sinks, combine, deltas, sink_gradients
 from ._routes import Route
 from ._schedule import Block
 from ._tokens import Pick
@@ -104,5 +104,5 @@ def _gradients(job: Job, *tensors: Any) -> tuple[Tensor, Tensor, Tensor, Tensor 
     dk, dv = job.route.gradients(k, v, differentiate)
     if sinks is None:
         return dq.to(q.dtype), dk, dv, None
-    delta = (out.to(stats.dtype) * d_out).sum(-1).mT
-    return dq.to(q.dtype), dk, dv, sink_gradient(sinks, stats, delta if d_lse is None else delta - d_lse)
+    delta = deltas(out.transpose(1, 2), d_out.transpose(1, 2), d_lse, stats.dtype)
+    return dq.to(q.dtype), dk, dv, sink_gradients(sinks, stats, delta).sum((0, 2))

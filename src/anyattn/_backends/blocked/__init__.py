@@ -14,7 +14,7 @@ import torch
 
 from ..._call import Call, Gradients, Result, Upstream, stats_dtype
 from ..._features import scales
-from ..._features.statistics import add_sinks
+from ..._features.statistics import add_sinks, sink_gradients
 from ..._problem import Feature, Problem, Stage
 from ..base import dtype_name
 from ..errors import Refusal
@@ -108,7 +108,8 @@ def backward(call: Call, result: Result, upstream: Upstream, config: Config, rec
                 keys.put(total, part)
     d_bias = None if bias is None or d_bias is None else d_bias.to(bias.dtype)
     d_captured = None if d_captured is None else d_captured.to(call.captured)
-    return Gradients(dq, dk.to(q.dtype), dv.to(q.dtype), d_bias, d_captured, delta)
+    d_sinks = None if call.sinks is None else sink_gradients(call.sinks, result.stats, delta)
+    return Gradients(dq, dk.to(q.dtype), dv.to(q.dtype), d_bias, d_sinks, d_captured)
 
 
 def _stored(part: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:

@@ -16,6 +16,7 @@ from torch import Tensor
 
 from ..._call import Call
 from ..._features import intervals
+from ..._features.statistics import deltas
 from . import chosen
 from .pieces import Batch, Piece, batches
 from .places import Place, Windows
@@ -48,8 +49,7 @@ class Given(NamedTuple):
     partial: bool
 
     def delta(self) -> Tensor:
-        delta = (self.out.to(self.stats.dtype) * self.d_out).sum(-1)
-        return delta if self.d_lse is None else delta - self.d_lse
+        return deltas(self.out, self.d_out, self.d_lse, self.stats.dtype)
 
 
 def is_one_group(call: Call) -> bool:

@@ -42,7 +42,7 @@ def backward(
     )
     dq, dk, dv = map(operands.trimmed, found[:3], call[:3])
     d_bias, d_captured = sums.finish(call, totals, recorder)
-    return Gradients(dq, dk, dv, d_bias, d_captured, found.delta)
+    return Gradients(dq, dk, dv, d_bias, found.d_sinks, d_captured)
 
 
 def likely_backward(call: Call) -> Code:

@@ -15,14 +15,14 @@ from ..driver import Address
 from ..tape import Recorder
 from . import cells, structs
 from .compiler import Build, Family, Macros, loaded
-from .structs import Layout, Pointer, Statistics, Strided, Struct, fields
+from .structs import Layout, Pointer, Saved, Statistics, Strided, Struct, fields
 
 _ROWS_A_BLOCK = 128
 
 
 class Prepare(Struct):
     _fields_ = (
-        *fields(layout=Layout, statistics=Statistics, centres=Pointer, out=Pointer, log_sum=Pointer, d_lse=Pointer),
+        *fields(layout=Layout, statistics=Statistics, centres=Pointer, out=Pointer, saved=Saved),
         *fields(d_out=Strided, k=Strided, dq=Pointer, dk=Pointer, dv=Pointer, zeroed=Pointer, zeroed_size=c_int64),
     )
 
@@ -37,7 +37,7 @@ class Job(NamedTuple):
 
 
 class Prepared(NamedTuple):
-    gradients: Gradients  # so far only delta is written, and the zeros of tokens that no tile covers
+    gradients: Gradients  # so far only those of the sinks are written, and the zeros of tokens that no tile covers
     shared: dict[str, Any]  # the parameters that the backward kernels have in common with prepare.cu
     mask: cells.Cells
     scratch: Tensor
@@ -61,10 +61,10 @@ def run(job: Job, family: Family, operands: Macros, blank: int, zeros: int) -> P
     rows = batch * heads * length
     centred = is_centred(job)
     centre_bytes = 2 * call.sequences * kv_heads * (dim + -dim % 64) if centred else 0
-    scratch = recorder.buffer((blank + zeros + centre_bytes + 8 * rows,), torch.uint8)
+    scratch = recorder.buffer((blank + zeros + centre_bytes + 12 * rows,), torch.uint8)
     dq, dk, dv = [recorder.buffer(tensor.shape, tensor.dtype) for tensor in (q, k, v)]
-    delta = recorder.buffer((batch, heads, length))
-    log_sum, offset = (Address(scratch, blank + zeros + centre_bytes + start) for start in (0, 4 * rows))
+    d_sinks, saved = structs.saved(call, stats, upstream.d_lse, recorder)
+    log_sum, offset, delta = (Address(scratch, blank + zeros + centre_bytes + 4 * rows * n) for n in range(3))
     shared = {
         "layout": structs.layout(call),
         "statistics": Statistics(shift=stats, log_sum=log_sum, offset=offset, delta=delta),
@@ -73,8 +73,7 @@ def run(job: Job, family: Family, operands: Macros, blank: int, zeros: int) -> P
     parameters = Prepare(
         **shared,
         out=out,
-        log_sum=Address(stats, 4 * rows),
-        d_lse=None if upstream.d_lse is None else upstream.d_lse.contiguous(),
+        saved=saved,
         d_out=structs.strided(upstream.d_out),
         k=structs.strided(k),
         dq=dq,
@@ -87,4 +86,4 @@ def run(job: Job, family: Family, operands: Macros, blank: int, zeros: int) -> P
     blocks = max(-(-most // _ROWS_A_BLOCK), describe(device).processors)
     recorder.launch(loaded(build(family, operands), device.index, shared=0), blocks, parameters.field())
     mask = cells.survey(call, lowered, family, recorder)
-    return Prepared(Gradients(dq, dk, dv, None, None, delta), shared, mask, scratch)
+    return Prepared(Gradients(dq, dk, dv, None, d_sinks), shared, mask, scratch)

@@ -151,6 +151,17 @@ def results(call: Call, recorder: Recorder) -> tuple[Result, Results]:
     return Result(out, stats), Results(out=out, shift=stats, log_sum=log_sum, sinks=call.sinks, report=report)
 
 
+class Saved(Struct):
+    _fields_ = fields(shift=Pointer, log_sum=Pointer, d_lse=Pointer, sinks=Pointer, d_sinks=Pointer)
+
+
+def saved(call: Call, stats: Tensor, d_lse: Tensor | None, recorder: Recorder) -> tuple[Tensor | None, Saved]:
+    """Room for the gradients of the sinks, and the description of what a backward pass knows of each query."""
+    d_sinks = None if call.sinks is None else recorder.buffer(stats.shape[1:])
+    log_sum, d_lse = Address(stats, 4 * stats[0].numel()), None if d_lse is None else d_lse.contiguous()
+    return d_sinks, Saved(shift=stats, log_sum=log_sum, d_lse=d_lse, sinks=call.sinks, d_sinks=d_sinks)
+
+
 class Statistics(Struct):
     _fields_ = fields(shift=Pointer, log_sum=Pointer, offset=Pointer, delta=Pointer)
 

@@ -11,8 +11,7 @@ from ..._device import describe
 from ..._score.lowering import Lowered, lower
 from ..cuda import expression, lists, prepare, shares
 from ..cuda.compiler import loaded
-from ..cuda.structs import Struct, divisor, layout, results, scores, strided
-from ..driver import Address
+from ..cuda.structs import Struct, divisor, layout, results, saved, scores, strided
 from ..tape import Recorder
 from . import builds, structs
 from .config import Config
@@ -38,17 +37,15 @@ def forward(call: Call, config: Config, recorder: Recorder) -> Result:
 def backward(job: prepare.Job, config: Config) -> Gradients:
     call, (out, stats), upstream, lowered, _, recorder = job
     joined = ("JOINED", True) in config.macros
-    dq, delta = recorder.buffer(call.q.shape, call.q.dtype), recorder.buffer(stats.shape[1:])
+    d_sinks, described = saved(call, stats, upstream.d_lse, recorder)
+    dq = recorder.buffer(call.q.shape, call.q.dtype)
     dk, dv = recorder.buffer(call.k.shape, call.k.dtype), recorder.buffer(call.v.shape, call.v.dtype, zeroed=joined)
     sums: Any = [recorder.buffer(x.shape, zeroed=True) for x in (dk, dv)[: 2 - joined]]
     parameters = structs.SelectedBackward(
         selection=_selection(call, recorder),
         d_out=strided(upstream.d_out),
         out=out,
-        shift=stats,
-        log_sum=Address(stats, 4 * delta.numel()),
-        d_lse=None if upstream.d_lse is None else upstream.d_lse.contiguous(),
-        delta=delta,
+        saved=described,
         dq=dq,
         dk=sums[0],
         dv=sums[-1],
@@ -58,7 +55,7 @@ def backward(job: prepare.Job, config: Config) -> Gradients:
     _launch(config, lowered, _tasks(call, config), parameters, recorder)
     for gradient, own in zip((dk, dv), sums):
         recorder.afterwards(Tensor.copy_, gradient, own)
-    return Gradients(dq, dk, dv, None, None, delta)
+    return Gradients(dq, dk, dv, None, d_sinks)
 
 
 def _selection(call: Call, recorder: Recorder) -> structs.Selection:

@@ -11,7 +11,20 @@ from ..._features.snapshots import is_capturing
 from ..cuda.cells import Cells
 from ..cuda.key_gradients import KeyGradients
 from ..cuda.shares import Shares
-from ..cuda.structs import Divisor, Layout, Order, Pages, Pointer, Results, Scores, Statistics, Strided, Struct, fields
+from ..cuda.structs import (
+    Divisor,
+    Layout,
+    Order,
+    Pages,
+    Pointer,
+    Results,
+    Saved,
+    Scores,
+    Statistics,
+    Strided,
+    Struct,
+    fields,
+)
 from ..driver import MAP_BYTES, SWIZZLE_128, Address, Mapped, current_stream, lasting_zero, tensor_map
 from ..tape import Recorder
 
@@ -76,8 +89,8 @@ class SelectedForward(Struct):
 
 class SelectedBackward(Struct):
     _fields_ = (
-        *fields(selection=Selection, d_out=Strided, out=Pointer, shift=Pointer, log_sum=Pointer, d_lse=Pointer),
-        *fields(delta=Pointer, dq=Pointer, dk=Pointer, dv=Pointer, centred=c_int64, scores=Scores),
+        *fields(selection=Selection, d_out=Strided, out=Pointer, saved=Saved),
+        *fields(dq=Pointer, dk=Pointer, dv=Pointer, centred=c_int64, scores=Scores),
     )
 
 

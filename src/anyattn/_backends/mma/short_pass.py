@@ -6,8 +6,7 @@ from ..._call import Call, Gradients, Result
 from ..._score.lowering import Lowered, lower
 from ..cuda import expression, key_gradients, prepare
 from ..cuda.compiler import compile_together, loaded
-from ..cuda.structs import Struct, layout, results, scores, strided
-from ..driver import Address
+from ..cuda.structs import Struct, layout, results, saved, scores, strided
 from ..tape import Recorder
 from . import builds, grid, structs
 from .config import Config
@@ -28,17 +27,14 @@ def forward(call: Call, config: Config, recorder: Recorder) -> Result:
 def backward(job: prepare.Job, config: Config) -> Gradients:
     call, (out, stats), upstream, lowered, learned, recorder = job
     dq, dk, dv = [recorder.buffer(tensor.shape, tensor.dtype) for tensor in call[:3]]
-    delta = recorder.buffer(stats.shape[1:])
-    gradients = Gradients(dq, dk, dv, None, None, delta)
+    d_sinks, described = saved(call, stats, upstream.d_lse, recorder)
+    gradients = Gradients(dq, dk, dv, None, d_sinks)
     parts = key_gradients.Parts(gradients, _parts(call, config) * dq.shape[2] // dk.shape[2], recorder, True)
     parameters = structs.ShortBackward(
         **_operands(call),
         d_out=strided(upstream.d_out),
-        shift=stats,
-        log_sum=Address(stats, 4 * delta.numel()),
-        d_lse=None if upstream.d_lse is None else upstream.d_lse.contiguous(),
+        saved=described,
         out=out if upstream.partial else None,
-        delta=delta,
         dq=dq,
         to=parts.struct(),
         scores=scores(call, lowered, *learned),

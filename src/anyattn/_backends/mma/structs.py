@@ -7,7 +7,20 @@ from ctypes import c_float, c_int
 from ..cuda.cells import Cells
 from ..cuda.key_gradients import KeyGradients
 from ..cuda.shares import Shares
-from ..cuda.structs import Divisor, Layout, Order, Pages, Pointer, Results, Scores, Statistics, Strided, Struct, fields
+from ..cuda.structs import (
+    Divisor,
+    Layout,
+    Order,
+    Pages,
+    Pointer,
+    Results,
+    Saved,
+    Scores,
+    Statistics,
+    Strided,
+    Struct,
+    fields,
+)
 
 
 class Grid(Struct):
@@ -34,8 +47,8 @@ class ShortForward(Struct):
 
 class ShortBackward(Struct):
     _fields_ = (
-        *fields(q=Strided, k=Strided, v=Strided, d_out=Strided, layout=Layout, shift=Pointer, log_sum=Pointer),
-        *fields(d_lse=Pointer, out=Pointer, delta=Pointer, dq=Pointer, to=KeyGradients, scores=Scores),
+        *fields(q=Strided, k=Strided, v=Strided, d_out=Strided, layout=Layout, saved=Saved, out=Pointer),
+        *fields(dq=Pointer, to=KeyGradients, scores=Scores),
     )
 
 

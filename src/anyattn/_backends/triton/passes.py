@@ -70,7 +70,8 @@ def _stripe_by_stripe(
     call: Call, result: Result, upstream: Upstream, config: Config, shared: Whole, totals: Any, recorder: Recorder
 ) -> Gradients:
     rows, code = shared.rows, shared.lowered.code
-    dq = dk = dv = d_bias = delta = None
+    dq = dk = dv = d_bias = None
+    d_sinks = []
     for cut, stripe in stripes(call):
         job = _job(call, stripe, cut.start, shared, recorder)
         if cut.stop - cut.start == rows:
@@ -84,21 +85,23 @@ def _stripe_by_stripe(
             code,
             totals,
         )
-        if dq is None or dk is None or dv is None or delta is None:
-            dq, delta = call.q.new_empty(call.q.shape), torch.empty_like(result.stats[0])
+        if dq is None or dk is None or dv is None:
+            dq = call.q.new_empty(call.q.shape)
             dk, dv = (torch.zeros_like(x, dtype=torch.float32) for x in (part.dk, part.dv))
-        dq[:, cut], delta[..., cut] = part.dq, part.delta
+        dq[:, cut] = part.dq
         dk += part.dk
         dv += part.dv
+        if part.d_sinks is not None:
+            d_sinks.append(part.d_sinks)
         if part.d_bias is not None and call.bias is not None:
             if call.bias.shape[2] == 1:
                 d_bias = part.d_bias.float() + (0 if d_bias is None else d_bias)
             else:
                 d_bias = call.bias.new_empty(call.bias.shape) if d_bias is None else d_bias
                 d_bias[:, :, cut] = part.d_bias
-    assert dq is not None and dk is not None and dv is not None and delta is not None
+    assert dq is not None and dk is not None and dv is not None
     d_bias = None if d_bias is None or call.bias is None else d_bias.to(call.bias.dtype)
-    return Gradients(dq, dk.to(dq.dtype), dv.to(dq.dtype), d_bias, None, delta)
+    return Gradients(dq, dk.to(dq.dtype), dv.to(dq.dtype), d_bias, torch.cat(d_sinks, 2) if d_sinks else None)
 
 
 def _job(call: Call, stripe: Call, origin: int, whole: Whole, recorder: Recorder) -> Job:
@@ -139,7 +142,7 @@ def _backward(job: Job, result: Result, upstream: Upstream, config: Config, code
     call = job.call
     tensors = (call.q, call.k, call.v, upstream.d_out)
     x = Inputs(*map(operand, tensors))
-    terms, delta = row_terms.run(job, result.out, result.stats, x.d_out, upstream.d_lse)
+    terms, delta, d_sinks = row_terms.run(job, result.out, result.stats, x.d_out, upstream.d_lse)
     fused, whole = config.method is Method.FUSED, not upstream.partial
     # Centring the keys needs to know what each row of dS should sum to. With a curved score that is unknown.
     centred = whole and code.slope is None and not (fused and backward_q.finds_own_centres(config.tiles[0]))
@@ -165,12 +168,12 @@ def _backward(job: Job, result: Result, upstream: Upstream, config: Config, code
         if d_scores is None and call.bias.shape[3] == call.columns:
             d_scores = bias_gradient.run(job, config.tiles[2], x, terms, call.bias)
         elif d_scores is None:
-            d_scores = _row_bias_gradient(job, result, upstream, delta)
+            d_scores = _row_bias_gradient(result.stats[1], upstream.d_lse, d_sinks)
         d_bias = d_scores
         if (d_scores.shape, d_scores.dtype) != (call.bias.shape, call.bias.dtype):
             d_bias = job.recorder.buffer(call.bias.shape, call.bias.dtype)
             job.recorder.afterwards(_sum_into, d_scores, d_bias)
-    return Gradients(dq, dk, dv, d_bias, None, delta)
+    return Gradients(dq, dk, dv, d_bias, d_sinks)
 
 
 def _sum_into(parts: Tensor, total: Tensor) -> None:
@@ -191,10 +194,7 @@ def _room_for_d_scores(job: Job) -> Tensor | None:
     return job.recorder.buffer(shape, bias.dtype, zeroed=not (call.q_side.plain and call.kv_side.plain))
 
 
-def _row_bias_gradient(job: Job, result: Result, upstream: Upstream, delta: Tensor) -> Tensor:
+def _row_bias_gradient(log_sum: Tensor, d_lse: Tensor | None, d_sinks: Tensor | None) -> Tensor:
     """The gradient of a bias that is the same for all keys. It changes only the LSE and the weight of the sink."""
-    shift, log_sum = result.stats
-    found = torch.zeros_like(delta) if upstream.d_lse is None else upstream.d_lse
-    if job.call.sinks is not None:
-        found = found + delta * (job.call.sinks[:, None] - shift - log_sum).exp()
-    return found.masked_fill(log_sum == -torch.inf, 0)[..., None]
+    found = torch.zeros_like(log_sum) if d_lse is None else d_lse.masked_fill(log_sum == -torch.inf, 0)
+    return (found if d_sinks is None else found - d_sinks)[..., None]

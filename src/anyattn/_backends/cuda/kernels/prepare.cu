@@ -1,5 +1,5 @@
-// Runs before the backward kernels. It finds the keys' centres, computes the statistics of each query, clears
-// scratch memory, and writes zero gradients for the tokens that no tile covers.
+// Runs before the backward kernels. It finds the keys' centres, computes each query's statistics and its sink's gradient,
+// clears scratch memory, and writes zero gradients for the tokens that no tile covers.
 #include "centres.cuh"
 #include "statistics.cuh"
 #include "store.cuh"
@@ -9,8 +9,7 @@ struct Prepare {
   Statistics statistics;
   Centres centres;
   const Element* out;
-  const float* log_sum;
-  const float* d_lse;  // may be null
+  Saved saved;
   Strided d_out, k;
   Target<DIM> dq, dk;
   Target<VALUE_DIM> dv;
@@ -60,12 +59,14 @@ DEVICE void find_statistics(const Prepare& call, int warp, int warps) {
     const Offset place = min(run / side.heads * 32 + lane(), tokens - 1);
     const int head = run % side.heads, batch = place / side.size, token = place % side.size;
     const Offset at = side.head_major(batch, token, head);
-    const bool sees_nothing = call.log_sum[at] == -INFINITY;
-    const float log_sum = sees_nothing ? 0 : call.log_sum[at], lse = call.statistics.shift[at] + log_sum;
-    const float delta = row_products(call.out + (place * side.heads + head) * VALUE_DIM, call.d_out.at(batch, token, head));
+    const bool sees_nothing = call.saved.log_sum[at] == -INFINITY;
+    const float log_sum = sees_nothing ? 0 : call.saved.log_sum[at], lse = call.saved.shift[at] + log_sum;
+    const float product = row_products(call.out + (place * side.heads + head) * VALUE_DIM, call.d_out.at(batch, token, head));
+    const float delta = sees_nothing ? 0 : product - call.saved.lse_gradient(at);
+    call.saved.differentiate_sink(at, head, delta);
     call.statistics.log_sum[at] = log_sum;
     call.statistics.offset[at] = lse * LOG2E - P_SCALE_LOG2;
-    call.statistics.delta[at] = sees_nothing ? 0 : delta - (call.d_lse ? call.d_lse[at] : 0);
+    call.statistics.delta[at] = delta;
   }
 }
 

@@ -18,8 +18,7 @@ struct SelectedBackward {
   Selection selection;
   Strided d_out;
   const Element* out;
-  const float *shift, *log_sum, *d_lse;  // d_lse may be null
-  float* delta;
+  Saved saved;
   Element* dq;
   float *dk, *dv;
   Offset centred;  // whether the rows of dS sum to zero: see centres.cuh
@@ -64,18 +63,18 @@ DEVICE void prepare(const SelectedBackward& call, Shared& shared, const Task& ta
   const Selection& from = call.selection;
   const int thread = threadIdx.x - 128, row = thread / 4;
   const Offset at = from.head_major(task, row);
-  const bool sees = row < task.heads && call.log_sum[at] != -INFINITY;
+  const bool sees = row < task.heads && call.saved.log_sum[at] != -INFINITY;
   const Element *out = call.out + from.token_major(task, row) * VALUE_DIM, *d_out = call.d_out.at(task.batch, task.token, task.head + row);
   float delta = 0;
 #pragma unroll 8
   for (int column = 8 * lane_in_quad(); column < VALUE_DIM && sees; column += 32)
     delta = dot(eight_at(out + column), eight_at(d_out + column), delta);
-  delta = quad_sum(delta) - (sees && call.d_lse ? call.d_lse[at] : 0);
+  delta = quad_sum(delta) - (sees ? call.saved.lse_gradient(at) : 0);
   if (lane_in_quad() == 0) {
-    shared.terms.shift[row] = sees ? call.shift[at] : 0;
-    shared.terms.log_sum[row] = sees ? call.log_sum[at] : 0;
+    shared.terms.shift[row] = sees ? call.saved.shift[at] : 0;
+    shared.terms.log_sum[row] = sees ? call.saved.log_sum[at] : 0;
     shared.terms.delta[row] = delta;
-    if (row < task.heads) call.delta[at] = delta;
+    if (row < task.heads) call.saved.differentiate_sink(at, task.head + row, delta);
   }
   NO_UNROLL for (int i = thread; i < Centres::PAIRS; i += 256) {
     const bool is_centred = call.centred && task.count > 0 && i < DIM / 2;

@@ -10,9 +10,8 @@
 struct ShortBackward {
   Strided q, k, v, d_out;
   Layout layout;
-  const float *shift, *log_sum, *d_lse;  // `d_lse` may be null
-  const Element* out;                    // null, unless it was taken over more keys than these
-  float* delta;
+  Saved saved;
+  const Element* out;  // null, unless it was taken over more keys than these
   Target<DIM> dq;
   KeyGradients to;
   Scores scores;
@@ -57,9 +56,9 @@ DEVICE QueryTerms<2> saved_terms(const ShortBackward& call, const Item& item) {
   QueryTerms<2> terms = {};
   UNROLL for (int half = 0; half < 2; half++) {
     const Offset at = call.layout.q.head_major(item.sequence.batch, min(item.query(half), call.layout.q.size - 1), item.head);
-    terms.shift[half] = call.shift[at];
-    terms.log_sum[half] = call.log_sum[at];
-    terms.delta[half] = call.d_lse ? call.d_lse[at] : 0;
+    terms.shift[half] = call.saved.shift[at];
+    terms.log_sum[half] = call.saved.log_sum[at];
+    terms.delta[half] = call.saved.lse_gradient(at);
   }
   return terms;
 }
@@ -95,8 +94,8 @@ DEVICE void find_delta(QueryTerms<2>& terms, const ShortBackward& call, const It
   UNROLL for (int half = 0; half < 2; half++) {
     const float sum = quad_sum(call.out ? output_term(call, item, half) : sums[half] * (call.scores.gain() / P_SCALE));
     terms.delta[half] = sees_nothing[half] ? 0 : sum - terms.delta[half];
-    if (lane_in_quad() == 0 && item.query(half) < call.layout.q.size)
-      call.delta[call.layout.q.head_major(item.sequence.batch, item.query(half), item.head)] = terms.delta[half];
+    const Offset row = call.layout.q.head_major(item.sequence.batch, item.query(half), item.head);
+    if (lane_in_quad() == 0 && item.query(half) < call.layout.q.size) call.saved.differentiate_sink(row, item.head, terms.delta[half]);
   }
 }
 

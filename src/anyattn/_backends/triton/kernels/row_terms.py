@@ -8,6 +8,7 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import NamedTuple
 
 import triton
@@ -39,6 +40,7 @@ def find_row_terms(
     sinks: tl.tensor,
     terms: PerToken,
     deltas: tl.tensor,
+    d_sinks: tl.tensor,
     side: SideLayout,
     unit: tl.tensor,
     spec: tl.constexpr,
@@ -59,9 +61,11 @@ def find_row_terms(
         delta -= expected
     shift = tl.load(stats.data + address, mask=real, other=0.0)
     log_sum = tl.load(stats.data + stats.plane + address, mask=real, other=0.0)
-    if sinks is not None:
-        expected += delta * tl.exp(tl.load(sinks + head) - shift - log_sum)
     nothing = log_sum == -INF
+    if sinks is not None:
+        d_sink = tl.where(nothing, 0.0, -delta * tl.exp(tl.load(sinks + head) - shift - log_sum))
+        tl.store(d_sinks + address, d_sink, mask=real)
+        expected -= d_sink
     delta = tl.where(nothing, 0.0, delta)
     tl.store(deltas + address, delta, mask=real)
     found = (in_units(shift, unit), tl.where(nothing, INF, log_sum * LOG2E), delta, tl.where(nothing, 0.0, expected))
@@ -69,14 +73,17 @@ def find_row_terms(
         tl.store(value_pointers(terms, plane, at, head, i), tl.where(real, found[plane], 0.0), mask=in_quads(at, i))
 
 
-def run(job: Job, out: Tensor, stats: Tensor, d_out: Operand, d_lse: Tensor | None) -> tuple[PerToken, Tensor]:
-    """The terms, and delta once more as [batch, heads, rows], zero in padding."""
+def run(
+    job: Job, out: Tensor, stats: Tensor, d_out: Operand, d_lse: Tensor | None
+) -> tuple[PerToken, Tensor, Tensor | None]:
+    """The terms. Then delta once more and the gradients of the sinks, as [batch, heads, rows] and zero in padding."""
     params = job.params
     terms = per_token(params.q, 4, params.heads, job.recorder)
-    deltas = job.recorder.buffer(stats.shape[1:], zeroed=not job.call.q_side.plain)
+    by_row = partial(job.recorder.buffer, stats.shape[1:], zeroed=not job.call.q_side.plain)
+    found = terms, by_row(), None if params.sinks is None else by_row()
     shape = rowwise(out.shape[3], out.dtype, job.traits.sides[0])
     arguments = (output(out), d_out, planes(stats), None if d_lse is None else d_lse.float().contiguous(), params.sinks)
     facts = (shape, _Upstream(d_lse is not None, params.sinks is not None))
     programs = params.q.slots(shape.block) * params.heads
-    launch(find_row_terms, job.recorder, programs, facts, *arguments, terms, deltas, params.q, params.unit)
-    return terms, deltas
+    launch(find_row_terms, job.recorder, programs, facts, *arguments, *found, params.q, params.unit)
+    return found
