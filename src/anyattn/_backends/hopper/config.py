@@ -35,6 +35,14 @@ class Config(NamedTuple):
         return f"{self.name}.cu, {self.block_q} {rows} x {self.block_kv} keys" + ", for a cache" * self.serves
 
 
+class _Blocks(NamedTuple):
+    """How forward.cu cuts up the keys."""
+
+    size: int
+    skipped: bool = False  # by a warpgroup that sees nothing of one
+    one: bool = False  # holds all the keys
+
+
 def is_wide(problem: Problem) -> bool:
     return max(problem.dim, problem.value_dim) > 256
 
@@ -72,19 +80,12 @@ def _forward(problem: Problem, serves: bool) -> Config:
         block_kv = 128 if dim <= 512 else 64
         return _config(problem, "forward_wide", 128, block_kv, BLOCK_KV=block_kv)
     heavy, float8 = bool(problem.features & (_HEAVY | MASKS)), problem.kv_dtype is not None
-    light = not (heavy or float8 or serves or max(dim, value_dim) > 128)
-    warpgroups, keys = _warpgroups(problem, serves), problem.few_keys or problem.short
-    one_block = light and 0 < keys <= 128
-    uneven = Feature.BAND in problem.features or (problem.brief and not problem.short)  # the work of the warpgroups
-    skips = light and not one_block and (problem.narrow or (warpgroups == 4 and uneven))
-    if one_block:
-        block_kv = max(64, keys)
-    elif skips or (light and warpgroups == 4):
-        block_kv = 80 if problem.value_dim <= 48 and warpgroups == 4 and not problem.narrow else 64
-    elif light and keys:
-        block_kv = keys // 2
+    warpgroups = _warpgroups(problem, serves)
+    if heavy or float8 or serves or max(dim, value_dim) > 128:
+        blocks = _Blocks(64 if heavy and warpgroups > 2 else _largest_block(dim, value_dim, heavy, float8))
     else:
-        block_kv = 64 if heavy and warpgroups > 2 else _largest_block(dim, value_dim, heavy, float8)
+        blocks = _light_blocks(problem, warpgroups)
+    block_kv, skips, one_block = blocks
     # On an H100, queries in registers gain a few percent at 128, and next to nothing at 64, 96 or (in part) 256.
     holds_q = 96 < problem.dim <= 128 and value_dim <= 128 and warpgroups == 2 and not heavy
     q_stages = 2 if dim + value_dim <= 256 and not (holds_q or float8) else 1
@@ -116,6 +117,19 @@ def _warpgroups(problem: Problem, serves: bool) -> int:
     if problem.short:
         return max(2, -(-problem.short // 64))
     return 4 if problem.brief or problem.narrow or problem.few_keys or problem.value_dim <= 48 else 3
+
+
+def _light_blocks(problem: Problem, warpgroups: int) -> _Blocks:
+    """For a kernel with registers to spare, which the lengths can decide."""
+    keys = problem.few_keys or problem.short
+    if 0 < keys <= 128:
+        return _Blocks(max(64, keys), one=True)
+    if problem.narrow:
+        return _Blocks(64, skipped=True)
+    if warpgroups == 4:
+        uneven = Feature.BAND in problem.features or (problem.brief and not problem.short)  # their shares of the work
+        return _Blocks(80 if problem.value_dim <= 48 else 64, skipped=uneven)
+    return _Blocks(keys // 2 or 128)
 
 
 def _largest_block(dim: int, value_dim: int, heavy: bool, float8: bool) -> int:
