@@ -25,10 +25,7 @@ DEVICE void compute(const Backward& call, Shared& shared, int group) {
     const Work& work = shared.queue.get(number);
     const int blocks = uniform(work.blocks);
     if (blocks == 0) return;
-    const Band band = band_of(work);
-    const int row = uniform(work.row) + 64 * group;
-    Walk<BLOCK_Q> walk(call.schedule.lists, uniform(work.column), blocks, work.list);
-    int heads_left = call.to.heads;
+    Cursor cursor(call, work, blocks, group);
 
     float dk[round_up(DIM, 16) / 2], dv[round_up(VALUE_DIM, 16) / 2];
     float dp[BLOCK_Q / 2], offsets[BLOCK_Q / 4], dq[share_of(0).queries / 2];
@@ -58,14 +55,10 @@ DEVICE void compute(const Backward& call, Shared& shared, int group) {
       // P', while dP' runs
       await_products<1>(s);
       if (frees_k) shared.k_gate.release_own(number);
-      const Place<true> at = {work.sequence, (work.head + 1) * call.to.heads - heads_left, row, walk.column()};
+      const Place<true> at = cursor.place();
       const QueryTerms<BLOCK_Q>& terms = shared.terms[use];
       const auto exponent = [&](float score, int i) { return terms.exact_exponent(score, query(i), call.scores); };
-      const auto mask = [&] {
-        const bool on_edge = hide<true>(s, band, row, walk.column());
-        call.scores.mask(s, at, walk.is_whole());
-        return on_edge || (MASKED && !walk.is_whole());
-      };
+      const auto mask = [&] { return cursor.mask(s, at); };
       if (AT_ONCE) {
         mask();
         await_products<0>(dp);
@@ -90,10 +83,7 @@ DEVICE void compute(const Backward& call, Shared& shared, int group) {
         pack(ds, s);
       }
       shared.ds[use].write(ds, 64 * group);
-      if (--heads_left == 0) {
-        heads_left = call.to.heads;
-        walk.next();
-      }
+      cursor.next();
     };
     const auto start_dk = [&] { start_product(dk, ds, shared.q[use].by_rows(), true); };
     const auto publish_ds = [&] {
@@ -150,11 +140,11 @@ DEVICE void compute(const Backward& call, Shared& shared, int group) {
     shared.queue.release(number);
     start_dq(last_use);
     if (last_use == first_use) shared.k_gate.release_own(number);
-    call.to.store(call.to.dv, call.to.dv_parts, dv, call.scores.gain() / P_SCALE, call.layout.kv, keys, row);
+    call.to.store(call.to.dv, call.to.dv_parts, dv, call.scores.gain() / P_SCALE, call.layout.kv, keys, cursor.row);
     shared.share_gates[group].await_empty(last_use);
     await_products<0>(dq);
     end_dq(last_use);
-    call.to.store(call.to.dk, call.to.dk_parts, dk, call.scores.slope_factor, call.layout.kv, keys, row);
+    call.to.store(call.to.dk, call.to.dk_parts, dk, call.scores.slope_factor, call.layout.kv, keys, cursor.row);
   }
 }
 

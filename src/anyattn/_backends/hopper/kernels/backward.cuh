@@ -145,11 +145,40 @@ DEVICE void hand_over(Shared& shared, int group, const float (&dq)[N]) {
   shared.share_gates[group].full[0].arrive_as_warp();
 }
 
-// Of a tile's keys, in uniform registers.
-DEVICE Band band_of(const Work& work) {
-  const Band own = work.sequence.band.transposed();
-  return {uniform(own.rows), uniform(own.columns), uniform(own.low), uniform(own.high)};
-}
+// Where a warpgroup is in its tile: its keys, and a block of queries of one head. It keeps to uniform registers.
+class Cursor {
+  const Backward& call;
+  const Work& work;
+  const Band band;
+
+  static DEVICE Band in_uniform(const Band& x) { return {uniform(x.rows), uniform(x.columns), uniform(x.low), uniform(x.high)}; }
+
+ public:
+  const int row;  // of the first key
+
+  DEVICE Cursor(const Backward& call, const Work& work, int blocks, int group)
+      : call(call), work(work), band(in_uniform(work.sequence.band.transposed())), row(uniform(work.row) + 64 * group),
+        walk(call.schedule.lists, uniform(work.column), blocks, work.list), heads_left(call.to.heads) {}
+
+  DEVICE Place<true> place() const { return {work.sequence, (work.head + 1) * call.to.heads - heads_left, row, walk.column()}; }
+
+  // Sets hidden scores to -inf, and says whether there may be any.
+  DEVICE bool mask(float (&s)[BLOCK_Q / 2], const Place<true>& at) const {
+    const bool on_edge = hide<true>(s, band, row, walk.column());
+    call.scores.mask(s, at, walk.is_whole());
+    return on_edge || (MASKED && !walk.is_whole());
+  }
+
+  DEVICE void next() {
+    if (--heads_left) return;
+    heads_left = call.to.heads;
+    walk.next();
+  }
+
+ private:
+  Walk<BLOCK_Q> walk;
+  int heads_left;
+};
 
 // Gives each warp its job. compute(group) is that of the two warpgroups.
 template <class Compute>

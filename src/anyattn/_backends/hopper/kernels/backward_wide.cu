@@ -13,10 +13,7 @@ DEVICE void compute(const Backward& call, Shared& shared, int group) {
     const Work& work = shared.queue.get(number);
     const int blocks = uniform(work.blocks);
     if (blocks == 0) return;
-    const Band band = band_of(work);
-    const int row = uniform(work.row) + 64 * group;
-    Walk<BLOCK_Q> walk(call.schedule.lists, uniform(work.column), blocks, work.list);
-    int heads_left = call.to.heads;
+    Cursor cursor(call, work, blocks, group);
 
     float dk[round_up(DIM, 16) / 2], dv[round_up(VALUE_DIM, 16) / 2];
     float s[BLOCK_Q / 2], half_dq[BLOCK_Q / 4], remainders[4], dq[BLOCK_Q / 2];
@@ -28,18 +25,14 @@ DEVICE void compute(const Backward& call, Shared& shared, int group) {
       start_product<ceil_div(DIM, 16)>(s, shared.k.by_columns(64 * group), shared.q[use].by_columns(), false);
     };
     const auto find_p = [&] {
-      const Place<true> at = {work.sequence, (work.head + 1) * call.to.heads - heads_left, row, walk.column()};
+      const Place<true> at = cursor.place();
       const QueryTerms<BLOCK_Q>& terms = shared.terms[use];
       call.scores.change(s, at);
-      hide<true>(s, band, row, walk.column());
-      call.scores.mask(s, at, walk.is_whole());
+      cursor.mask(s, at);
       shared.d_out_gate.await_full(use);
       if (terms.any_huge()) rebuild(p, s, [&](int i) { return terms.exact_exponent(s[i], query(i), call.scores); });
       else rebuild(p, s, [&](int i) { return fmaf(s[i], call.scores.unit_log2, -terms.offset[query(i)]); });
-      if (--heads_left == 0) {
-        heads_left = call.to.heads;
-        walk.next();
-      }
+      cursor.next();
     };
     // Computes dV, and dS' in registers and in shared memory.
     const auto find_ds = [&](bool frees_v) {
@@ -130,9 +123,9 @@ DEVICE void compute(const Backward& call, Shared& shared, int group) {
     end_half_dq(last_use);
     await_products<0>(dq);
     shared.k_gate.release_own(number);
-    call.to.store(call.to.dv, call.to.dv_parts, dv, call.scores.gain() / P_SCALE, call.layout.kv, keys, row);
+    call.to.store(call.to.dv, call.to.dv_parts, dv, call.scores.gain() / P_SCALE, call.layout.kv, keys, cursor.row);
     end_dq(last_use);
-    call.to.store(call.to.dk, call.to.dk_parts, dk, call.scores.slope_factor, call.layout.kv, keys, row);
+    call.to.store(call.to.dk, call.to.dk_parts, dk, call.scores.slope_factor, call.layout.kv, keys, cursor.row);
   }
 }
 
