@@ -4,15 +4,13 @@ from __future__ import annotations
 
 from typing import Any
 
-import torch
 from torch import Tensor
 
-from ... import attention, masks
-from ..._features.tracing import is_plainly_eager
+from ... import attention
+from .._heads_first import TOP_LEFT, attend, mask_and_bias
 from .._numbers import bound, real, truth
 from .._offsets import packed
 
-_TOP_LEFT = masks.band(None, 0, align="top_left")
 # `enable_gqa` comes from callers of SDPA. Heads may always be grouped.
 _NO_EFFECT = frozenset("quantization_backend qk_quant_gran pv_accum_dtype smooth_k smooth_v enable_gqa".split())
 
@@ -39,27 +37,15 @@ def sageattn(
     options = _options(is_causal, sm_scale, return_lse, **kwargs)
     if attn_mask is not None and not isinstance(attn_mask, Tensor):
         raise TypeError(f"attn_mask is a {type(attn_mask).__name__}; it must be a tensor")
-    if attn_mask is not None and attn_mask.dtype is torch.bool:
-        options["mask"] = attn_mask if options["mask"] is None else options["mask"] & attn_mask
-    else:
-        options["bias"] = attn_mask
+    band = options.pop("mask")
     if tensor_layout == "NHD":
-        return attention(q, k, v, **options)
+        mask, bias = mask_and_bias(attn_mask, band)
+        return attention(q, k, v, mask=mask, bias=bias, **options)
     for name, x in (("q", q), ("k", k), ("v", v)):
         if x.dim() != 4:
             raise ValueError(f"{name} has shape {tuple(x.shape)}; it must be [batch, heads, len, dim]")
-    heads = q.shape[:2]
-    alike = attn_mask is None and is_plainly_eager() and heads == k.shape[:2] == v.shape[:2]
-    if alike and q.is_contiguous() and k.is_contiguous() and v.is_contiguous():
-        # With each head as an item of the batch, the output needs no copy.
-        found = attention(*[x.flatten(0, 1).unsqueeze(2) for x in (q, k, v)], **options)
-        out, lse = found if options["return_lse"] else (found, None)
-        out = out.squeeze(2).unflatten(0, heads)
-        return out if lse is None else (out, lse.squeeze(1).unflatten(0, heads))
-    found = attention(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), **options)
-    out, lse = found if options["return_lse"] else (found, None)
-    out = out.transpose(1, 2).contiguous()
-    return out if lse is None else (out, lse)
+    out, lse = attend(q, k, v, attn_mask, band, **options)
+    return out.contiguous() if lse is None else (out.contiguous(), lse)
 
 
 def sageattn_varlen(
@@ -159,7 +145,7 @@ def _options(
     if sm_scale is not None and scale is not None and sm_scale != scale:
         raise ValueError(f"sm_scale is {sm_scale} and scale is {scale}; they mean the same, so give one")
     return {
-        "mask": _TOP_LEFT if truth("is_causal", is_causal) else None,
+        "mask": TOP_LEFT if truth("is_causal", is_causal) else None,
         "scale": scale if sm_scale is None else sm_scale,
         "dropout": real("dropout_p", dropout_p) or 0.0,
         "return_lse": truth("return_lse", return_lse),

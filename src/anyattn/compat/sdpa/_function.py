@@ -8,11 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ... import attention, masks
-from ..._features.tracing import is_plainly_eager
+from ... import masks
+from .._heads_first import TOP_LEFT, attend
 from . import _jagged
 
-_TOP_LEFT = masks.band(None, 0, align="top_left")
 _BOTTOM_RIGHT = masks.band(None, 0)
 
 Shape = tuple[int, ...]
@@ -33,7 +32,7 @@ def scaled_dot_product_attention(
     `attn_mask` is bool (True keeps), additive, or a `CausalBias`. A mask and `is_causal` are intersected.
     Jagged tensors take `is_causal` and no mask.
     """
-    band = _TOP_LEFT if is_causal else None
+    band = TOP_LEFT if is_causal else None
     if attn_mask is not None and type(attn_mask) is not Tensor and hasattr(attn_mask, "seq_len_kv"):
         band, attn_mask = _causal_bias(attn_mask, is_causal, query, key), None
     try:
@@ -42,34 +41,11 @@ def scaled_dot_product_attention(
         q, k, v = query.shape, key.shape, value.shape
         usual = len(q) == len(k) == len(v) == 4 and q[0] == k[0] == v[0] and q[3] > 0 and v[3] > 0
         if usual and k[1] == v[1] and (enable_gqa or q[1] == k[1]):
-            return _rank_4(query, key, value, attn_mask, band, scale, dropout_p)
+            return attend(query, key, value, attn_mask, band, scale=scale, dropout=dropout_p)[0]
         return _any_rank(query, key, value, attn_mask, band, enable_gqa, scale, dropout_p)
     except (TypeError, ValueError) as error:
         shapes = ", ".join("nested" if tensor.is_nested else str(tuple(tensor.shape)) for tensor in (query, key, value))
         raise RuntimeError(f"scaled_dot_product_attention on {shapes}: {error}") from error
-
-
-def _rank_4(q: Tensor, k: Tensor, v: Tensor, dense: Tensor | None, band: Any, scale: Any, dropout: float) -> Tensor:
-    """Like torch's, the result is laid out as the query is, and programs rely on that to `view` it."""
-    mask, bias = band, dense
-    if dense is not None and dense.dtype is torch.bool:
-        mask, bias = dense if band is None else band & dense, None
-    heads_first = q.is_contiguous()
-    if heads_first and _fit_as_items(q, k, v, dense):
-        # With each head as an item of the batch, neither the result nor the gradients need a copy.
-        (batch, heads, q_len, dim), (_, _, k_len, k_dim), (_, _, v_len, value_dim) = q.shape, k.shape, v.shape
-        items = batch * heads
-        q, k, v = q.view(items, q_len, 1, dim), k.view(items, k_len, 1, k_dim), v.view(items, v_len, 1, value_dim)
-        out = attention(q, k, v, mask=mask, bias=bias, scale=scale, dropout=dropout)
-        return out.view(batch, heads, q_len, value_dim)
-    q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
-    out = attention(q, k, v, mask=mask, bias=bias, scale=scale, dropout=dropout).transpose(1, 2)
-    return out.contiguous() if heads_first else out
-
-
-def _fit_as_items(q: Tensor, k: Tensor, v: Tensor, dense: Tensor | None) -> bool:
-    plain = is_plainly_eager() and type(q) is Tensor and (dense is None or dense.dim() <= 2)
-    return plain and q.shape[1] == k.shape[1] and k.is_contiguous() and v.is_contiguous()
 
 
 def _any_rank(
@@ -93,7 +69,7 @@ def _any_rank(
         scale = max(q.shape[3], 1) ** -0.5 if scale is None else scale
         q, k, v = (torch.nn.functional.pad(x, (0, 1)) for x in (q, k, v))
     lead = (*batch, heads) if rank > 3 else (batch[0] * heads,)[: rank - 2]
-    out = _rank_4(q, k, v, mask, band, scale, dropout)
+    out, _ = attend(q, k, v, mask, band, scale=scale, dropout=dropout)
     return out[..., :value_dim].reshape(*lead, q.shape[2], value_dim).contiguous()
 
 
@@ -129,7 +105,7 @@ def _causal_bias(bias: Any, is_causal: bool, query: Tensor, key: Tensor) -> mask
     if is_causal:
         raise ValueError("a CausalBias cannot be combined with is_causal=True")
     if bias.variant.name == "UPPER_LEFT" or bias.seq_len_q == bias.seq_len_kv:
-        return _TOP_LEFT
+        return TOP_LEFT
     if (bias.seq_len_q, bias.seq_len_kv) != (query.shape[-2], key.shape[-2]):
         raise RuntimeError(
             f"attn_mask is a CausalBias for {bias.seq_len_q} queries and {bias.seq_len_kv} keys, "
