@@ -68,7 +68,7 @@ def room_for_other_workers():
 @pytest.fixture(autouse=True)
 def no_plans_from_other_tests(monkeypatch):
     """A plan or a tape would repeat what a test's patches did to a pass, also on autograd's threads."""
-    monkeypatch.setattr(_dispatch, "_thread", _dispatch._Thread())
+    monkeypatch.setattr(_dispatch, "_cache", _dispatch.Cache())
 
 
 class Target(NamedTuple):

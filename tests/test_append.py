@@ -25,7 +25,7 @@ same = functools.partial(torch.testing.assert_close, atol=0, rtol=0)
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def device(request, monkeypatch):
-    monkeypatch.setattr(append, "_thread", append._Thread())
+    monkeypatch.setattr(append, "_cache", append.Cache())
     if request.param == "cuda":
         yield "cuda"
         return
@@ -163,7 +163,7 @@ def test_without_a_compiler_torch_does_the_work(monkeypatch):
     monkeypatch.setattr(nvrtc, "target", refuse)
     monkeypatch.setattr(_append, "_unavailable", set())
     monkeypatch.setattr(_append, "describe", lambda _: CARDS["t4"])
-    monkeypatch.setattr(append, "_thread", append._Thread())
+    monkeypatch.setattr(append, "_cache", append.Cache())
     monkeypatch.setattr(append.driver, "current_stream", lambda: 0)
     monkeypatch.setattr(torch.cuda, "current_device", lambda: None)
     for seed in range(2):

@@ -55,7 +55,7 @@ def played(monkeypatch):
 
 
 def forget():
-    _dispatch._thread = _dispatch._Thread()
+    _dispatch._cache = _dispatch.Cache()
 
 
 def normal(seed):

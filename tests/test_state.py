@@ -322,7 +322,7 @@ def test_the_cache_has_a_bound():
     for length in range(1, 300):
         x = torch.zeros(1, length, 1, 1)
         anyattn.attention(x, x, x)
-    assert _dispatch._thread.prepared.cache_info().currsize == 256
+    assert _dispatch._cache.prepared.cache_info().currsize == 256
 
 
 @pytest.mark.parametrize("field", Call._fields[NAMED:])

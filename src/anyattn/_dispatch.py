@@ -1,14 +1,12 @@
 """Runs one pass of a call on real tensors: from its tape if it has one, and otherwise on the planned backend.
 
-This is the only cache. Its key is all of the call's spec and the layout of each tensor, and never a tensor's contents.
+The cache's key is all of the call's spec and the layout of each tensor, and never a tensor's contents.
 """
 
 from __future__ import annotations
 
-import threading
 from collections import Counter
 from collections.abc import Hashable
-from functools import lru_cache
 from typing import Any
 
 import torch
@@ -17,7 +15,7 @@ from torch import Tensor
 from . import _proof, _settings
 from ._backends import faults, scratch
 from ._backends.errors import Unavailable
-from ._backends.tape import Recorder, Tape
+from ._backends.tape import Cache, Prepared, Recorder
 from ._call import FEW_QUERIES, NAMED, Call, Gradients, Result, Spec, Tensors, Upstream, join, split, stats_dtype
 from ._device import describe
 from ._features import lengths, scales, selection
@@ -32,23 +30,7 @@ _CHECKED, _BIAS = Call._fields.index("checked") - NAMED, Call._fields.index("bia
 _PAGES = Call._fields.index("pages")
 
 served: Counter[str] = Counter()  # passes, by the name of their backend
-
-
-class Prepared:
-    """What the first pass of a kind leaves for the next."""
-
-    choice: Any = None
-    tape: Tape | None = None
-
-
-class _Thread(threading.local):
-    """Playing a tape writes to it, so each thread has its own."""
-
-    def __init__(self) -> None:
-        self.prepared = lru_cache(maxsize=256)(lambda *key: Prepared())
-
-
-_thread = _Thread()
+_cache = Cache()
 
 
 def forward(call: Call) -> Result:
@@ -91,7 +73,7 @@ def run(tensors: Tensors, spec: Spec, flags: tuple[bool, ...] = ()) -> Any:
         for x in (tensors[_BIAS], *tensors[NAMED : len(tensors) - 4 * bool(flags)]):
             if x is not None and x.dim() == 4 and x.shape[3] % 8:  # whether a row's last vector can be read
                 key += x.storage_offset(), x.untyped_storage().nbytes()
-    prepared = _thread.prepared(*key, *layouts)
+    prepared = _cache.prepared(*key, *layouts)
     if (tape := prepared.tape) is not None:
         if tape.fixed_measures not in (None, measures):
             prepared.choice = prepared.tape = None

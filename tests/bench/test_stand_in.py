@@ -49,7 +49,7 @@ def test_the_peers_are_of_the_cards_generation(name, expected):
 def test_a_lane_plans_for_its_card_and_takes_no_other_workload(monkeypatch):
     for module, name in ((_dispatch, "describe"), (_proof, "RUN_ON"), (stand_in, "_card")):
         monkeypatch.setattr(module, name, getattr(module, name))
-    monkeypatch.setattr(_dispatch, "_thread", _dispatch._Thread())
+    monkeypatch.setattr(_dispatch, "_cache", _dispatch.Cache())
     with pytest.raises(ValueError, match="needs a process of its own"):
         Trial("anyattn", TINY._replace(card="t4"), CPU)
     with mock.patch.dict(os.environ):

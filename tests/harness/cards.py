@@ -13,7 +13,7 @@ def standing_in_for(card):
     with contextlib.ExitStack() as stack:
         for change in (
             (_dispatch, "describe", lambda device: CARDS[card]),
-            (_dispatch, "_thread", _dispatch._Thread()),
+            (_dispatch, "_cache", _dispatch.Cache()),
             (_proof, "RUN_ON", {CARDS[card].capability}),
         ):
             stack.enter_context(mock.patch.object(*change))

@@ -11,8 +11,9 @@ the parameters in the same way, if the backend allows it.
 from __future__ import annotations
 
 import math
+import threading
 from collections.abc import Sequence
-from functools import partial
+from functools import lru_cache, partial
 from itertools import compress
 from operator import ne
 from typing import Any, Callable
@@ -148,6 +149,20 @@ class Tape:
         for step, numbers in self._last_steps:
             step(*[buffers[n] for n in numbers])
         return self._kind._make([None if n is None else buffers[n] for n in self._results])  # type: ignore[attr-defined]
+
+
+class Prepared:
+    """What the first pass of a kind leaves for the next."""
+
+    choice: Any = None
+    tape: Tape | None = None
+
+
+class Cache(threading.local):
+    """The most recent kinds of pass. Playing a tape writes to it, so each thread has its own."""
+
+    def __init__(self) -> None:
+        self.prepared = lru_cache(maxsize=256)(lambda *key: Prepared())
 
 
 def _allocator(shape: Sequence[int], dtype: torch.dtype, device: torch.device, zeroed: bool) -> Callable[[], Tensor]:

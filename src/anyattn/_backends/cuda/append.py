@@ -3,10 +3,7 @@
 from __future__ import annotations
 
 import math
-import threading
-from collections.abc import Hashable
 from ctypes import c_int, c_int64, c_uint
-from pathlib import Path
 from typing import NamedTuple
 
 import torch
@@ -16,15 +13,15 @@ from ..._call import Tensors
 from ..._device import Device, describe
 from ..._features.cache import Append
 from .. import driver
-from ..tape import Recorder, Tape
-from . import nvrtc
-from .compiler import Build, Family, loaded
+from ..tape import Cache, Recorder
+from .compiler import Build, common_family, loaded
 from .structs import Pointer, Struct, fields
 
 DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 
 _WARPS = 4
-_MOST_TAPES = 256
+
+_cache = Cache()
 
 
 class Tokens(Struct):
@@ -58,26 +55,14 @@ class _Results(NamedTuple):
     used: Tensor
 
 
-class _Thread(threading.local):
-    """Playing a tape changes its parameters, so threads share none."""
-
-    def __init__(self) -> None:
-        self.tapes: dict[Hashable, Tape | None] = {}
-
-
-_thread = _Thread()
-
-
 def runs_on(card: Device) -> bool:
     return card.kind == "cuda" and card.capability >= (7, 0)
 
 
 def build(card: Device, dtype: torch.dtype, tables: torch.dtype) -> Build:
-    generation = 80 if card.capability >= (8, 0) else 70
-    family = Family(Path(__file__).with_name("kernels"), nvrtc.target(card.capability), generation)
     operands = ("FLOAT16", dtype == torch.float16), ("FLOAT32", dtype == torch.float32)
     entries = ("TABLE_BYTES", torch.finfo(tables).bits // 8), ("TABLE_FLOAT16", tables == torch.float16)
-    return Build(family, "append", (*operands, *entries), Appending)
+    return Build(common_family(card), "append", (*operands, *entries), Appending)
 
 
 def run(step: Append) -> tuple[Tensor, Tensor]:
@@ -88,14 +73,12 @@ def run(step: Append) -> tuple[Tensor, Tensor]:
     operands += (None, None, None) if rotary is None else (rotary.cos, rotary.sin, rotary.starts)
     layouts = [None if x is None else (x.shape, x.stride()) for x in operands]
     turning = rotary and (rotary.cos.dtype, rotary.interleaved, rotary.ordered)
-    key, tapes = (device, driver.current_stream(), q.dtype, turning, *layouts), _thread.tapes
-    tape = tapes.get(key)
-    found = None if tape is None else tape.play((), [x.data_ptr() for x in operands if x is not None])
+    prepared = _cache.prepared(device, driver.current_stream(), q.dtype, turning, *layouts)
+    addresses = [x.data_ptr() for x in operands if x is not None]
+    found = None if prepared.tape is None else prepared.tape.play((), addresses)
     if found is None:
         found = _launch(step, recorder := Recorder(device, operands))
-        if len(tapes) >= _MOST_TAPES:
-            tapes.clear()
-        tapes[key] = recorder.tape(found)
+        prepared.tape = recorder.tape(found)
     return q if found.turned_q is None else found.turned_q, found.used
 
 

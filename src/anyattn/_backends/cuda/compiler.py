@@ -10,6 +10,7 @@ from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
+from ..._device import Device
 from ..cache import private_folder
 from ..driver import Kernel
 from . import nvrtc
@@ -31,6 +32,11 @@ class Family(NamedTuple):
     architecture: str  # to compile for
     generation: int  # whose instructions they use, as in sm80
     wgmma: bool = False
+
+
+def common_family(card: Device) -> Family:
+    """Of the kernels that belong to no backend."""
+    return Family(_COMMON, nvrtc.target(card.capability), 80 if card.capability >= (8, 0) else 70)
 
 
 class Build(NamedTuple):

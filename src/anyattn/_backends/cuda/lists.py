@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from ctypes import c_int, c_int64
-from pathlib import Path
 
 import torch
 
@@ -14,8 +13,8 @@ from .. import faults
 from ..driver import Address
 from ..selected import Lists
 from ..tape import Recorder
-from . import expression, nvrtc, structs
-from .compiler import Build, Family, loaded
+from . import expression, structs
+from .compiler import Build, common_family, loaded
 from .structs import Layout, Pages, Pointer, Struct, fields
 
 _SHARED = 17 << 10
@@ -53,7 +52,7 @@ def run(call: Call, recorder: Recorder) -> Lists:
         checked=call.checked,
         report=Address(None, faults.memory().data_ptr()),
     )
-    family = Family(Path(__file__).with_name("kernels"), nvrtc.target(describe(recorder.device).capability), 70)
+    family = common_family(describe(recorder.device))
     macros = ("FLOAT16", 0), ("FLOAT32", 0), ("LONG_INDICES", indices.element_size() == 8)
     build = Build(family, "lists", macros, MakeLists, expression.header(lowered.code), "given")
     kernel = loaded(build, recorder.device.index, _SHARED)
