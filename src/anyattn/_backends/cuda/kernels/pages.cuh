@@ -18,13 +18,18 @@ struct Pages {
     return first + page(sequence, entry) * cache.batch_stride + (token - entry * size.value) * cache.token_stride;
   }
 
-  // As `Layout::check`, by whole warps.
+  // As `Layout::check`, by whole warps. Several share a sequence, since the kernel's own work may wait for them.
   DEVICE void check(const Layout& layout, int warp, int warps, Offset* report) const {
-    NO_UNROLL for (int number = warp; number < layout.count; number += warps) {
+    const int sharers = max(1, warps / layout.count);
+    NO_UNROLL for (int task = warp; task < layout.count * sharers; task += warps) {
+      const int number = task / sharers;
       const Range keys = layout.kv.extent(number);
       if (keys.start == keys.stop || !layout.kv.fits(number)) continue;
-      NO_UNROLL for (int entry = size.into(keys.start) + lane(); entry <= size.into(keys.stop - 1); entry += 32)
-        if (unsigned(table[(Offset)number * width + entry]) >= count) report_fault(report, number, Fault::PAGE);
+      const int first = size.into(keys.start) + task % sharers * 32 + lane(), last = size.into(keys.stop - 1);
+      bool missing = false;
+      _Pragma("unroll 4") for (int entry = first; entry <= last; entry += 32 * sharers)
+        missing |= unsigned(table[(Offset)number * width + entry]) >= count;
+      if (missing) report_fault(report, number, Fault::PAGE);
     }
   }
 };
