@@ -193,6 +193,19 @@ def test_layouts_of_bias_and_mask(case):
 
 
 @runs_kernels
+@pytest.mark.parametrize(
+    ("shape", "layout"), [((1, 2, 21, 131), "whole"), ((2, 1, 131, 21), "transposed"), ((21, 131), "expanded")]
+)
+def test_a_bias_with_odd_rows_is_copied(shape, layout, launched, monkeypatch):
+    monkeypatch.setattr("anyattn._backends.triton.kernels.aligned_bias._LEAST_SCORES", 0)
+    bias = normal(*shape)
+    bias = bias.mT if layout == "transposed" else bias.expand(2, 2, -1, -1) if layout == "expanded" else bias
+    q, d_out = normal(2, 2, 21, 2, 64)
+    check_inputs(Inputs(q, *normal(2, 2, 131, 2, 64), {"bias": bias.requires_grad_()}, d_out))
+    assert launched.count("copy_bias") == 2
+
+
+@runs_kernels
 def test_vectors_that_reach_past_the_keys():
     bias, mask = normal(1, 2, 43, 48), normal(43, 48) > -1
     bias[..., 43:] = torch.nan

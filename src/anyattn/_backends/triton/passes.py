@@ -14,6 +14,7 @@ from ..tape import Recorder
 from .arguments import Job, Whole, operand, output, planes, prepare
 from .config import Config, Method
 from .kernels import (
+    aligned_bias,
     backward_kv,
     backward_q,
     bias_gradient,
@@ -34,6 +35,7 @@ from .stripes import stripes
 
 
 def run_forward(call: Call, config: Config, recorder: Recorder) -> Result:
+    call = aligned_bias.run(call, recorder)
     rows, shared, whole = call.q.shape[1], _whole(call, config, recorder), None
     for cut, stripe in stripes(call):
         part = _forward(_job(call, stripe, cut.start, shared, recorder), config)
@@ -48,6 +50,7 @@ def run_forward(call: Call, config: Config, recorder: Recorder) -> Result:
 def run_backward(call: Call, result: Result, upstream: Upstream, config: Config, recorder: Recorder) -> Gradients:
     if call.pages is not None:
         return pages.backward(run_backward, call, call.pages, result, upstream, config)
+    call = aligned_bias.run(call, recorder)
     # Behind a score function, the bias gets its gradient in the same way as the tensors that the function reads.
     learned = ["bias"] * (upstream.bias_needs_grad and call.score is not None) + ["captured"] * (
         call.captured is not None
@@ -155,7 +158,9 @@ def _backward(job: Job, result: Result, upstream: Upstream, config: Config, code
     d_scores = None
     if fused:
         d_scores = _room_for_d_scores(job) if upstream.bias_needs_grad else None
-        backward_q.run(job, config.tiles[0], x, rows, output(dq), d_scores)
+        backward_q.run(
+            job, config.tiles[0], x, rows, output(dq), None if d_scores is None else d_scores[..., : call.columns]
+        )
         backward_kv.run(job, config.tiles[1], x, terms, output(dk), output(dv))
     else:
         slab_backward.run(job, config.tiles[0], config.tiles[1], x, rows, (output(dq), output(dk), output(dv)))
@@ -177,6 +182,7 @@ def _backward(job: Job, result: Result, upstream: Upstream, config: Config, code
 
 
 def _sum_into(parts: Tensor, total: Tensor) -> None:
+    parts = parts[..., : total.shape[3]]
     if parts.dtype != total.dtype:
         total.copy_(parts.sum_to_size(total.shape))
     else:
@@ -189,8 +195,10 @@ def _room_for_d_scores(job: Job) -> Tensor | None:
     shape = torch.Size((call.q.shape[0], job.params.heads, call.q.shape[1], call.columns))
     if bias is None or bias.shape[2:] != shape[2:]:
         return None
-    if bias.shape != shape and shape.numel() * bias.element_size() > scratch.cap(job.recorder.device):
-        return None
+    if bias.shape != shape:  # it is yet to be summed, so its rows may be padded to whole vectors
+        shape = torch.Size((*shape[:3], call.columns + -call.columns % 8))
+        if shape.numel() * bias.element_size() > scratch.cap(job.recorder.device):
+            return None
     return job.recorder.buffer(shape, bias.dtype, zeroed=not (call.q_side.plain and call.kv_side.plain))
 
 
