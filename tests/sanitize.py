@@ -67,7 +67,10 @@ WORK["mma"] += [cached(CASES["paged_decode"].at(dim=512, q_lens=(5,), kv_lens=(3
 CACHES = [
     SERVED["window"].at(page_size=16),
     SERVED["ragged"].at(kv_heads=1, q_lens=(1, 1)),
-    SERVED["window"].at(dim=512),
+    SERVED["window"].at(dim=512, page_size=16),
+    SERVED["window"].at(page_size=3),
+    SERVED["window"].at(dim=576, value_dim=512, latent=True),
+    SERVED["ragged"].at(dim=288, value_dim=256, latent=True, page_size=1, q_lens=(1, 1)),
     cached(SERVED["window"], 0),
 ]
 

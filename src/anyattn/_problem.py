@@ -76,6 +76,7 @@ class Problem(NamedTuple):
     narrow: bool = False  # a window shows each query no more keys than a short sequence has
     shared_bias: bool = False  # all batch rows have the same bias, and no other tensor of the scores has a gradient
     latent: bool = False  # see `Call`
+    v_in_k: bool = False  # v has k's strides and fewer columns, as a view of k's first columns has
     quantize: bool = False  # the forward pass may round to eight bits
     large: bool = False  # each of many keys is read by so many queries that rounding it first can pay
 
@@ -132,6 +133,7 @@ def problem_of(call: Call, device: Device, bias_needs_grad: bool) -> Problem:
         narrow=call.band.width() <= _SHORT[-1],
         shared_bias=call.bias is not None and call.bias.shape[0] == 1 and call.captured is None,
         latent=call.latent,
+        v_in_k=call.v.shape[3] < q.shape[3] and call.v.stride() == call.k.stride(),
         quantize=call.quantize,
         large=call.quantize and _is_large(call),
     )

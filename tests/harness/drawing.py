@@ -268,6 +268,8 @@ class _Drawing:
             return tensor.new_full((tensor.numel() + offset,), torch.nan)[offset:].view(tensor.shape).copy_(tensor)
         if strides == "wider":
             return tensor.new_full((*tensor.shape[:-1], dim + 8), torch.nan)[..., :dim].copy_(tensor)
+        if strides == "like_keys":  # v then has the strides of a view of k, but its own memory
+            return tensor.new_full((*tensor.shape[:-1], self.case.dim), torch.nan)[..., :dim].copy_(tensor)
         if strides == "spaced":
             return tensor.new_full((*tensor.shape[:-1], 2 * dim), torch.nan)[..., ::2].copy_(tensor)
         assert strides == "contiguous", strides

@@ -73,6 +73,11 @@ def test_forward_over_pages(dim, value_dim):
     assert_clean(SERVED["mixed"].at(dim=dim, value_dim=value_dim), "forward")
 
 
+@pytest.mark.parametrize(("dim", "value_dim", "kernel"), [(128, 128, "forward"), (576, 512, "forward_latent")])
+def test_forward_over_pages_of_one_key(dim, value_dim, kernel):
+    assert_clean(SERVED["mixed"].at(dim=dim, value_dim=value_dim, latent=True, page_size=1), kernel)
+
+
 @pytest.mark.parametrize(
     ("dim", "value_dim", "variant"), in_turns((64, 64), (72, 40), (128, 128), (128, 128), (512, 512), (256, 256))
 )

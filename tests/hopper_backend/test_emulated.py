@@ -52,17 +52,35 @@ def test_a_map_that_does_not_fit_has_larger_cells(monkeypatch):
     check(SPARSE.at(dim=64), "hopper")
 
 
-@pytest.mark.parametrize(
-    ("name", "dim", "page_size"),
-    [("mixed", 64, 48), ("window", 64, 8), ("empty_shares", 64, 64), ("window", 320, 64)],
-)
-def test_serving(name, dim, page_size, monkeypatch):
+@pytest.fixture
+def served(monkeypatch):
     def split(call, tiles, height, workers, recorder, split=emulator.shares.split):
         return split(call, tiles, height, 8 * workers, recorder)  # as many tasks as a real card would get
 
     monkeypatch.setattr(emulator.shares, "split", split)
+    monkeypatch.setattr("anyattn._backends.blocked.fused.takes", lambda *_: False)  # it would plan for a GPU's kernels
     with with_forward_on("hopper", backward="blocked"):
-        check(SERVED[name].at(dim=dim, page_size=page_size))
+        yield
+
+
+@pytest.mark.parametrize(
+    ("name", "dim", "page_size"),
+    [
+        *(("mixed", 64, 48), ("window", 64, 8), ("empty_shares", 64, 64), ("window", 320, 64), ("window", 320, 24)),
+        *(("ragged", 72, 1), ("window", 72, 7)),
+    ],
+)
+def test_serving(name, dim, page_size, served):
+    check(SERVED[name].at(dim=dim, page_size=page_size))
+
+
+@pytest.mark.parametrize(("name", "page_size"), [("ragged", 16), ("window", 3), ("padded_chunk", 1)])
+def test_a_latent_cache(name, page_size, served):
+    check(SERVED[name].at(dim=288, value_dim=256, latent=True, page_size=page_size))
+
+
+def test_values_that_only_have_the_strides_of_the_keys(served):
+    check(SERVED["window"].at(dim=288, value_dim=256, page_size=16, strides="like_keys"))
 
 
 @pytest.mark.parametrize("name", ["packed_window", "offset_keys", "deterministic"])

@@ -10,7 +10,8 @@ from anyattn import Sequences, masks
 from anyattn._backends import faults
 from harness.cards import with_forward_on
 from harness.cases import SERVED, random_case
-from harness.compare import check, run
+from harness.compare import check, errors, run
+from harness.drawing import Inputs
 
 WIDTHS = [(64, 64, "bfloat16"), (128, 128, "float16"), (256, 256, "bfloat16"), (576, 512, "bfloat16")]
 
@@ -30,11 +31,38 @@ def test_served_cases(name, dim, value_dim, dtype):
 
 
 @pytest.mark.hopper
-@pytest.mark.parametrize("page_size", [8, 16, 48, 128, 1024])
+@pytest.mark.parametrize("page_size", [1, 7, 8, 16, 48, 128, 1024])
 @pytest.mark.parametrize("name", ["mixed", "window", "ragged"])
 @pytest.mark.parametrize("dim", [64, 256])
 def test_page_sizes(name, dim, page_size):
     check_served(SERVED[name].at(dim=dim, page_size=page_size))
+
+
+@pytest.mark.hopper
+@pytest.mark.parametrize("page_size", [8, 16, 48, 96])
+@pytest.mark.parametrize(("name", "dim"), [("mixed", 512), ("window", 512), ("ragged", 576)])
+def test_small_pages_of_wide_heads(name, dim, page_size):
+    check_served(SERVED[name].at(dim=dim, value_dim=512, page_size=page_size))
+
+
+@pytest.mark.hopper
+@pytest.mark.parametrize("name", SERVED)
+@pytest.mark.parametrize("values", [{"latent": True}, {"strides": "like_keys"}], ids=["in_k", "apart"])
+@pytest.mark.parametrize(("dim", "value_dim", "page_size"), [(576, 512, 64), (576, 512, 1), (288, 256, 24)])
+def test_latent_caches(name, values, dim, value_dim, page_size):
+    check_served(SERVED[name].at(dim=dim, value_dim=value_dim, page_size=page_size, **values))
+
+
+@pytest.mark.hopper
+@pytest.mark.parametrize("dim", [64, 576])
+def test_pages_with_a_late_first_key(dim):
+    q, k, v, options, *upstream = SERVED["many_heads"].at(dim=dim, value_dim=min(dim, 512), latent=True).draw("cuda")
+    seqs, starts = options["seqs"], torch.tensor([133, 5], dtype=torch.int32, device="cuda")
+    k[seqs._pages[1, 0], :5] = torch.nan
+    late = Sequences.from_padding(kv_starts=starts, kv_used=seqs._kv.used - starts, pages=seqs._pages)
+    with with_forward_on("hopper", backward="mma"):
+        found = errors(anyattn.attention, Inputs(q, k, v, {**options, "seqs": late}, *upstream))
+    assert all(error.passed for error in found.values()), found
 
 
 @pytest.mark.hopper
@@ -48,15 +76,19 @@ def test_options(name):
 def test_random_cases(kind):
     for seed in range(25 * kind, 25 * kind + 25):
         case = random_case(seed, alike=25, dims=(16, 72, 128, 192), dtypes=(torch.float16, torch.bfloat16))
-        pages = {"storage": "packed_paged", "page_size": (8, 16, 24, 64, 256)[seed % 5]}
+        pages = {"storage": "packed_paged", "page_size": (1, 8, 16, 24, 64, 256)[seed % 6]}
         check_served(case.at(**pages, masks=(), bool_mask=None))
 
 
 @pytest.mark.hopper
-@pytest.mark.parametrize("dim", [64, 256, 512])
+@pytest.mark.parametrize(
+    "shape",
+    [*({"dim": dim} for dim in (64, 256, 512)), {"page_size": 1}, {"dim": 576, "value_dim": 512, "latent": True}],
+    ids=str,
+)
 @pytest.mark.parametrize("name", ["window", "empty_shares"])
-def test_repeats_give_the_same_bits(name, dim):
-    q, k, v, options, *_ = SERVED[name].at(dim=dim).draw("cuda")
+def test_repeats_give_the_same_bits(name, shape):
+    q, k, v, options, *_ = SERVED[name].at(**shape).draw("cuda")
     first, *later = [anyattn.attention(q, k, v, backend="hopper", **options) for _ in range(30)]
     assert all(torch.equal(first, each) for each in later)
 
@@ -113,8 +145,9 @@ def test_a_graph_follows_the_lengths_of_a_mixed_batch():
         (1, 16, 128, {}, "mma"),
         (16, 16, 128, {"deterministic": True}, "mma"),
         (100, 64, 512, {}, "hopper"),
-        (100, 16, 512, {}, "a multiple of 64"),
-        (100, 7, 128, {}, "a multiple of 8"),
+        (100, 16, 512, {}, "hopper"),
+        (100, 7, 128, {}, "hopper"),
+        (100, 7, 512, {}, "a multiple of 8"),
         (100, 16, 128, {"mask": masks.chunks(64)}, "under no mask"),
     ],
 )

@@ -47,13 +47,12 @@ def refusals(problem: Problem, stage: Stage) -> list[Refusal]:
 
 
 def _limits_on_pages(problem: Problem, stage: Stage) -> Iterator[str]:
-    least = 64 if config.is_wide(problem) else 8  # rows of one copy
     if stage is Stage.BACKWARD:
         yield "takes no pages"
     elif problem.features & config.MASKS:
         yield "takes pages under no mask but a causal one, a window or a band"
-    elif problem.page_alignment < least:
-        yield f"takes pages only if their size is a multiple of {least}, and without kv_starts"
+    elif config.gathers(problem) and config.is_wide(problem) and not config.is_latent(problem):
+        yield "takes pages of such wide heads only if their size is a multiple of 8, and without kv_starts"
 
 
 def configure(problem: Problem, stage: Stage) -> Config:

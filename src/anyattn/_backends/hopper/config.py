@@ -47,6 +47,15 @@ def is_wide(problem: Problem) -> bool:
     return max(problem.dim, problem.value_dim) > 256
 
 
+def is_latent(problem: Problem) -> bool:
+    return problem.v_in_k and is_wide(problem)
+
+
+def gathers(problem: Problem) -> bool:
+    """Whether its pages hold runs that are too short for TMA, whose swizzle repeats every eight rows."""
+    return problem.page_alignment < 8
+
+
 def against_eight_bits(problem: Problem) -> str | None:
     """Why a call with `quantize=True` runs in full precision, or None."""
     if not problem.quantize:
@@ -62,16 +71,21 @@ def against_eight_bits(problem: Problem) -> str | None:
 
 def forward(problem: Problem) -> Config:
     if Feature.SELECTED in problem.features:
-        slot = max(_panels(problem.dim), problem.value_dim + -problem.value_dim % 128)
-        stages = min(6, (_SELECTED_COLUMNS + 64 - _panels(problem.dim)) // slot) // 2 * 2
-        return _config(problem, "selected_forward", 64, 64, STAGES=stages)
+        return _by_halves(problem, "selected_forward")
     if against_eight_bits(problem) is None:
         return _config(problem, "forward_eight", 128, 256, BLOCK_KV=256)
     paged = Feature.PAGED in problem.features
     serves = paged or (problem.long_cache and not problem.features & MASKS)
-    found = _forward(problem, serves)
-    macros = (*found.macros, ("SERVING", serves), ("PAGED", paged))
+    found = _by_halves(problem, "forward_latent") if serves and is_latent(problem) else _forward(problem, serves)
+    macros = (*found.macros, ("SERVING", serves), ("PAGED", paged), ("GATHERS", gathers(problem)))
     return found._replace(macros=macros, backward=None if paged or problem.kv_dtype else backward(problem))
+
+
+def _by_halves(problem: Problem, name: str) -> Config:
+    """A kernel on halves.cuh."""
+    slot = max(_panels(problem.dim), problem.value_dim + -problem.value_dim % 128)
+    stages = min(6, (_SELECTED_COLUMNS + 64 - _panels(problem.dim)) // slot) // 2 * 2
+    return _config(problem, name, 64, 64, STAGES=stages)
 
 
 def _forward(problem: Problem, serves: bool) -> Config:

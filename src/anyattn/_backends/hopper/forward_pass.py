@@ -1,4 +1,4 @@
-"""Launches forward.cu, forward_wide.cu or forward_eight.cu."""
+"""Launches forward.cu, forward_wide.cu, forward_latent.cu or forward_eight.cu."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ def run(call: Call, config: Config, recorder: Recorder) -> Result:
     fold, unit = _fold(call, config), _unit(call, config)
     rounds = config.name == "forward_eight"
     box = _EDGE if rounds else config.block_kv if call.pages is None else unit
-    k_box, v_box = (config.block_kv // 2, 32) if cluster == 2 else (box, box)
+    k_box, v_box = (min(box, config.block_kv // 2), min(box, 32)) if cluster == 2 else (box, box)
     mask = cells.survey(call, lowered, builds.FAMILY, recorder)
     lists = structs.lists(recorder, mask, workers * cluster, -(-call.columns // config.block_kv))
     groups = {"heads": heads // fold, "sharers": heads // kv_heads // fold, "query_heads": 1}
@@ -74,4 +74,4 @@ def _fold(call: Call, config: Config) -> int:
 
 def _unit(call: Call, config: Config) -> int:
     """Blocks start at multiples of so many keys, which therefore lie in one page."""
-    return 1 if call.pages is None else math.gcd(call.k.shape[1], config.block_kv)
+    return 1 if call.pages is None or ("GATHERS", True) in config.macros else math.gcd(call.k.shape[1], config.block_kv)

@@ -37,8 +37,8 @@ _tickets: dict[tuple[int, int], Address] = {}
 
 class Source(Struct):
     _fields_ = (
-        *fields(map=c_ubyte * MAP_BYTES, batch_step=c_int64, token_step=c_int64, head_step=c_int64),
-        *fields(_to_64_bytes=c_ubyte * 40),
+        *fields(map=c_ubyte * MAP_BYTES, data=Pointer, batch_step=c_int64, token_step=c_int64, head_step=c_int64),
+        *fields(_to_64_bytes=c_ubyte * 32),
     )
 
 
@@ -135,7 +135,7 @@ def source(tensor: Tensor, box_rows: int, fold: int | None = None) -> Source:
     columns = tensor.shape[3] * tensor.element_size() // 2  # two float8 count as one element
     encoded = tensor_map(tensor.data_ptr(), 2, (columns, *sizes), steps, (64, *box), SWIZZLE_128)
     encoded = (c_ubyte * MAP_BYTES).from_buffer_copy(encoded)  # type: ignore[assignment]
-    found = Source(map=encoded, batch_step=batch_step, token_step=token_step, head_step=head_step)
+    found = Source(map=encoded, data=tensor, batch_step=batch_step, token_step=token_step, head_step=head_step)
     found.variables.append((0, Mapped(tensor)))
     return found
 

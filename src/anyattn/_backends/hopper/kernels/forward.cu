@@ -15,6 +15,7 @@
 constexpr int BLOCK_Q = 64 * WARPGROUPS;
 constexpr int LEAD = MASKED ? 4 : 2;  // blocks before a tile's end at which the next is asked for. A list takes longer
 constexpr int LOADERS = PAGED && !CACHE ? 2 : 1;  // warps
+constexpr bool READS_GATHERED = GATHERS && !CACHE;  // the products do
 static_assert(!SKIPS || !(MASKED || SERVING));
 
 struct Shared {
@@ -51,7 +52,7 @@ DEVICE void load(const Forward& call, Shared& shared) {
   call.v.prefetch_map();
   for (unsigned number = 0, use = 0;; number++) {
     const Work work = shared.queue.take(number);
-    if (work.blocks == 0) return;
+    if (work.blocks == 0) break;
     const auto k = call.keys(call.k, work), v = call.keys(call.v, work);
     Walk<BLOCK_KV> walk(call.schedule.lists, work);
     if (leads && work.blocks <= LEAD) shared.queue.ask();
@@ -68,12 +69,7 @@ DEVICE void load(const Forward& call, Shared& shared) {
       if (VALUES) shared.load<false>(use, v, column);
     }
   }
-}
-
-// Rows that are never loaded have no results, but they still vote on when the others are rescaled.
-DEVICE void clear_queries(Shared& shared) {
-  for (int i = threadIdx.x; i < sizeof(shared.q) / 16; i += 128 * WARPGROUPS + 128) reinterpret_cast<uint4*>(&shared.q)[i] = {};
-  publish_shared();
+  if (GATHERS) await_copies();
 }
 
 // Which of a tile's blocks the 64 queries from this row on see. There is at least one, even past the last query.
@@ -126,7 +122,7 @@ DEVICE void compute(const Forward& call, Shared& shared, int group) {
       shared.q[number].read(q, 64 * group);
       shared.q_gate.release_own(number);
     }
-    shared.k_gate.await_full(use);
+    await_tile<READS_GATHERED>(shared.k_gate, use);
     start_scores(use);
     clear(out);
     await_products<0>(s);
@@ -136,10 +132,10 @@ DEVICE void compute(const Forward& call, Shared& shared, int group) {
     // Each later block: its scores, overlapped with P V of the one before
     NO_UNROLL for (int left = blocks - 1; left > 0; left--, use++) {
       walk.next();
-      shared.k_gate.await_full(use + 1);
+      await_tile<READS_GATHERED>(shared.k_gate, use + 1);
       turns.take();
       start_scores(use + 1);
-      shared.v_gate.await_full(use);
+      await_tile<READS_GATHERED>(shared.v_gate, use);
       start_product(out, p, shared.v[use].by_rows(), true);
       turns.pass();
       await_products<1>(s);
@@ -153,7 +149,7 @@ DEVICE void compute(const Forward& call, Shared& shared, int group) {
     }
 
     // The last P V, then the statistics and the output
-    shared.v_gate.await_full(use);
+    await_tile<READS_GATHERED>(shared.v_gate, use);
     start_product(out, p, shared.v[use].by_rows(), true);
     const Work done = work;
     shared.queue.release(number);
@@ -169,16 +165,17 @@ extern "C" __global__ void __launch_bounds__(128 * WARPGROUPS + 128, 1) forward(
   Shared& shared = shared_memory<Shared>();
   if (threadIdx.x == 0) {
     shared.q_gate.init(HOLDS_Q ? 128 * WARPGROUPS : WARPGROUPS);
-    shared.k_gate.init(WARPGROUPS, CACHE ? 32 : 1);
-    shared.v_gate.init(WARPGROUPS, CACHE ? 32 : 1);
-    for (auto& gate : shared.stored_gates) gate.init(32);
+    shared.k_gate.init(WARPGROUPS, CACHE || GATHERS ? 32 : 1);
+    shared.v_gate.init(WARPGROUPS, CACHE || GATHERS ? 32 : 1);
+    for (auto& gate : shared.stored_gates) gate.init(32, GATHERS ? 32 : 1);
     shared.queue.init(128 * WARPGROUPS + (PAGED ? 32 * LOADERS : 1) + (CACHE ? 64 : 0));
   }
-  if (call.rows_loaded<BLOCK_Q>() < BLOCK_Q) clear_queries(shared);
+  // Rows that are never loaded have no results, but they still vote on when the others are rescaled.
+  if (call.rows_loaded<BLOCK_Q>() < BLOCK_Q) clear_shared<128 * WARPGROUPS + 128>(shared.q);
   __syncthreads();
   const int warp = uniform(threadIdx.x / 32);
   if (warp < 4) {
-    shrink_registers<WARPGROUPS >= 3 ? 32 : CACHE ? 56 : 40>();
+    shrink_registers<WARPGROUPS >= 3 ? 32 : CACHE || GATHERS ? 56 : 40>();
     if (warp == 0) call.hand_out_tiles<BLOCK_Q, BLOCK_KV>(shared.queue);
     else if (warp >= LOADERS + 1) call.fill_idle_rows(warp - LOADERS - 1, 3 - LOADERS);
     else if (LOADERS == 2 && warp == 2) load<false, true>(call, shared);
@@ -188,7 +185,7 @@ extern "C" __global__ void __launch_bounds__(128 * WARPGROUPS + 128, 1) forward(
     if (warp == 3) widen_blocks(shared.v, shared.v_gate, shared.stored_v, shared.stored_gates[1], shared.queue);
 #endif
   } else {
-    grow_registers<WARPGROUPS == 4 ? 112 : WARPGROUPS == 3 ? 160 : CACHE ? 224 : 232>();
+    grow_registers<WARPGROUPS == 4 ? 112 : WARPGROUPS == 3 ? 160 : CACHE || GATHERS ? 224 : 232>();
     compute(call, shared, warp / 4 - 1);
   }
 }

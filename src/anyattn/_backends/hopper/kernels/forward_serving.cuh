@@ -107,7 +107,7 @@ struct Serving {
     for (unsigned number = 0;; number++) {
       queue.await_request(number);
       Shares::Task task;
-      do task = shares.find(layout, schedule.draw(), tiles);
+      do task = shares.find<4>(layout, schedule.draw(), tiles);
       while (task.number == Shares::NO_ROOM);
       if (task.number == Shares::NO_TASK) return schedule.close(queue, number, task.index);
       Work work = {layout.sequence(task.number), task.index % schedule.heads};

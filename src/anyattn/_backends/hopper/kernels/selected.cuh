@@ -89,16 +89,7 @@ struct Selection {
     const unsigned to = shared_address(tile.panels[0][row] + (column ^ row % 8 * 8));
     UNROLL for (int i = 0; i < 4; i++)
       UNROLL for (int first = 0; first < WIDTH; first += 64)
-        asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"
-                     ::"r"(to + 128 * (first + 16 * i)), "l"(from[i] + first),
-                     "r"(row + 16 * i < count && (first + 64 <= WIDTH || first + column < WIDTH) ? 16 : 0) : "memory");
+        copy_run(to + 128 * (first + 16 * i), from[i] + first, row + 16 * i < count && (first + 64 <= WIDTH || first + column < WIDTH));
     full.arrive_after_copies();
   }
 };
-
-// For a warpgroup whose products read what `gather` has copied.
-template <int DEPTH>
-DEVICE void await_gathered(Gate<DEPTH>& gate, unsigned use) {
-  gate.await_full(use);
-  publish_shared();
-}

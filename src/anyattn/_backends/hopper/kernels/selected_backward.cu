@@ -104,14 +104,14 @@ template <int GROUP>
 DEVICE void differentiate(const SelectedBackward& call, Shared& shared, const Task& task, int block, unsigned& use, float (&row_sums)[2]) {
   float x[BLOCK / 2];
   Pair *first = shared.p.own(), *second = shared.ds.own();
-  await_gathered(shared.gate, use);
+  await_tile<true>(shared.gate, use);
   if (GROUP == 1) {
     start_product<ceil_div(VALUE_DIM, 16)>(x, shared.d_out.by_columns(), shared.slots[use].by_columns(), false);
     await_products<0>(x);
   }
   if (!call.selection.is_latent()) {
     shared.gate.release_own(use++);
-    await_gathered(shared.gate, use);
+    await_tile<true>(shared.gate, use);
   }
   if (GROUP == 0) {
     start_product<ceil_div(DIM, 16)>(x, shared.q.by_columns(), shared.slots[use].by_columns(), false);

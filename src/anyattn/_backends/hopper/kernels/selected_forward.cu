@@ -1,15 +1,11 @@
 // The forward pass of `masks.selected`: see selected.cuh.
 //
-// As in forward_wide.cu, one warpgroup computes S = Q K' and its exponentials, and two add P V to their halves of O.
+// As in halves.cuh, one warpgroup computes S = Q K' and its exponentials, and two add P V to their halves of O.
 // A fourth gathers. With few tiles, each list is cut into shares, which merge.cu joins.
+#include "halves.cuh"
 #include "results.cuh"
 #include "selected.cuh"
 #include "shares.cuh"
-#include "softmax.cuh"
-
-constexpr int HALF = round_up(VALUE_DIM, 128) / 2;
-constexpr int PARTS = HALF == 256 ? 2 : 1;  // see forward_wide.cu
-static_assert(STAGES % 2 == 0, "a wait cannot skip a phase, so K and V must keep to their own slots");
 
 struct SelectedForward {
   Selection selection;
@@ -33,11 +29,10 @@ struct SelectedForward {
 
 struct Shared {
   Tile<64, DIM> q;
-  Ring<Tile<BLOCK, (DIM > 2 * HALF ? DIM : 2 * HALF)>, STAGES> slots;
-  BlockTile<64, BLOCK> p;
-  float earlier[64], final[64];  // factors for the rows of O, as in forward_wide.cu
+  Ring<Slot, STAGES> slots;
+  Weights weights;
   Gate<STAGES> gate;
-  Gate<1> q_gate, p_gate;
+  Gate<1> q_gate;
 };
 
 // A task without keys gets one block that hides them all.
@@ -82,7 +77,7 @@ DEVICE void score(const SelectedForward& call, Shared& shared) {
       const unsigned use = latent ? step : 2 * step;
       const bool is_last = block == blocks_of(task) - 1;
       float s[BLOCK / 2];
-      await_gathered(shared.gate, use);
+      await_tile<true>(shared.gate, use);
       start_product<ceil_div(DIM, 16)>(s, shared.q.by_columns(), shared.slots[use].by_columns(), false);
       await_products<0>(s);
       if (!latent && threadIdx.x % 128 < 2) shared.gate.release_own(use);  // in place of the two that read V
@@ -91,20 +86,7 @@ DEVICE void score(const SelectedForward& call, Shared& shared) {
       UNROLL for (float& x : s) x = score_of(call.scores.given, {}, x);  // no score depends on its place
       task.hide(s, block);
       const bool grew = softmax.advance(s, call.scores) && block > 0;
-      Pair p[BLOCK / 4];
-      pack(p, s);
-
-      Barrier& full = shared.p_gate.await_empty(step);
-      shared.p.write(p);
-      UNROLL for (int half = 0; half < 2; half++)
-        if (lane_in_quad() == 0) shared.earlier[thread_row() + 8 * half] = grew ? softmax.factor[half] : 1;
-      if (is_last) {
-        finish(call, softmax, task, share);
-        UNROLL for (int half = 0; half < 2; half++)
-          if (lane_in_quad() == 0) shared.final[thread_row() + 8 * half] = softmax.factor[half];
-      }
-      publish_shared();
-      full.arrive();
+      shared.weights.hand_over(step, s, softmax, grew, is_last, [&] { finish(call, softmax, task, share); });
     }
     number++;
   });
@@ -114,30 +96,18 @@ DEVICE void accumulate(const SelectedForward& call, Shared& shared, int group) {
   const bool latent = call.selection.is_latent();
   unsigned step = 0;
   call.for_each_task([&](const Task& task, const Share& share) {
-    float out[PARTS][HALF / PARTS / 2], factor[2];
-    for (auto& part : out) clear(part);
+    HalfOutput out;
     NO_UNROLL for (int left = blocks_of(task) - 1; left >= 0; left--, step++) {
       const unsigned use = latent ? step : 2 * step + 1;
-      await_gathered(shared.gate, use);
-      shared.p_gate.await_full(step);
-      UNROLL for (int half = 0; half < 2; half++) factor[half] = shared.earlier[thread_row() + 8 * half];
-      if (__any_sync(WARP, factor[0] != 1 || factor[1] != 1))
-        for (auto& part : out) scale_rows(part, factor);
-      for (auto& part : out) pin(part);
-      UNROLL for (int part = 0; part < PARTS; part++)
-        start_product<BLOCK / 16>(out[part], shared.p.by_columns(), shared.slots[use].by_rows(group * HALF / 64 + 2 * part), true);
-      await_products<0>();
-      for (auto& part : out) pin(part);
-      shared.gate.release(use);
-      UNROLL for (int half = 0; half < 2 && left == 0; half++) factor[half] = shared.final[thread_row() + 8 * half];
-      shared.p_gate.release_own(step);
+      await_tile<true>(shared.gate, use);
+      out.add(shared.weights, step, left == 0, shared.slots, shared.gate, use, group);
     }
     UNROLL for (int n = 0; n < 2 * PARTS; n++) {
       const int half = n % 2, row = thread_row() + 8 * half, column = group * HALF + n / 2 * 128;
       const Offset at = (call.selection.token_major(task, row) * share.count + share.index) * VALUE_DIM + column;
       const int columns = row < task.heads ? VALUE_DIM - column : 0;
-      if (share.count > 1) store_half(call.shares.outputs + at, columns, out[n / 2], half, factor[half]);
-      else store_half(call.results.out.data + at, columns, out[n / 2], half, factor[half]);
+      if (share.count > 1) store_half(call.shares.outputs + at, columns, out.parts[n / 2], half, out.factor[half]);
+      else store_half(call.results.out.data + at, columns, out.parts[n / 2], half, out.factor[half]);
     }
   });
 }
@@ -147,7 +117,7 @@ extern "C" __global__ void __launch_bounds__(512, 1) selected_forward(const __gr
   if (threadIdx.x == 0) {
     shared.gate.init(2, 128);
     shared.q_gate.init(1, 128);
-    shared.p_gate.init(256, 128);
+    shared.weights.init();
   }
   __syncthreads();
   const int group = uniform(threadIdx.x / 128);

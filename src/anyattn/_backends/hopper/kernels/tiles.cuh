@@ -21,6 +21,9 @@ struct Slice {
   // The part that holds this row. A paged cache has several.
   DEVICE const Slice& around(int row) const { return *this; }
 
+  // Where this lane's rows start in a tile. One thread copies all of these.
+  static DEVICE int own_run() { return 0; }
+
   // Copies 64 columns of as many rows as the map was made for: to this block, or to both of a cluster.
   template <bool BOTH = false>
   DEVICE void copy(void* to, Barrier& barrier, int row, int column) const {
@@ -37,11 +40,16 @@ struct Slice {
 
 struct alignas(64) Source {
   char map[128];
+  const uint4* data;
   Offset batch_step, token_step, head_step;  // strides, in units of 16 bytes
 
   DEVICE Slice operator[](const Tokens& of) const {
     const Offset offset = of.batch * batch_step + (of.start + of.length - Slice::LIMIT) * token_step + of.head * head_step;
     return {map, Slice::LIMIT - of.length, int(offset) & (Slice::LIMIT - 1), int(offset >> 30) & (Slice::LIMIT - 1)};
+  }
+
+  DEVICE bool is_same(const Source& other) const {
+    return data == other.data && batch_step == other.batch_step && token_step == other.token_step && head_step == other.head_step;
   }
 
   DEVICE void prefetch_map() const { asm volatile("prefetch.tensormap [%0];" ::"l"(map) : "memory"); }
@@ -79,6 +87,25 @@ struct alignas(1024) Tile {
 template <class Buffer, int DEPTH>
 DEVICE void fill(Buffer& tile, Gate<DEPTH>& gate, unsigned use, const Slice& from, int row) {
   tile.load(from, gate.await_empty(use).expect(sizeof(tile)), row);
+}
+
+// Run by all threads of the block, before its first barrier.
+template <int THREADS, class Buffer>
+DEVICE void clear_shared(Buffer& buffer) {
+  for (int i = threadIdx.x; i < sizeof(buffer) / 16; i += THREADS) reinterpret_cast<uint4*>(&buffer)[i] = {};
+  publish_shared();
+}
+
+// Copies 16 bytes without TMA, or writes zeros.
+DEVICE void copy_run(unsigned to, const void* from, bool exists) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(exists ? 16 : 0) : "memory");
+}
+
+// For a warpgroup whose products read a tile. If `copy_run` has filled it, the tile was GATHERED.
+template <bool GATHERED, int DEPTH>
+DEVICE void await_tile(Gate<DEPTH>& gate, unsigned use) {
+  gate.await_full(use);
+  if (GATHERED) publish_shared();
 }
 
 // Copies plain bytes from global memory.
