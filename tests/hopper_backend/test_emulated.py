@@ -54,8 +54,8 @@ def test_a_map_that_does_not_fit_has_larger_cells(monkeypatch):
 
 @pytest.fixture
 def served(monkeypatch):
-    def split(call, tiles, height, workers, recorder, split=emulator.shares.split):
-        return split(call, tiles, height, 8 * workers, recorder)  # as many tasks as a real card would get
+    def split(call, tiles, height, workers, *rest, split=emulator.shares.split):
+        return split(call, tiles, height, 8 * workers, *rest)  # as many tasks as a real card would get
 
     monkeypatch.setattr(emulator.shares, "split", split)
     monkeypatch.setattr("anyattn._backends.blocked.fused.takes", lambda *_: False)  # it would plan for a GPU's kernels

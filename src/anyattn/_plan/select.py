@@ -10,7 +10,7 @@ import torch
 from .._backends import blocked, hopper, mma, triton
 from .._backends.base import Backend
 from .._backends.errors import Refusal
-from .._backends.hopper.config import against_eight_bits
+from .._backends.hopper.config import against_eight_bits, is_latent
 from .._problem import Feature, Problem, Stage
 from .plan import Choice, Plan, explained
 
@@ -49,7 +49,8 @@ def _fastest_first(problem: Problem, stage: Stage) -> tuple[str, ...]:
     if stage is Stage.FORWARD and problem.few_queries:
         order = ("triton", "mma") if problem.dtype == torch.float32 else ("mma", "triton")
         # A deterministic sequence must get the same kernel in any batch.
-        if Feature.PAGED in problem.features and problem.group_rows >= 64 and not problem.deterministic:
+        fills_a_tile = problem.group_rows >= 64 or is_latent(problem)
+        if Feature.PAGED in problem.features and fills_a_tile and not problem.deterministic:
             return "hopper", *order, "blocked"
         return *order, "hopper", "blocked"
     if problem.device.capability[0] not in _WIDER_PRODUCTS:

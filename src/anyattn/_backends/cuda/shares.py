@@ -17,6 +17,7 @@ _LEAST_KEYS = 256  # in a share
 _MOST_SHARES = 127
 _DECODING = 4  # queries of a deterministic sequence whose keys are split, in a batch that may hold longer ones
 _NOT_WORTH_A_LAUNCH = 4  # shares
+_SORTED = 4  # times as many tiles as the tasks that are wanted
 _MERGED_COLUMNS, _MERGING_WARPS = 128, 4
 
 
@@ -35,8 +36,13 @@ def build(family: Family, operands: Macros) -> Build:
     return Build(family, "merge", operands, Merge)
 
 
-def split(call: Call, tiles: int, height: int, workers: int, recorder: Recorder) -> tuple[Shares, int]:
-    """For at most so many tiles of `height` rows, of which `workers` run at once. With a bound on the tasks."""
+def split(
+    call: Call, tiles: int, height: int, workers: int, recorder: Recorder, sorts: bool = False
+) -> tuple[Shares, int]:
+    """For at most so many tiles of `height` rows, of which `workers` run at once. With a bound on the tasks.
+
+    A kernel that `sorts` its tasks by size gains from that with more tiles than need splitting.
+    """
     rows, part_bytes, side = call.q[..., 0].numel(), _part_bytes(call), call.kv_side
     if call.deterministic:  # each sequence's own lengths decide
         queries = FEW_QUERIES if call.q_side.plain else _DECODING
@@ -50,7 +56,9 @@ def split(call: Call, tiles: int, height: int, workers: int, recorder: Recorder)
     waves = 1 if even and 8 * (workers % tiles) <= workers else 2 if tiles <= workers else 3
     wanted = min(workers * waves, scratch.cap(recorder.device) // (height * part_bytes))
     most = min(_MOST_SHARES, min(length, call.band.width()) // _LEAST_KEYS)
-    if most <= _NOT_WORTH_A_LAUNCH or (2 if even else 1) * tiles > wanted:
+    decodes = call.q.shape[0] * call.q.shape[1] <= FEW_QUERIES * call.sequences  # for the most part
+    most_tiles = wanted // 2 if even else wanted * _SORTED if sorts and decodes else wanted
+    if most <= _NOT_WORTH_A_LAUNCH or tiles > most_tiles:
         most = 1
     room, tasks = min(rows * most, wanted * height), min(tiles * most, tiles + wanted)
     return _shares(call, recorder, room=room, most=most, wanted=wanted, queries=MAX_TOKENS), tasks

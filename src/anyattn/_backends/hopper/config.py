@@ -92,7 +92,9 @@ def _forward(problem: Problem, serves: bool) -> Config:
     dim, value_dim = _panels(problem.dim), _panels(problem.value_dim)
     if is_wide(problem):
         block_kv = 128 if dim <= 512 else 64
-        return _config(problem, "forward_wide", 128, block_kv, BLOCK_KV=block_kv)
+        return _config(
+            problem, "forward_wide", 128, block_kv, BLOCK_KV=block_kv, SMALL_PAGES=problem.page_alignment < 64
+        )
     heavy, float8 = bool(problem.features & (_HEAVY | MASKS)), problem.kv_dtype is not None
     warpgroups = _warpgroups(problem, serves)
     if heavy or float8 or serves or max(dim, value_dim) > 128:
@@ -101,7 +103,7 @@ def _forward(problem: Problem, serves: bool) -> Config:
         blocks = _light_blocks(problem, warpgroups)
     block_kv, skips, one_block = blocks
     # On an H100, queries in registers gain a few percent at 128, and next to nothing at 64, 96 or (in part) 256.
-    holds_q = 96 < problem.dim <= 128 and value_dim <= 128 and warpgroups == 2 and not heavy
+    holds_q = 96 < problem.dim <= 128 and value_dim <= 128 and warpgroups == 2 and not (heavy or float8)
     q_stages = 2 if dim + value_dim <= 256 and not (holds_q or float8) else 1
     # Warpgroups that skip work on different blocks, so they take all the stages that fit.
     fitting = (_STAGED_ELEMENTS - q_stages * 64 * warpgroups * dim) // (block_kv * (dim + value_dim))

@@ -9,7 +9,7 @@ from ..._device import describe
 from ..._score.lowering import lower
 from ..cuda import cells, expression, shares
 from ..cuda.compiler import compile_together, loaded
-from ..cuda.structs import Struct, divisor, layout, pages, results, scores, slots
+from ..cuda.structs import Struct, divisor, layout, pages, results, scores
 from ..tape import Recorder
 from . import builds, rounding, structs
 from .config import Config
@@ -54,7 +54,7 @@ def run(call: Call, config: Config, recorder: Recorder) -> Result:
         recorder.launch(kernel, workers * cluster, parameters.field(), captured)
         return result
     height = config.block_q // fold
-    split, _ = shares.split(call, slots(call, height) * heads // fold, config.block_q, workers, recorder)
+    split, _ = shares.split(call, _most_tiles(call, height) * heads // fold, config.block_q, workers, recorder, True)
     own = {"fold": divisor(fold), "height": height, "run": divisor(unit), "pages": pages(call), "shares": split}
     recorder.launch(kernel, workers * cluster, structs.Serving(**common, **own).field(), captured)
     parts = shares.Merge(layout=places, shares=split, results=described)
@@ -70,6 +70,12 @@ def _fold(call: Call, config: Config) -> int:
     if config.name == "forward_wide":
         return math.gcd(group, config.block_q)
     return next(fold for fold in range(min(group, config.block_q), 0, -1) if group % fold == 0)
+
+
+def _most_tiles(call: Call, height: int) -> int:
+    """Of one head, with `height` tokens in each."""
+    batch, rows = call.q.shape[:2]
+    return (rows + call.sequences * (height - 1)) // height if call.q_packed else batch * -(-rows // height)
 
 
 def _unit(call: Call, config: Config) -> int:

@@ -28,39 +28,55 @@ struct Shares {
     int number, index;  // a sequence and one of its tiles, or NO_TASK and how far past the last one this is
     Share share;
   };
+};
 
-  // Run by a whole warp. A sequence of so many queries has tiles(queries) tiles. Tasks have up to twice the mean size, and
-  // those of the larger of so many CLASSES come first, so that small ones even out the end.
-  template <int CLASSES, class Tiles>
-  DEVICE Task find(const Layout& layout, int task, Tiles tiles) const {
-    const auto band_of = [&](int number) { return number < layout.count ? layout.sequence(number).band : Band{}; };
-    const auto keys = [](const Band& band) { return min(band.columns, band.high - band.low + 1); };
+// Finds tasks by their numbers, which must not decrease. A whole warp runs it.
+//
+// A sequence of so many queries has tiles(queries) tiles. Tasks have up to twice the mean size, and are sorted into
+// CLASSES by that. The larger come first, so that the smaller even out the end.
+template <int CLASSES, class Tiles>
+class Tasks {
+  const Shares& shares;
+  const Layout& layout;
+  Tiles tiles;
+  float density = 1;  // tasks for each key of a tile
+  int size_class = CLASSES - 1, first = 0, first_task = 0, first_part = 0;  // of the 32 sequences that it looks at
+
+  DEVICE Band own_band() const { return first + lane() < layout.count ? layout.sequence(first + lane()).band : Band{}; }
+  static DEVICE int keys(const Band& band) { return min(band.columns, band.high - band.low + 1); }
+
+ public:
+  DEVICE Tasks(const Shares& shares, const Layout& layout, Tiles tiles) : shares(shares), layout(layout), tiles(tiles) {
+    if (!shares.wanted) return;
     float work = 0;
-    NO_UNROLL for (int first = 0; first < layout.count && wanted; first += 32) {
-      const Band band = band_of(first + lane());
+    NO_UNROLL for (; first < layout.count; first += 32) {
+      const Band band = own_band();
       work += float(tiles(band.rows)) * keys(band);
     }
-    const float density = wanted ? __fdividef(wanted, warp_sum(work)) : 1;
+    density = __fdividef(shares.wanted, warp_sum(work));
+    first = 0;
+  }
 
-    NO_UNROLL for (int size_class = CLASSES - 1; size_class >= 0; size_class--) {
-      NO_UNROLL for (int first = 0, first_part = 0; first < layout.count; first += 32) {
-        const Band band = band_of(first + lane());
-        const int count = band.rows > queries ? 1 : max(1, min(min(most, keys(band) / least), int(keys(band) * density)));
-        const int own_class = clamp(int(__fdividef(keys(band) * density * CLASSES, 2 * count)), 0, CLASSES - 1);
-        const int own_tiles = own_class == size_class ? tiles(band.rows) : 0;
-        const int own_parts = count > 1 ? band.rows * layout.q.heads * count : 0;
-        const int stop = running_sum(own_tiles * count), parts_stop = first_part + running_sum(own_parts);
+  DEVICE Shares::Task find(int task) {
+    NO_UNROLL for (; size_class >= 0; size_class--, first = first_part = 0) {
+      NO_UNROLL for (; first < layout.count; first += 32) {
+        const Band band = own_band();
+        const float size = keys(band) * density;
+        const int count = band.rows > shares.queries ? 1 : max(1, min(min(shares.most, keys(band) / shares.least), int(size)));
+        const bool is_due = clamp(int(__fdividef(size * CLASSES, 2 * count)), 0, CLASSES - 1) == size_class;
+        const int own_tiles = is_due ? tiles(band.rows) : 0, own_parts = count > 1 ? band.rows * layout.q.heads * count : 0;
+        const int stop = first_task + running_sum(own_tiles * count), parts_stop = first_part + running_sum(own_parts);
         if (const unsigned reached = __ballot_sync(WARP, task < stop)) {
           const auto of_owner = [&](int x) { return __shfl_sync(WARP, x, __ffs(reached) - 1); };
           const int index = task - of_owner(stop - own_tiles * count), each = of_owner(own_tiles);
           const int own_first = of_owner(parts_stop - own_parts);
-          const bool fits = unsigned(of_owner(parts_stop)) <= room && own_first >= 0;
-          return {fits ? first + __ffs(reached) - 1 : NO_ROOM, index % each, {index / each, of_owner(count), own_first}};
+          const bool fits = unsigned(of_owner(parts_stop)) <= shares.room && own_first >= 0;
+          return {fits ? first + __ffs(reached) - 1 : Shares::NO_ROOM, index % each, {index / each, of_owner(count), own_first}};
         }
-        task -= __shfl_sync(WARP, stop, 31);
+        first_task = __shfl_sync(WARP, stop, 31);
         first_part = __shfl_sync(WARP, parts_stop, 31);
       }
     }
-    return {NO_TASK, task, {0, 1}};
+    return {Shares::NO_TASK, task - first_task, {0, 1}};
   }
 };

@@ -7,14 +7,16 @@
 // ONE_BLOCK no tile has a second block, so S and O need not fit the registers together.
 //
 // In one more warpgroup, warp 0 schedules, warp 1 loads, and warps 2 and 3 write the rows that no tile covers. Small
-// pages need more copies than one warp can issue, so with PAGED warp 2 loads V. A float8 CACHE needs half as many, and
-// warps 2 and 3 then widen K and V.
+// pages need more copies than one warp can issue, so with PAGED warp 2 loads V. A float8 CACHE is widened by a
+// warpgroup of its own, or else by warps 2 and 3.
 #include "forward.cuh"
 #include "widening.cuh"
 
 constexpr int BLOCK_Q = 64 * WARPGROUPS;
 constexpr int LEAD = MASKED ? 4 : 2;  // blocks before a tile's end at which the next is asked for. A list takes longer
-constexpr int LOADERS = PAGED && !CACHE ? 2 : 1;  // warps
+constexpr bool WIDENS_APART = CACHE && WIDENERS == 64;
+constexpr int THREADS = 128 * (WARPGROUPS + 1 + WIDENS_APART);
+constexpr int LOADERS = PAGED && (WIDENS_APART || !CACHE) ? 2 : 1;  // warps
 constexpr bool READS_GATHERED = GATHERS && !CACHE;  // the products do
 static_assert(!SKIPS || !(MASKED || SERVING));
 
@@ -39,6 +41,14 @@ struct Shared {
 #else
     if (KEYS) fill(k[use], k_gate, use, from, column);
     else fill(v[use], v_gate, use, from, column);
+#endif
+  }
+
+  // Widens all the blocks of K, or of V.
+  DEVICE void widen(bool keys) {
+#if CACHE
+    if (keys) widen_blocks(k, k_gate, stored_k, stored_gates[0], queue);
+    else widen_blocks(v, v_gate, stored_v, stored_gates[1], queue);
 #endif
   }
 };
@@ -161,17 +171,17 @@ DEVICE void compute(const Forward& call, Shared& shared, int group) {
   }
 }
 
-extern "C" __global__ void __launch_bounds__(128 * WARPGROUPS + 128, 1) forward(const __grid_constant__ Forward call) {
+extern "C" __global__ void __launch_bounds__(THREADS, 1) forward(const __grid_constant__ Forward call) {
   Shared& shared = shared_memory<Shared>();
   if (threadIdx.x == 0) {
     shared.q_gate.init(HOLDS_Q ? 128 * WARPGROUPS : WARPGROUPS);
-    shared.k_gate.init(WARPGROUPS, CACHE || GATHERS ? 32 : 1);
-    shared.v_gate.init(WARPGROUPS, CACHE || GATHERS ? 32 : 1);
-    for (auto& gate : shared.stored_gates) gate.init(32, GATHERS ? 32 : 1);
-    shared.queue.init(128 * WARPGROUPS + (PAGED ? 32 * LOADERS : 1) + (CACHE ? 64 : 0));
+    shared.k_gate.init(WARPGROUPS, CACHE ? WIDENERS : GATHERS ? 32 : 1);
+    shared.v_gate.init(WARPGROUPS, CACHE ? WIDENERS : GATHERS ? 32 : 1);
+    for (auto& gate : shared.stored_gates) gate.init(WIDENERS, GATHERS ? 32 : 1);
+    shared.queue.init(128 * WARPGROUPS + (PAGED ? 32 * LOADERS : 1) + (CACHE ? 2 * WIDENERS : 0));
   }
   // Rows that are never loaded have no results, but they still vote on when the others are rescaled.
-  if (call.rows_loaded<BLOCK_Q>() < BLOCK_Q) clear_shared<128 * WARPGROUPS + 128>(shared.q);
+  if (call.rows_loaded<BLOCK_Q>() < BLOCK_Q) clear_shared<THREADS>(shared.q);
   __syncthreads();
   const int warp = uniform(threadIdx.x / 32);
   if (warp < 4) {
@@ -180,12 +190,12 @@ extern "C" __global__ void __launch_bounds__(128 * WARPGROUPS + 128, 1) forward(
     else if (warp >= LOADERS + 1) call.fill_idle_rows(warp - LOADERS - 1, 3 - LOADERS);
     else if (LOADERS == 2 && warp == 2) load<false, true>(call, shared);
     else if (PAGED || elected()) load<true, LOADERS == 1>(call, shared);
-#if CACHE
-    if (warp == 2) widen_blocks(shared.k, shared.k_gate, shared.stored_k, shared.stored_gates[0], shared.queue);
-    if (warp == 3) widen_blocks(shared.v, shared.v_gate, shared.stored_v, shared.stored_gates[1], shared.queue);
-#endif
+    if (!WIDENS_APART && warp >= 2) shared.widen(warp == 2);
+  } else if (WIDENS_APART && warp >= 4 * WARPGROUPS + 4) {
+    shrink_registers<40>();
+    shared.widen(warp % 4 < 2);
   } else {
-    grow_registers<WARPGROUPS == 4 ? 112 : WARPGROUPS == 3 ? 160 : CACHE || GATHERS ? 224 : 232>();
+    grow_registers<WARPGROUPS == 4 ? 112 : WARPGROUPS == 3 ? 160 : WIDENS_APART ? 208 : CACHE || GATHERS ? 224 : 232>();
     compute(call, shared, warp / 4 - 1);
   }
 }

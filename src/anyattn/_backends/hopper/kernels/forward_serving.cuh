@@ -104,10 +104,11 @@ struct Serving {
   template <int BLOCK, int BLOCKS>
   DEVICE void hand_out_shares(Queue<Work, BLOCKS>& queue) const {
     const auto tiles = [&](int queries) { return schedule.heads * ceil_div(queries, height); };
+    Tasks<4, decltype(tiles)> tasks(shares, layout, tiles);
     for (unsigned number = 0;; number++) {
       queue.await_request(number);
       Shares::Task task;
-      do task = shares.find<4>(layout, schedule.draw(), tiles);
+      do task = tasks.find(schedule.draw());
       while (task.number == Shares::NO_ROOM);
       if (task.number == Shares::NO_TASK) return schedule.close(queue, number, task.index);
       Work work = {layout.sequence(task.number), task.index % schedule.heads};

@@ -61,8 +61,16 @@ DEVICE void release_slot(Gate<1>& gate) {
   if (threadIdx.x % 128 < 2) gate.empty[0].arrive_in_block(threadIdx.x % 2);
 }
 
-// A loader is one thread, or with PAGED a warp, in which each lane copies one run of a slot's rows.
-DEVICE bool leads() { return !PAGED || lane() == 0; }
+// A loader is one thread, or with SMALL_PAGES a warp, in which each lane copies one run of a slot's rows.
+DEVICE bool leads() { return !SMALL_PAGES || lane() == 0; }
+
+DEVICE int own_run(const Forward& call) {
+#if SMALL_PAGES
+  return lane() * call.run.value;
+#else
+  return 0;
+#endif
+}
 
 // In the shared slots, block `use` of K follows `use - 1` blocks of V. Q needs no barriers of its own: a panel of it is
 // free once the same panel of the previous K is.
@@ -74,7 +82,7 @@ DEVICE void load_keys(const Forward& call, Shared& shared) {
     if (work.blocks == 0) return;
     const auto q = call.queries(work);
     const auto keys = call.keys(call.k, work);
-    const int own = BLOCK_KV / 2 * block_rank() + keys.own_run();
+    const int own = BLOCK_KV / 2 * block_rank() + own_run(call);
     Walk<BLOCK_KV> walk(call.schedule.lists, work);
     NO_UNROLL for (int left = work.blocks - 1; left >= 0; left--, use++, walk.next()) {
       if (left == 0 && block_rank() == 0 && leads()) shared.queue.ask();
@@ -85,8 +93,8 @@ DEVICE void load_keys(const Forward& call, Shared& shared) {
         if (leads()) full.expect(sizeof(KeySlot) + with_q * sizeof(shared.q[0]));
         if (with_q && leads()) shared.q[i].load(q, full, work.row + 64 * block_rank(), 64 * i);
         if (SHARE_SLOTS && use > 0) shared.v_gates[i].await_empty(use - 1);
-        if (PAGED) __syncwarp();
-        if (keys.own_run() < BLOCK_KV / 2) k.copy<true>(shared.slots.k(i).panels[0][own], full, walk.column() + own, 64 * i);
+        if (SMALL_PAGES) __syncwarp();
+        if (own_run(call) < BLOCK_KV / 2) k.copy<true>(shared.slots.k(i).panels[0][own], full, walk.column() + own, 64 * i);
       }
     }
   }
@@ -104,12 +112,12 @@ DEVICE void load_values(const Forward& call, Shared& shared) {
     NO_UNROLL for (int left = work.blocks - 1; left >= 0; left--, use++, walk.next()) {
       const bool follows_k = SHARE_SLOTS && (left > 0 || shared.queue.get(number + 1).blocks > 0);
       NO_UNROLL for (int i = 0; i < V_SLOTS; i++) {
-        const int own = values.own_run(), row = walk.column() + i / 2 * 32 + own;
+        const int own = own_run(call), row = walk.column() + i / 2 * 32 + own;
         const Slice v = values.around(row);
         Barrier& full = shared.v_gates[i].await_empty(use);
         if (leads()) full.expect(sizeof(ValueSlot));
         if (i < K_SLOTS && follows_k) shared.k_gates[i].await_empty(use + 2);
-        if (PAGED) __syncwarp();
+        if (SMALL_PAGES) __syncwarp();
         UNROLL for (int pair = 0; pair < HALF / 64; pair += 2) {
           const int panel = pair + block_rank();
           if (panel < HALF / 64 && own < 32) v.copy<true>(shared.slots.v(i).panels[panel][own], full, row, i % 2 * HALF + 64 * panel);
@@ -215,7 +223,7 @@ extern "C" __global__ void __cluster_dims__(2, 1, 1) __launch_bounds__(512, 1)
     for (auto& gate : shared.k_gates) gate.init(2);
     for (auto& gate : shared.v_gates) gate.init(2);
     shared.p_gate.init(256, 128);
-    shared.queue.init(384 + (PAGED ? 64 : 2));
+    shared.queue.init(384 + (SMALL_PAGES ? 64 : 2));
   }
   cluster_sync();
   const int warp = uniform(threadIdx.x / 32);
@@ -223,8 +231,8 @@ extern "C" __global__ void __cluster_dims__(2, 1, 1) __launch_bounds__(512, 1)
     shrink_registers<32 + LENT>();
     if (warp == 3) call.fill_idle_rows(0, 1);
     else if (warp == 0 && block_rank() == 0) call.hand_out_tiles<128, BLOCK_KV>(shared.queue);
-    else if (warp == 1 && (PAGED || elected())) load_keys(call, shared);
-    else if (warp == 2 && (PAGED || elected())) load_values(call, shared);
+    else if (warp == 1 && (SMALL_PAGES || elected())) load_keys(call, shared);
+    else if (warp == 2 && (SMALL_PAGES || elected())) load_values(call, shared);
     __syncwarp();
     cluster_sync();  // a block must not exit while the other may still signal its barriers
   } else {

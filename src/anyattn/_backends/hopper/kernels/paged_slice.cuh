@@ -18,8 +18,6 @@ struct PagedSlice {
     return found;
   }
 
-  DEVICE int own_run() const { return lane() * run; }
-
   // Rows past the band's end get its last.
   DEVICE const uint4* address(int row) const {
     const int token = of.start + min(row, of.length - 1), entry = pages.size.into(token);
@@ -48,7 +46,7 @@ DEVICE void fill(Tile<ROWS, COLUMNS>& tile, Gate<DEPTH>& gate, unsigned use, con
 // As the other `fill`, but by a whole warp, in which each lane copies one run.
 template <int ROWS, int COLUMNS, int DEPTH>
 DEVICE void fill(Tile<ROWS, COLUMNS>& tile, Gate<DEPTH>& gate, unsigned use, const PagedSlice& from, int row) {
-  const int own = from.own_run();
+  const int own = lane() * from.run;
   const Slice page = from.around(row + min(own, ROWS - 1));
   Barrier& full = gate.await_empty(use);
   if (lane() == 0) full.expect(sizeof(tile));

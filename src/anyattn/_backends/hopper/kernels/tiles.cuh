@@ -21,9 +21,6 @@ struct Slice {
   // The part that holds this row. A paged cache has several.
   DEVICE const Slice& around(int row) const { return *this; }
 
-  // Where this lane's rows start in a tile. One thread copies all of these.
-  static DEVICE int own_run() { return 0; }
-
   // Copies 64 columns of as many rows as the map was made for: to this block, or to both of a cluster.
   template <bool BOTH = false>
   DEVICE void copy(void* to, Barrier& barrier, int row, int column) const {

@@ -1,12 +1,16 @@
-// Blocks of a float8 cache. TMA takes one for a tile of half as many 16-bit columns, and a warp then widens it.
+// Blocks of a float8 cache. TMA takes one for a tile of half as many 16-bit columns, and WIDENERS threads then widen it.
 #pragma once
 #include "float8.cuh"
 #include "tiles.cuh"
 
-// Each lane takes its own rows, which the swizzle spreads over the banks.
+// With two warps for K and two for V, each of the four schedulers has one. But those make a block of 512 threads, in which
+// ptxas allows no product with a wider output than this.
+constexpr int WIDENERS = VALUE_DIM <= 128 ? 64 : 32;
+
+// Each thread takes its own rows, which the swizzle spreads over the banks.
 template <int ROWS, int COLUMNS>
 DEVICE void widen(Tile<ROWS, COLUMNS>& to, const Tile<ROWS, COLUMNS / 2>& from) {
-  NO_UNROLL for (int row = lane(); row < ROWS; row += 32) {
+  NO_UNROLL for (int row = threadIdx.x % WIDENERS; row < ROWS; row += WIDENERS) {
     const auto place = [](int run) { return 8 * (run % 8 ^ lane() % 8); };
     const auto read = [&](int run) { return *reinterpret_cast<const uint4*>(&from.panels[run / 8][row][place(run)]); };
     uint4 next = read(0);
@@ -19,7 +23,7 @@ DEVICE void widen(Tile<ROWS, COLUMNS>& to, const Tile<ROWS, COLUMNS / 2>& from) 
   }
 }
 
-// Run by a whole warp, for all the blocks of all tiles.
+// Run by those threads, for all the blocks of all tiles.
 template <class Wide, class Stored, int DEPTH, class Queue>
 DEVICE void widen_blocks(Ring<Wide, DEPTH>& ring, Gate<DEPTH>& gate, Stored& stored, Gate<DEPTH>& stored_gate, Queue& queue) {
   for (unsigned number = 0, use = 0;; number++) {
