@@ -68,7 +68,7 @@ class Problem(NamedTuple):
     tf32: bool = False  # float32 operands, and the user has allowed TF32
     untraced: str | None = None  # why a score function or predicate needs real tensors
     long_cache: bool = False  # a short run of queries has many times as many keys
-    group_rows: int = 16  # a sequence's queries times a KV head's heads, roughly: 16, 32, or 64 if they fill a tile
+    group_rows: int = 16  # a sequence's queries times a KV head's heads, rounded up to 16 or 32, or else 64
     page_alignment: int = _TILE  # pages start at multiples of this many of a sequence's keys. A power of two
     short: int = 0  # there are many whole batch rows, of at most so many tokens, and each head has its own keys
     few_keys: int = 0  # whole batch rows have at most so many keys, and many times as many queries
@@ -125,7 +125,7 @@ def problem_of(call: Call, device: Device, bias_needs_grad: bool) -> Problem:
         tf32=uses_tf32(q),
         untraced=(program := untraced(split(call)[1])) and program.reason,
         long_cache=call.mixes_requests if call.deterministic else is_long,
-        group_rows=_TILE if rows >= _TILE else 32 if rows > 16 else 16,
+        group_rows=_TILE if rows > 32 else 32 if rows > 16 else 16,
         page_alignment=_page_alignment(call),
         short=_short(call),
         few_keys=_few_keys(call),

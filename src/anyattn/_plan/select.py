@@ -49,13 +49,18 @@ def _fastest_first(problem: Problem, stage: Stage) -> tuple[str, ...]:
     if stage is Stage.FORWARD and problem.few_queries:
         order = ("triton", "mma") if problem.dtype == torch.float32 else ("mma", "triton")
         # A deterministic sequence must get the same kernel in any batch.
-        fills_a_tile = problem.group_rows >= 64 or is_latent(problem)
-        if Feature.PAGED in problem.features and fills_a_tile and not problem.deterministic:
+        if Feature.PAGED in problem.features and _suits_tall_tiles(problem) and not problem.deterministic:
             return "hopper", *order, "blocked"
         return *order, "hopper", "blocked"
     if problem.device.capability[0] not in _WIDER_PRODUCTS:
         return "hopper", "mma", "triton", "blocked"
     return "hopper", "triton", "mma", "blocked"
+
+
+def _suits_tall_tiles(problem: Problem) -> bool:
+    """Whether `hopper` decodes faster than `mma`, although its tiles have many more rows."""
+    keeps_up = problem.dim > 64 and problem.kv_dtype is None  # with the memory
+    return problem.group_rows > (16 if keeps_up else 32) or is_latent(problem)
 
 
 def plan(problem: Problem, forced: str | None, quantize: bool = False) -> Plan:

@@ -19,6 +19,7 @@ _DECODING = 4  # queries of a deterministic sequence whose keys are split, in a 
 _NOT_WORTH_A_LAUNCH = 4  # shares
 _SORTED = 4  # times as many tiles as the tasks that are wanted
 _MERGED_COLUMNS, _MERGING_WARPS = 128, 4
+_MERGING_BLOCKS = 2048  # fill any card, and more would take time to start
 
 
 class Shares(Struct):
@@ -83,6 +84,8 @@ def _part_bytes(call: Call) -> int:
 def merge(call: Call, family: Family, operands: Macros, parameters: Merge, recorder: Recorder) -> None:
     """Does nothing if no keys were split."""
     if parameters.shares.most > 1:
-        warps = call.q[..., 0].numel() * -(-call.v.shape[3] // _MERGED_COLUMNS)
+        batch, rows, heads, _ = call.q.shape
+        warps = heads * -(-call.v.shape[3] // _MERGED_COLUMNS)
+        blocks = min(-(-warps // _MERGING_WARPS), -(-_MERGING_BLOCKS // (batch * rows)))  # for each query
         kernel = loaded(build(family, operands), recorder.device.index, 0)
-        recorder.launch(kernel, -(-warps // _MERGING_WARPS), parameters.field())
+        recorder.launch(kernel, batch * rows * blocks, parameters.field())

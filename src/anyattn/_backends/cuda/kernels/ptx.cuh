@@ -41,6 +41,11 @@ DEVICE float warp_sum(float x) {
   return x;
 }
 
+DEVICE float warp_max(float x) {
+  UNROLL for (int distance = 1; distance < 32; distance *= 2) x = fmaxf(x, __shfl_xor_sync(WARP, x, distance));
+  return x;
+}
+
 // The sum of x over this lane and those below it.
 DEVICE int running_sum(int x) {
   UNROLL for (int distance = 1; distance < 32; distance *= 2) {

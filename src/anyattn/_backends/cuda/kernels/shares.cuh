@@ -40,21 +40,29 @@ class Tasks {
   const Layout& layout;
   Tiles tiles;
   float density = 1;  // tasks for each key of a tile
-  int size_class = CLASSES - 1, first = 0, first_task = 0, first_part = 0;  // of the 32 sequences that it looks at
+  int top = 0;        // the highest class in use
+  int size_class = 0, first = 0, first_task = 0, first_part = 0;  // of the 32 sequences that it looks at
 
   DEVICE Band own_band() const { return first + lane() < layout.count ? layout.sequence(first + lane()).band : Band{}; }
   static DEVICE int keys(const Band& band) { return min(band.columns, band.high - band.low + 1); }
+  static DEVICE int class_of(float size, int top) { return clamp(int(size * CLASSES / 2), 0, top); }
 
  public:
   DEVICE Tasks(const Shares& shares, const Layout& layout, Tiles tiles) : shares(shares), layout(layout), tiles(tiles) {
     if (!shares.wanted) return;
-    float work = 0;
+    float work = 0, tile_count = 0, longest = 0;
     NO_UNROLL for (; first < layout.count; first += 32) {
       const Band band = own_band();
-      work += float(tiles(band.rows)) * keys(band);
+      const float own = tiles(band.rows);
+      work += own * keys(band), tile_count += own, longest = fmaxf(longest, own ? keys(band) : 0);
     }
-    density = __fdividef(shares.wanted, warp_sum(work));
+    work = warp_sum(work);
+    density = __fdividef(shares.wanted, work);
     first = 0;
+    if (CLASSES == 1) return;
+    // Each class takes a pass over the sequences, which like lengths are spared.
+    longest = warp_max(longest);
+    if (longest * warp_sum(tile_count) > 1.25f * work) size_class = top = class_of(longest * density, CLASSES - 1);
   }
 
   DEVICE Shares::Task find(int task) {
@@ -63,7 +71,7 @@ class Tasks {
         const Band band = own_band();
         const float size = keys(band) * density;
         const int count = band.rows > shares.queries ? 1 : max(1, min(min(shares.most, keys(band) / shares.least), int(size)));
-        const bool is_due = clamp(int(__fdividef(size * CLASSES, 2 * count)), 0, CLASSES - 1) == size_class;
+        const bool is_due = CLASSES == 1 || class_of(__fdividef(size, count), top) == size_class;
         const int own_tiles = is_due ? tiles(band.rows) : 0, own_parts = count > 1 ? band.rows * layout.q.heads * count : 0;
         const int stop = first_task + running_sum(own_tiles * count), parts_stop = first_part + running_sum(own_parts);
         if (const unsigned reached = __ballot_sync(WARP, task < stop)) {
