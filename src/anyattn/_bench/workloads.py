@@ -182,6 +182,7 @@ _OPTIONS = (
 )
 _EVERYDAY = (
     Workload("vit-197", (197,) * 256, 12, 12, 64, mask="full"),
+    Workload("beit-197", (197,) * 128, 12, 12, 64, mask="full", bias=True),
     Workload("dino-1370", (1370,) * 32, 16, 16, 64, mask="full"),
     Workload("cross-77", (77,) * 16, 10, 10, 64, mask="full", queries=4096),
     Workload("unet-40", (4096,) * 4, 8, 8, 40, mask="full"),
@@ -199,10 +200,13 @@ _SERVING = (
     _served("draft-32-of-32k", (32768,) * 2, queries=32),
     _served("paged-prefill", (8192,) * 4, queries=(2048,) * 4, page_size=128),
     _served("paged-prefill-16", (8192,) * 4, queries=(2048,) * 4, page_size=16),
+    _served("paged-prefill-1", (8192,) * 4, queries=(2048,) * 4, page_size=1),
     _served("mixed-batch", (4096,) * 128, queries=(1024, *(1,) * 127), page_size=128),
     _served("ragged-decode", (65536, *(512,) * 31), queries=(1,) * 32, page_size=128),
     _latent("latent-decode-16", (8192,) * 128, heads=16, queries=1),
+    _latent("latent-decode-64", (8192,) * 128, heads=64, queries=1),
     _latent("latent-decode-128", (8192,) * 128, heads=128, queries=2),
+    _latent("ragged-latent", tuple(100 + 6311 * n % 16000 for n in range(128)), heads=128, queries=(1,) * 128),
 )
 # Each cache holds 1 GiB.
 _DECODE = tuple(
