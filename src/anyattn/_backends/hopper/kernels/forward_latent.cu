@@ -111,4 +111,5 @@ extern "C" __global__ void __launch_bounds__(512, 1) forward_latent(const __grid
     grow_registers<176>();
     accumulate(call, shared, warp / 4 - 2);
   }
+  end_together();
 }

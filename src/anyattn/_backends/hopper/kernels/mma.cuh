@@ -71,6 +71,9 @@ DEVICE void await_products(Accumulators&... finished) {
   (pin(finished), ...);
 }
 
+// Ends a kernel in which several roles have products. If each left on its own, NVRTC 12.1 would serialise them.
+DEVICE void end_together() { __syncwarp(); }
+
 template <int N>
 DEVICE void clear(float (&d)[N]) {
   UNROLL for (int i = 0; i < N; i++) d[i] = 0;

@@ -233,4 +233,5 @@ extern "C" __global__ void __launch_bounds__(384, 1) selected_backward(const __g
     if (group == 1) compute<0>(call, shared);
     else compute<1>(call, shared);
   }
+  end_together();
 }

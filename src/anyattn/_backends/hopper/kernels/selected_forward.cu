@@ -131,4 +131,5 @@ extern "C" __global__ void __launch_bounds__(512, 1) selected_forward(const __gr
     grow_registers<176>();
     accumulate(call, shared, group - 2);
   }
+  end_together();
 }
