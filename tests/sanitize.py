@@ -71,7 +71,8 @@ CACHES = [
     SERVED["window"].at(page_size=3),
     SERVED["window"].at(dim=576, value_dim=512, latent=True),
     SERVED["ragged"].at(dim=288, value_dim=256, latent=True, page_size=1, q_lens=(1, 1)),
-    cached(SERVED["window"], 0),
+    cached(SERVED["window"].at(page_size=3), 0),
+    cached(SERVED["window"].at(dim=256), 0),
 ]
 
 

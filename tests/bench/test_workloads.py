@@ -42,7 +42,9 @@ def shrunken(work):
     queries = short(work.queries) if isinstance(work.queries, tuple) else work.queries and short([work.queries])[0]
     lengths = tuple(length + 20 * (work.mask == "causal") for length in short(work.lengths))
     sizes = {"heads": 4, "kv_heads": 4 if work.heads == work.kv_heads else 1, "dim": work.dim // 8}
-    smaller = {name: getattr(work, name) // 8 or 1 for name in ("value_dim", "page_size", "window") if getattr(work, name)}
+    smaller = {
+        name: getattr(work, name) // 8 or 1 for name in ("value_dim", "page_size", "window") if getattr(work, name)
+    }
     if work.chosen or work.float8:
         sizes.update(kv_heads=min(work.kv_heads, 2), chosen=work.chosen and 5)
     return work._replace(lengths=lengths, queries=queries, dtype="float32", **sizes, **smaller)

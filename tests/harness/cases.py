@@ -150,6 +150,8 @@ SERVED = {
     "chunk": Case("", (40,), (1500,), causal=True, heads=4, kv_heads=1, strides="heads_first"),
     "padded_chunk": Case("", (5, 33), (1200, 700), "padded", window=(900, 3), heads=2, kv_heads=2),
 }
+# More sequences than a warp looks at together, with tasks of every size.
+CROWD = Case("", (1,) * 70, tuple(2000 // (1 + 37 * n % 70) for n in range(70)), heads=2, kv_heads=1, **_PAGED)
 
 
 def cached(case: Case, n: int) -> Case:

@@ -8,7 +8,7 @@ import torch
 from anyattn._backends.hopper import slabs
 from harness import emulator
 from harness.cards import with_forward_on
-from harness.cases import CASES, SERVED, Case, many_short
+from harness.cases import CASES, CROWD, SERVED, Case, many_short
 from harness.compare import check
 from harness.hostile import hostile_memory
 
@@ -72,6 +72,10 @@ def served(monkeypatch):
 )
 def test_serving(name, dim, page_size, served):
     check(SERVED[name].at(dim=dim, page_size=page_size))
+
+
+def test_tasks_sorted_by_size(served):
+    check(CROWD)
 
 
 @pytest.mark.parametrize(("name", "page_size"), [("ragged", 16), ("window", 3), ("padded_chunk", 1)])

@@ -9,7 +9,7 @@ import anyattn
 from anyattn import Sequences, masks
 from anyattn._backends import faults
 from harness.cards import with_forward_on
-from harness.cases import SERVED, random_case
+from harness.cases import CROWD, SERVED, random_case
 from harness.compare import check, errors, run
 from harness.drawing import Inputs
 
@@ -51,6 +51,14 @@ def test_small_pages_of_wide_heads(name, dim, page_size):
 @pytest.mark.parametrize(("dim", "value_dim", "page_size"), [(576, 512, 64), (576, 512, 1), (288, 256, 24)])
 def test_latent_caches(name, values, dim, value_dim, page_size):
     check_served(SERVED[name].at(dim=dim, value_dim=value_dim, page_size=page_size, **values))
+
+
+@pytest.mark.hopper
+@pytest.mark.parametrize(
+    "shape", [{"kv_heads": 2}, {"dim": 512}, {"dim": 576, "value_dim": 512, "latent": True}], ids=str
+)
+def test_tasks_sorted_by_size(shape):
+    check_served(CROWD.at(**shape))
 
 
 @pytest.mark.hopper

@@ -60,7 +60,7 @@ class Tasks {
     density = __fdividef(shares.wanted, work);
     first = 0;
     if (CLASSES == 1) return;
-    // Each class takes a pass over the sequences, which like lengths are spared.
+    // Each class takes a pass over the sequences, so those of like lengths stay in one.
     longest = warp_max(longest);
     if (longest * warp_sum(tile_count) > 1.25f * work) size_class = top = class_of(longest * density, CLASSES - 1);
   }
