@@ -174,6 +174,7 @@ def test_which_peers_take_a_workload(name, expected):
         *(("fa4", name) for name in ("cross-77", "sinks-window-128", "draft-32-of-32k", "mixed-batch")),
         ("fa4", "ragged-decode"),
         *(("flashmla", name) for name in ("latent-decode-128", "top-2048-of-32k", "top-batch", "top-2048-decode")),
+        ("flashmla", "ragged-latent"),
         ("flash", "chunk-128-of-64k"),
     ],
 )

@@ -281,9 +281,15 @@ def _flash_mla(pattern: Pattern) -> Attend:
     if work.chosen:
         sparse = _slots(pattern), work.scale or work.dim**-0.5, work.out_dim
         return lambda q, k, v: function(q.flatten(0, 1), k.flatten(0, 1), *sparse)[0].unflatten(0, q.shape[:2])
-    schedule = flash_mla.get_mla_metadata(pattern.lengths, work.rows * work.heads // work.kv_heads, work.kv_heads)
+    if len(set(work.q_lengths)) > 1:
+        raise ValueError("FlashMLA takes the same number of queries for each sequence")
+    rows = work.q_lengths[0] * work.heads // work.kv_heads
+    schedule = flash_mla.get_mla_metadata(pattern.lengths, rows, work.kv_heads)
     dense = pattern.pages, pattern.lengths, work.out_dim, *schedule
-    return lambda q, k, v: function(q, k, *dense, softmax_scale=work.scale, causal=work.mask == "causal")[0]
+    attend = partial(function, softmax_scale=work.scale, causal=work.mask == "causal")
+    if work.packed:
+        return lambda q, k, v: attend(q.unflatten(0, (len(work.lengths), -1)), k, *dense)[0].flatten(0, 1)
+    return lambda q, k, v: attend(q, k, *dense)[0]
 
 
 def _slots(pattern: Pattern) -> Tensor:
@@ -359,7 +365,7 @@ PEERS = {
     "ffpa": Peer(_ffpa, "step forward 16-bit dim>256 packed", "ffpa_attn", compile_s=45),
     "flashmla": Peer(
         _flash_mla,
-        f"step forward decode 16-bit dim>256 latent selected pages {_ANY_QUERIES}",
+        f"step forward decode 16-bit dim>256 latent selected packed pages {_ANY_QUERIES}",
         "flash_mla",
         only="latent",
         forward_only=True,
