@@ -6,13 +6,17 @@ from unittest import mock
 import pytest
 import torch
 
+from anyattn._backends.driver import Measure
 from anyattn._backends.errors import Unavailable
-from anyattn._backends.tape import Tape
+from anyattn._backends.tape import Recorder, Tape
+from anyattn._backends.triton.records import Grid, VectorGrid
 from anyattn._device import CARDS, Device
 from harness import compare
 from harness.cases import CASES
 
 triton = pytest.importorskip("triton")
+
+from triton.tools.tensor_descriptor import TensorDescriptor  # noqa: E402
 
 from anyattn._backends.triton import launch, packing  # noqa: E402
 
@@ -62,3 +66,16 @@ def test_the_public_launch(monkeypatch, name, dim, dtype):
         with ThreadPoolExecutor(1) as thread:
             thread.submit(compare.check, case, "triton", "cuda").result()
     assert launch._loaded and not by_driver.called and not play.called
+
+
+def test_arguments_of_other_types_get_a_kernel_of_their_own(monkeypatch):
+    x, loaded = torch.zeros(16, 16), []
+    tiles = [TensorDescriptor(x, x.shape, x.stride(), block) for block in ([8, 8], [8, 16])]
+    kinds = [x, x.half(), None, 1, 1.0, (x,), (x, x), Grid(x, 0, 0, 0, 0), VectorGrid(x, 0, 0, 0), *tiles]
+    kinds += [Grid(x.half(), 0, 0, 0, 0), TensorDescriptor(x.half(), x.shape, x.stride(), [8, 8])]
+    alike = [x[:3], 7, Measure(5), 0.5, Grid(x.T, 1, 2, 3, 4), TensorDescriptor(x[:8], (8, 16), x.stride(), [8, 8])]
+    monkeypatch.setattr(launch, "_loaded", {})
+    monkeypatch.setattr(launch, "load", lambda *given: loaded.append(given[3][0]) or mock.Mock())
+    for argument in (*kinds, *alike):
+        launch.launch(print, Recorder(x.device), 1, (), argument)
+    assert list(map(id, loaded)) == list(map(id, kinds))

@@ -222,11 +222,13 @@ def test_a_shared_bias_gets_its_gradient_under_any_cap(cap, rebuilt, launched, m
 
 @runs_kernels
 def test_the_gradient_of_a_small_shared_bias_is_rebuilt_in_parts(launched, monkeypatch):
+    """Parts are float32, and a whole gradient has the bias's dtype. One process meets both."""
     monkeypatch.setattr(scratch, "cap", lambda device: 1 << 10)
     small = SimpleNamespace(processors=1)
     monkeypatch.setattr("anyattn._backends.triton.kernels.bias_gradient.describe", lambda device: small)
-    check(Case("", (70,) * 5, heads=1, kv_heads=1, bias="1hqk", bool_mask="b11k"))
-    assert "bias_gradient" in launched
+    for batch in (5, 1):
+        check(Case("", (70,) * batch, heads=2, kv_heads=1, bias="qk", bool_mask="b11k"))
+    assert launched.count("bias_gradient") == 2
 
 
 @runs_kernels

@@ -82,7 +82,6 @@ def prepare(call: Call, origin: int, whole: Whole, recorder: Recorder) -> Job:
     traits = Traits(
         q.dtype,
         parts,
-        side_kinds(call),
         functions(code),
         "" if call.k.dtype == q.dtype else dtype_name(call.k.dtype),
         page_size,
@@ -96,7 +95,6 @@ def prepare(call: Call, origin: int, whole: Whole, recorder: Recorder) -> Job:
         tuple(term.numbers for term in terms),
         bool(masks) and from_zero and call.q_starts is None and origin % LARGEST_TILE == 0,
         any(mask.head for mask in masks) or "head" in lowered.mask_variables,
-        (None if bias is None else bias.dtype, call.sinks is None, intervals is None, drop is None),
     )
     return Job(call, params, traits, recorder)
 
@@ -132,19 +130,10 @@ def sides(call: Call, origin: int, whole: int) -> tuple[SideLayout, SideLayout]:
     return _side(call.q_side, count, rows, origin, whole), _side(call.kv_side, count, columns, 0, columns)
 
 
-def side_kinds(call: Call) -> tuple[int, int]:
-    """For the queries and the keys, a code for which fields of their `SideLayout` are None. It selects a kernel."""
-    return _side_kind(call.q_side), _side_kind(call.kv_side)
-
-
 def _side(side: Side, count: int, size: int, origin: int, whole: int) -> SideLayout:
     if side.packed:
         return SideLayout(side.starts, None, side.used, count, size, origin, whole)
     return SideLayout(None, side.starts, side.used, count, size, origin, whole)
-
-
-def _side_kind(side: Side) -> int:
-    return side.packed + 2 * (side.starts is None) + 4 * (side.used is None)
 
 
 def grid(x: Tensor, from_zero: bool) -> Grid | VectorGrid:

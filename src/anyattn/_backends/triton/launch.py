@@ -63,15 +63,25 @@ class Spec:
 def launch(kernel: Any, recorder: Recorder, programs: int, facts: tuple[Any, ...], *arguments: Any) -> None:
     """Runs `kernel(*arguments, spec)`, and compiles it first if need be.
 
-    `facts` are the records from which `spec` is made. The first has the warps and stages. They are the key of the
-    compiled kernel, so they must determine the types of all the arguments.
+    `facts` are the records from which `spec` is made. The first has the warps and stages.
     """
     device = recorder.device
-    key = (id(kernel), device, facts)
+    key = (id(kernel), device, facts, _types(arguments))
     run = _loaded.get(key)
     if run is None:
         run = _loaded[key] = load(kernel, device, facts, arguments)
     run(recorder, programs, arguments)
+
+
+def _types(value: Any) -> Hashable:
+    """What tells one signature from another. It takes a fraction of the time of `_signature`."""
+    if isinstance(value, int):
+        return int
+    if isinstance(value, tuple):
+        return type(value), *map(_types, value)
+    if isinstance(value, TensorDescriptor):
+        return value.base.dtype, *value.block_shape
+    return getattr(value, "dtype", type(value))
 
 
 def load(kernel: Any, device: torch.device, facts: tuple[Any, ...], arguments: tuple[Any, ...]) -> Run:

@@ -247,11 +247,10 @@ class Tiles(NamedTuple):
 
 
 class Traits(NamedTuple):
-    """The compile-time facts of a call. They determine the type of every field of its records."""
+    """The compile-time facts of a call, beyond the types of its records."""
 
     dtype: Any
     parts: int  # 0: 16-bit operands. float32 ones become 2 float16 parts, or 1 where TF32's precision is allowed
-    sides: tuple[int, int]
     functions: Any  # an `expression.Functions`
     cache: str = ""  # the name of the dtype of k and v, if that is a float8
     page_size: int = 0
@@ -265,4 +264,3 @@ class Traits(NamedTuple):
     mask_blocks: tuple[tuple[int, ...], ...] = ()
     on_grid: bool = False  # every tile starts at a multiple of its size, counted in the stored tensors
     by_head: bool = False  # masks differ between heads
-    options: tuple[Any, ...] = ()

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-import torch
 import triton
 import triton.language as tl
 
@@ -19,7 +18,6 @@ _LEAST_SCORES = 1 << 22  # of a call. Fewer would not pay for the launch
 
 
 class _Copying(NamedTuple):
-    dtype: torch.dtype
     rows: int = 16
     columns: int = 128
     warps: int = 4
@@ -54,7 +52,7 @@ def run(call: Call, recorder: Recorder) -> Call:
     if batch * heads * rows * width * bias.element_size() > scratch.cap(recorder.device) // 2:
         return call
     copy = recorder.buffer((batch, heads, rows, width), bias.dtype)[..., :columns]
-    shape = _Copying(bias.dtype)
+    shape = _Copying()
     programs = batch * heads * -(-rows // shape.rows) * -(-columns // shape.columns)
     launch(copy_bias, recorder, programs, (shape,), given, grid(copy, True), heads, rows, columns)
     return call._replace(bias=copy.expand(bias.shape))

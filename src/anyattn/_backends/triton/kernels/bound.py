@@ -33,7 +33,7 @@ def d_scores_bound(job: Job, x: Inputs, delta: Tensor, dim: int) -> Tensor:
     params = job.params
     norms = torch.zeros(2, dtype=torch.float32, device=job.recorder.device)
     for n, (operand, side) in enumerate(((x.d_out, params.q), (x.v, params.kv))):
-        shape = rowwise(dim, job.traits.dtype, job.traits.sides[n])
+        shape = rowwise(dim, job.traits.dtype)
         programs = side.slots(shape.block) * operand.heads
         launch(largest_norm, job.recorder, programs, (shape,), operand, side, norms[n:])
     gain = 1.0 if params.dropout is None else params.dropout.gain

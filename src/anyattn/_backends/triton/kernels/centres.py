@@ -6,8 +6,6 @@ offset. `recentred` in `tile/softmax.py` subtracts that product. Any estimate is
 
 from __future__ import annotations
 
-from typing import NamedTuple
-
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -20,10 +18,6 @@ from ..tile.sequence import clamp, extent
 from .rowwise import rowwise
 
 _SAMPLES = 16  # keys, evenly spaced
-
-
-class Recentring(NamedTuple):
-    has_centres: bool
 
 
 @triton.jit
@@ -47,6 +41,6 @@ def run(job: Job, k: Operand, dim: int) -> Tensor:
     """Float32 [sequences, kv_heads, dim]."""
     side = job.params.kv
     centres = job.recorder.buffer((side.sequences, k.heads, dim))
-    shape = rowwise(dim, job.traits.dtype, job.traits.sides[1], block=_SAMPLES)
+    shape = rowwise(dim, job.traits.dtype, block=_SAMPLES)
     launch(find_centres, job.recorder, side.sequences * k.heads, (shape,), k, side, centres)
     return centres

@@ -15,8 +15,6 @@ from ..tile.sequence import extent
 
 
 class _Checking(NamedTuple):
-    sides: tuple[int, int]
-    paged: bool
     block: int = 1024
     warps: int = 4
     stages: int = 1
@@ -57,5 +55,5 @@ def check_sequence(
 def run(job: Job, k: Operand) -> None:
     params, report = job.params, faults.memory()
     job.recorder.lasting.add(report)
-    facts = (_Checking(job.traits.sides, k.pages is not None),)
+    facts = (_Checking(),)
     launch(check_sequence, job.recorder, params.q.sequences, facts, params.q, params.kv, k.pages, k.size, report)

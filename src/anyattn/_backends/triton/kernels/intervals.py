@@ -14,7 +14,7 @@ from torch import Tensor
 
 from ...._call import Call
 from ...tape import Recorder
-from ..arguments import side_kinds, sides
+from ..arguments import sides
 from ..launch import launch
 from ..records import Long, Pointer, SideLayout
 from ..tile.sequence import Extent, clamp, extent, find_tile
@@ -37,8 +37,6 @@ class _Term(NamedTuple):
 
 class _Rule(NamedTuple):
     kind: str
-    dtypes: tuple[torch.dtype, ...]
-    sides: tuple[int, int]
     narrows: bool  # an earlier term has written the table
     block: int = 64
     warps: int = 4
@@ -111,6 +109,6 @@ def run(call: Call, recorder: Recorder) -> Tensor | None:
         given = [_Integers(x, x.stride(0) if x.dim() == 2 and len(x) > 1 else 0, x.stride(-1)) for x in tensors]
         first, second, *_ = (*given, None, None)
         term = _Term(first, second, *((numbers[0], numbers[-1]) if numbers else (0, 0)))
-        rule = _Rule(kind, tuple(x.dtype for x in tensors), side_kinds(call), n > 0)
+        rule = _Rule(kind, n > 0)
         launch(find_intervals, recorder, q.slots(rule.block), (rule,), table, term, q, kv)
     return table

@@ -32,7 +32,6 @@ from ..tile.softmax import (
     store_pair,
     surviving,
 )
-from .centres import Recentring
 
 _BLOCK, _SLICE = 32, 32
 
@@ -165,7 +164,7 @@ def backward(job: Job, max_len: int, x: Inputs, rows: RowFacts, outs: tuple[Outp
     if max_len < (params := job.params).kv.size:
         facts, programs = (_tiles(job), job.traits), _programs(job)
         arguments = (x, rows.terms, rows.centres, outs[0], params, max_len, params.q.slots(_BLOCK))
-        launch(overlong_queries, job.recorder, programs, (*facts, Recentring(rows.centres is not None)), *arguments)
+        launch(overlong_queries, job.recorder, programs, facts, *arguments)
         arguments = (x, rows.terms, outs[1], outs[2], params, max_len, params.kv.slots(_BLOCK))
         launch(overlong_keys, job.recorder, programs, facts, *arguments)
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -18,9 +17,6 @@ from ..tile.softmax import store_pair
 
 
 class _Clearing(NamedTuple):
-    dtype: torch.dtype
-    side: int
-    has_stats: bool
     block: int = 16
     width: int = 256
     warps: int = 4
@@ -48,7 +44,7 @@ def clear_padding(
 def run(job: Job, x: Tensor, of_keys: bool, stats: Tensor | None = None) -> None:
     if (job.call.kv_side if of_keys else job.call.q_side).plain:
         return
-    shape = _Clearing(x.dtype, job.traits.sides[of_keys], stats is not None)
+    shape = _Clearing()
     batch, size, heads, dim = x.shape
     arguments = (x, None if stats is None else planes(stats), job.params.kv if of_keys else job.params.q, heads, dim)
     launch(clear_padding, job.recorder, batch * -(-size // shape.block), (shape,), *arguments)

@@ -9,7 +9,6 @@
 from __future__ import annotations
 
 from functools import partial
-from typing import NamedTuple
 
 import triton
 import triton.language as tl
@@ -24,11 +23,6 @@ from ..tile.scores import INF
 from ..tile.sequence import extent, find_tile
 from ..tile.softmax import in_units
 from .rowwise import rowwise
-
-
-class _Upstream(NamedTuple):
-    has_d_lse: bool
-    has_sinks: bool
 
 
 @triton.jit
@@ -81,9 +75,8 @@ def run(
     terms = per_token(params.q, 4, params.heads, job.recorder)
     by_row = partial(job.recorder.buffer, stats.shape[1:], zeroed=not job.call.q_side.plain)
     found = terms, by_row(), None if params.sinks is None else by_row()
-    shape = rowwise(out.shape[3], out.dtype, job.traits.sides[0])
+    shape = rowwise(out.shape[3], out.dtype)
     arguments = (output(out), d_out, planes(stats), None if d_lse is None else d_lse.float().contiguous(), params.sinks)
-    facts = (shape, _Upstream(d_lse is not None, params.sinks is not None))
     programs = params.q.slots(shape.block) * params.heads
-    launch(find_row_terms, job.recorder, programs, facts, *arguments, *found, params.q, params.unit)
+    launch(find_row_terms, job.recorder, programs, (shape,), *arguments, *found, params.q, params.unit)
     return found

@@ -17,7 +17,6 @@ class Rowwise(NamedTuple):
     block: int
     dims: Dims
     dtype: torch.dtype
-    side: int
     page_size: int
     parts: int
     page_run: int = 1
@@ -26,6 +25,6 @@ class Rowwise(NamedTuple):
 
 
 @cache
-def rowwise(dim: int, dtype: torch.dtype, side: int, page_size: int = 0, parts: int = 0, block: int = 0) -> Rowwise:
+def rowwise(dim: int, dtype: torch.dtype, page_size: int = 0, parts: int = 0, block: int = 0) -> Rowwise:
     width = max(32, triton.next_power_of_2(dim))
-    return Rowwise(block or 4096 // width, Dims(dim, width), dtype, side, page_size, parts)
+    return Rowwise(block or 4096 // width, Dims(dim, width), dtype, page_size, parts)

@@ -25,7 +25,6 @@ from ..tile.slab import key_piece, piece_walk, query_piece, read_stored, stored_
 from ..tile.softmax import recentred
 from . import overlong, slab_scores
 from .bound import d_scores_bound
-from .centres import Recentring
 from .tile_lists import key_lists, query_lists
 
 
@@ -277,7 +276,7 @@ def run(job: Job, score_tiles: Tiles, tiles: Tiles, x: Inputs, rows: RowFacts, o
         by_query,
         by_key,
     )
-    facts = (tiles.visiting(by_key).indirect(by_key is not None), job.traits, Recentring(sums is not None))
+    facts = (tiles.visiting(by_key).indirect(by_key is not None), job.traits)
     for slab in pieces.slabs:
         slab_scores.run(job, score_tiles, block, x, stored, rows.terms, by_query, slab)
         keys = _keys(params, slab, block)

@@ -27,8 +27,6 @@ from ..tile.softmax import gradient, rebuild, row_terms, surviving
 
 class _Pass(NamedTuple):
     block: int  # of the slab's tiles
-    backward: bool
-    sums: bool
 
 
 @triton.jit
@@ -127,6 +125,6 @@ def run(
         slab_scores,
         job.recorder,
         slab.heads * slab.slots * slab.sharers * (block // tiles.block_q),
-        (tiles.visiting(lists), traits, _Pass(block, backward, store.sums is not None)),
+        (tiles.visiting(lists), traits, _Pass(block)),
         *arguments,
     )

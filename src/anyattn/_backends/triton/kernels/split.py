@@ -56,7 +56,7 @@ def run(job: Job, a: Operand, b: Operand | None, of_keys: bool) -> tuple[Operand
     Padding stays unwritten. Paged keys are gathered into one batch row for each sequence.
     """
     side, traits = job.params.kv if of_keys else job.params.q, job.traits
-    facts = (traits.dtype, traits.sides[of_keys], traits.page_size if of_keys else 0, traits.parts)
+    facts = (traits.dtype, traits.page_size if of_keys else 0, traits.parts)
     key, value = rowwise(job.call.k.shape[3], *facts), rowwise(job.call.v.shape[3], *facts)
     shape = key if key.block <= value.block else value
     a_parts = _room(job, side, a.heads, key.dims)
