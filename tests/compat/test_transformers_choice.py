@@ -7,6 +7,7 @@ import subprocess
 import sys
 import warnings
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -191,6 +192,19 @@ def test_generate_batch(kind, attention, device, calls):
     assert calls[-1].q_packed
     assert not any(call.terms for call in calls)
     assert ours.config._attn_implementation == name
+
+
+@pytest.mark.parametrize("method", ["__init__", "reset"])
+def test_continuous_batching_waits_until_its_inputs_are_cleared(method, patched, monkeypatch):
+    module = pytest.importorskip("transformers.generation.continuous_batching.continuous_api")
+    processor, card, events = module.ContinuousBatchProcessor, torch.device("cuda", 1), []
+    patched.undo()
+    monkeypatch.setattr(processor, method, lambda _: events.append("cleared"))
+    monkeypatch.setattr(torch.cuda, "synchronize", events.append)
+    with anyattn.patch("transformers"):
+        for device in (torch.device("cpu"), card):
+            getattr(processor, method)(SimpleNamespace(model_device=device))
+    assert events == ["cleared", "cleared", card]
 
 
 @pytest.mark.parametrize("kind", transformers_sweep.sample(6, seed=0))

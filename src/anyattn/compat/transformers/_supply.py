@@ -11,6 +11,8 @@ import weakref
 from types import ModuleType
 from typing import Any, Callable
 
+import torch
+
 from .. import _tally
 from .._patching import Patcher
 from ._carrying import carry_positions
@@ -191,6 +193,25 @@ def _edit_batching(patcher: Patcher, module: Any) -> None:
         instance._original_attn_impl = NAME
 
     patcher.set(manager, "switch_to_cb_friendly_attn", switch_from_ours)
+    processor = module.ContinuousBatchProcessor
+    for name in ("__init__", "reset"):
+        if name in vars(processor):
+            patcher.set(processor, name, _awaited(vars(processor)[name]))
+
+
+def _awaited(clear: Callable[..., None]) -> Callable[..., None]:
+    """transformers 5.17 clears its inputs on one stream, and uploads the first batch on another without waiting.
+
+    It does so for an attention with "flash" in its name. On a busy card the clearing comes last, and wipes the prompts.
+    """
+
+    @functools.wraps(clear)
+    def clear_and_wait(processor: Any, *args: Any, **kwargs: Any) -> None:
+        clear(processor, *args, **kwargs)
+        if processor.model_device.type == "cuda":
+            torch.cuda.synchronize(processor.model_device)
+
+    return clear_and_wait
 
 
 def _paged(forward: Callable[..., Any]) -> Callable[..., Any]:
