@@ -73,7 +73,7 @@ def launch(kernel: Any, recorder: Recorder, programs: int, facts: tuple[Any, ...
     run(recorder, programs, arguments)
 
 
-def _types(value: Any) -> Hashable:
+def _types(value: Any) -> object:
     """What tells one signature from another. It takes a fraction of the time of `_signature`."""
     if isinstance(value, int):
         return int
