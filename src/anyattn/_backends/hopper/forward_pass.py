@@ -73,7 +73,7 @@ def _fold(call: Call, config: Config) -> int:
 
 
 def _most_tiles(call: Call, height: int) -> int:
-    """Of one head, with `height` tokens in each."""
+    """Of one head, with `height` tokens in each. It is tighter than `slots`, which must match the kernels' count."""
     batch, rows = call.q.shape[:2]
     return (rows + call.sequences * (height - 1)) // height if call.q_packed else batch * -(-rows // height)
 

@@ -41,8 +41,10 @@ DEVICE float warp_sum(float x) {
   return x;
 }
 
+// Over each group of so many neighbouring lanes.
+template <int LANES = 32>
 DEVICE float warp_max(float x) {
-  UNROLL for (int distance = 1; distance < 32; distance *= 2) x = fmaxf(x, __shfl_xor_sync(WARP, x, distance));
+  UNROLL for (int distance = 1; distance < LANES; distance *= 2) x = fmaxf(x, __shfl_xor_sync(WARP, x, distance));
   return x;
 }
 

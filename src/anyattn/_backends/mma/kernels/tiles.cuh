@@ -143,7 +143,6 @@ class Copy {
     UNROLL for (int j = 0; j < OWN_RUNS; j++)
       UNROLL for (int n = 0; n < 4; n++)
         if (is_within(j, WIDTH)) most = largest(most, held[i][j].two(n));
-    UNROLL for (int distance = 1; distance < LANES; distance *= 2) most = fmaxf(most, __shfl_xor_sync(WARP, most, distance));
-    return Size::of(most);
+    return Size::of(warp_max<LANES>(most));
   }
 };
