@@ -18,14 +18,14 @@ _MOST_SHARES = 127
 _DECODING = 4  # queries of a deterministic sequence whose keys are split, in a batch that may hold longer ones
 _NOT_WORTH_A_LAUNCH = 4  # shares
 _SORTED = 4  # times as many tiles as the tasks that are wanted
-_MERGED_COLUMNS, _MERGING_WARPS = 128, 4
-_MERGING_BLOCKS = 2048  # fill any card, and more would take time to start
+_MERGED_COLUMNS, _MERGING_WARPS = 32, 4  # see merge.cu
+_MERGING_BLOCKS = 1024  # fill any card, and more would take time to start
 
 
 class Shares(Struct):
     _fields_ = (
         *fields(outputs=Pointer, statistics=Pointer, parts=Pointer),
-        *fields(room=c_int, most=c_int, least=c_int, wanted=c_int, queries=c_int),
+        *fields(room=c_int, most=c_int, least=c_int, wanted=c_int, workers=c_int, queries=c_int),
     )
 
 
@@ -50,7 +50,7 @@ def split(
         splits = call.q.shape[1] <= queries if call.q_side.plain else call.mixes_requests
         most, split_rows = INVARIANT_SHARES if splits else 1, min(rows, call.sequences * queries * call.q.shape[2])
         tasks = tiles + min(tiles, split_rows) * (most - 1)
-        return _shares(call, recorder, room=split_rows * most, most=most, wanted=0, queries=queries), tasks
+        return _shares(call, recorder, room=split_rows * most, most=most, wanted=0, workers=0, queries=queries), tasks
     length = 1 << side.max_len.bit_length()  # the same for all the lengths that share a tape
     even = side.plain or call.sequences == 1
     # More waves of tasks even out their lengths, but each task has its own start and its own part to merge.
@@ -62,12 +62,13 @@ def split(
     if most <= _NOT_WORTH_A_LAUNCH or tiles > most_tiles:
         most = 1
     room, tasks = min(rows * most, wanted * height), min(tiles * most, tiles + wanted)
-    return _shares(call, recorder, room=room, most=most, wanted=wanted, queries=MAX_TOKENS), tasks
+    return _shares(call, recorder, room=room, most=most, wanted=wanted, workers=workers, queries=MAX_TOKENS), tasks
 
 
 def evenly(call: Call, count: int, recorder: Recorder) -> Shares:
-    """For a kernel that gives every tile so many."""
-    return _shares(call, recorder, room=call.q[..., 0].numel() * count, most=count, wanted=0, queries=MAX_TOKENS)
+    """For a kernel that gives every tile so many, or as many as can be merged."""
+    count = min(count, _MOST_SHARES)
+    return _shares(call, recorder, room=call.q[..., 0].numel() * count, most=count, wanted=0, workers=0, queries=MAX_TOKENS)
 
 
 def _shares(call: Call, recorder: Recorder, room: int, most: int, **limits: int) -> Shares:

@@ -124,7 +124,7 @@ def _raw_forwards(problem: Problem) -> Iterator[Forward]:
     if problem.group_rows > 16:  # two tiles would each read the cache
         yield from (raw(2, 64), raw(4, 64, strips=2, team=4, held=False, latent=latent))
         yield raw(8, 128, team=4, latent=latent)
-    yield raw(1, 32) if Feature.PAGED in problem.features else raw(2, 128, team=2)
+    yield raw(1, 32) if problem.dim <= 64 else raw(2, 128, team=2)
     yield from (raw(2, 64, team=2), raw(4, 64, team=4, latent=latent))
 
 

@@ -7,15 +7,15 @@ struct Pages {
   int width, count;  // `count` pages exist
   Divisor size;
 
-  DEVICE unsigned page(int sequence, int entry) const {
-    return min(unsigned(__ldg(table + (Offset)sequence * width + entry)), unsigned(count - 1));
-  }
+  // Not by `__ldg`, which ptxas would delay past barriers until its value is needed.
+  DEVICE int listed(int sequence, int entry) const { return table[(Offset)sequence * width + entry]; }
+  DEVICE unsigned existing(int listed) const { return min(unsigned(listed), unsigned(count - 1)); }
+  DEVICE unsigned page(int sequence, int entry) const { return existing(listed(sequence, entry)); }
 
-  // `first` is the head's first row in page 0.
+  // Of a token, for which the table has `listed`. `first` is the head's first row in page 0.
   template <class Stored>
-  DEVICE const Stored* row(const StridedOf<Stored>& cache, const Stored* first, int sequence, int token) const {
-    const int entry = size.into(token);
-    return first + page(sequence, entry) * cache.batch_stride + (token - entry * size.value) * cache.token_stride;
+  DEVICE const Stored* row(const StridedOf<Stored>& cache, const Stored* first, int token, int listed) const {
+    return first + existing(listed) * cache.batch_stride + (token - size.into(token) * size.value) * cache.token_stride;
   }
 
   // As `Layout::check`, by whole warps. Several share a sequence, since the kernel's own work may wait for them.

@@ -57,6 +57,14 @@ DEVICE int running_sum(int x) {
   return x;
 }
 
+// From sm80 on: starts to copy 16 bytes to shared memory, or to write zeros there.
+DEVICE void copy_run(unsigned to, const void* from, bool exists) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(exists ? 16 : 0) : "memory");
+}
+
+// Waits for this thread's own.
+DEVICE void await_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+
 // A quad is the four lanes that share a row of an accumulator. sm70 spreads them differently.
 constexpr int QUAD_STEP = SM < 75 ? 2 : 1;
 DEVICE int quad() { return lane() / (4 * QUAD_STEP) * QUAD_STEP + lane() % QUAD_STEP; }

@@ -20,6 +20,7 @@ struct Shares {
   int room;            // in parts
   int most, least;     // the most shares of a tile, and the fewest keys of a share
   int wanted;          // tasks in all. With 0, each sequence gets as many as it can, whatever the others are
+  int workers;         // tasks that run at once
   int queries;         // a sequence with more keeps its keys whole
 
   static constexpr int NO_TASK = -1, NO_ROOM = -2;  // only invalid lengths can leave a sequence without room
@@ -56,13 +57,12 @@ class Tasks {
       const float own = tiles(band.rows);
       work += own * keys(band), tile_count += own, longest = fmaxf(longest, own ? keys(band) : 0);
     }
-    work = warp_sum(work);
-    density = __fdividef(shares.wanted, work);
+    work = warp_sum(work), tile_count = warp_sum(tile_count), longest = warp_max(longest);
     first = 0;
-    if (CLASSES == 1) return;
+    const bool fill_one_wave = tile_count <= shares.workers && longest * shares.workers <= 1.125f * work;
+    density = fill_one_wave ? 0 : __fdividef(shares.wanted, work);
     // Each class takes a pass over the sequences, so those of like lengths stay in one.
-    longest = warp_max(longest);
-    if (longest * warp_sum(tile_count) > 1.25f * work) size_class = top = class_of(longest * density, CLASSES - 1);
+    if (CLASSES > 1 && longest * tile_count > 1.25f * work) size_class = top = class_of(longest * density, CLASSES - 1);
   }
 
   DEVICE Shares::Task find(int task) {

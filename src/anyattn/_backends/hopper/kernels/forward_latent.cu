@@ -11,18 +11,9 @@
 constexpr int BLOCK = 64;
 constexpr int LEAD = 2;  // blocks before a tile's end at which the next is asked for
 
-struct Shared {
-  Tile<64, DIM> q;
-  Ring<Slot, STAGES> slots;
-  Weights weights;
-  Gate<STAGES> gate;
-  Gate<1> q_gate;
+struct Shared : Halves<GATHERS> {
   Queue<Work> queue;
 };
-
-// A slot starts with any narrower tile.
-template <int WIDTH>
-DEVICE Tile<BLOCK, WIDTH>& start_of(Slot& slot) { return reinterpret_cast<Tile<BLOCK, WIDTH>&>(slot); }
 
 // Run by one thread, or with PAGED by a warp, for the even or the odd uses.
 DEVICE void load(const Serving& call, Shared& shared, int parity) {
@@ -40,8 +31,8 @@ DEVICE void load(const Serving& call, Shared& shared, int parity) {
       if (leads && left == min(LEAD, work.blocks - 1)) shared.queue.ask();
       const unsigned use = latent ? step : 2 * step + parity;
       if (use % 2 != parity) continue;
-      if (latent || parity == 0) fill(start_of<DIM>(shared.slots[use]), shared.gate, use, k, walk.column());
-      else fill(start_of<VALUE_DIM>(shared.slots[use]), shared.gate, use, v, walk.column());
+      if (latent || parity == 0) shared.fill<DIM>(use, find_rows<BLOCK>(k, walk.column()));
+      else shared.fill<VALUE_DIM>(use, find_rows<BLOCK>(v, walk.column()));
     }
   }
 }
@@ -55,18 +46,12 @@ DEVICE void score(const Serving& call, Shared& shared) {
     const Reach reach = call.view(work, work.row);
     Walk<BLOCK> walk(call.schedule.lists, work);
     OnlineSoftmax softmax;
-    shared.q_gate.await_full(number);
-    NO_UNROLL for (int left = blocks - 1; left >= 0; left--, step++, walk.next()) {
-      const unsigned use = latent ? step : 2 * step;
-      float s[BLOCK / 2];
-      await_tile<GATHERS>(shared.gate, use);
-      start_product<ceil_div(DIM, 16)>(s, shared.q.by_columns(), shared.slots[use].by_columns(), false);
-      await_products<0>(s);
-      if (!latent && threadIdx.x % 128 < 2) shared.gate.release_own(use);  // in place of the two that read V
-      if (left == 0) shared.q_gate.release(number);
-      const bool grew = call.weigh(s, softmax, work, reach, work.row, walk) && left < blocks - 1;
-      shared.weights.hand_over(step, s, softmax, grew, left == 0, [&] { call.finish(softmax, work, work.row); });
-    }
+    const auto weigh = [&](float (&s)[BLOCK / 2]) {
+      const bool grew = call.weigh(s, softmax, work, reach, work.row, walk);
+      walk.next();
+      return grew;
+    };
+    shared.score(number, step, blocks, latent, softmax, weigh, [&] { call.finish(softmax, work, work.row); });
     shared.queue.release(number);
   }
 }
@@ -78,12 +63,8 @@ DEVICE void accumulate(const Serving& call, Shared& shared, int group) {
     const int blocks = uniform(work.blocks);
     if (blocks == 0) return;
     HalfOutput out;
-    NO_UNROLL for (int left = blocks - 1; left >= 0; left--, step++) {
-      const unsigned use = latent ? step : 2 * step + 1;
-      await_tile<GATHERS>(shared.gate, use);
-      out.add(shared.weights, step, left == 0, shared.slots, shared.gate, use, group);
-    }
-    UNROLL for (int n = 0; n < PARTS; n++) call.store(out.parts[n], out.factor, work, work.row, group * HALF + 128 * n);
+    shared.accumulate(out, group, step, blocks, latent);
+    UNROLL for (int n = 0; n < PARTS; n++) call.store(out.parts[n], out.factor, work, work.row, out.column(group, n));
     shared.queue.release(number);
   }
 }
@@ -91,9 +72,7 @@ DEVICE void accumulate(const Serving& call, Shared& shared, int group) {
 extern "C" __global__ void __launch_bounds__(512, 1) forward_latent(const __grid_constant__ Serving call) {
   Shared& shared = shared_memory<Shared>();
   if (threadIdx.x == 0) {
-    shared.gate.init(2, GATHERS ? 32 : 1);
-    shared.q_gate.init(1);
-    shared.weights.init();
+    shared.init(GATHERS ? 32 : 1, 1);
     shared.queue.init(384 + (PAGED ? 64 : 2));
   }
   if (call.rows_loaded<64>() < 64) clear_shared<512>(shared.q);  // see forward.cu

@@ -26,32 +26,60 @@ struct PagedSlice {
   }
 };
 
+// As `SliceRows`, but a whole warp finds and copies them.
 #if GATHERS
-// As the other `fill`, but by a whole warp, whose lanes all arrive. Each finds some rows, and eight copy a row together.
-template <int ROWS, int COLUMNS, int DEPTH>
-DEVICE void fill(Tile<ROWS, COLUMNS>& tile, Gate<DEPTH>& gate, unsigned use, const PagedSlice& from, int row) {
+// Each lane finds some rows, eight copy a row together, and all arrive.
+template <int ROWS>
+struct PagedRows {
   Offset found[ceil_div(ROWS, 32)];
-  UNROLL for (int i = 0; i < ROWS; i += 32) found[i / 32] = (Offset)from.address(row + i + lane());
-  Barrier& full = gate.await_empty(use);
-  const int down = lane() / 8, run = lane() % 8, count = from.of.length - row - down;
-  UNROLL for (int i = 0; i < ROWS; i += 4) {
-    const uint4* source = (const uint4*)__shfl_sync(WARP, found[i / 32], i % 32 + down) + run;
-    const unsigned to = shared_address(tile.panels[0][down] + 8 * (run ^ (i % 8 + down)));
-    UNROLL for (int first = 0; first < COLUMNS; first += 64)
-      copy_run(to + 128 * i + 2 * ROWS * first, source + first / 8, i < count && (first + 64 <= COLUMNS || first + 8 * run < COLUMNS));
+  int count;
+
+  DEVICE PagedRows(const PagedSlice& from, int row) : count(from.of.length - row) {
+    UNROLL for (int i = 0; i < ROWS; i += 32) found[i / 32] = (Offset)from.address(row + i + lane());
   }
-  full.arrive_after_copies();
-}
+
+  template <int COLUMNS>
+  DEVICE void copy(Tile<ROWS, COLUMNS>& tile, Barrier& full, int column) const {
+    const int down = lane() / 8, run = lane() % 8;
+    UNROLL for (int i = 0; i < ROWS; i += 4) {
+      const uint4* source = (const uint4*)__shfl_sync(WARP, found[i / 32], i % 32 + down) + column / 8 + run;
+      const unsigned to = shared_address(tile.panels[0][down] + 8 * (run ^ (i % 8 + down)));
+      UNROLL for (int first = 0; first < COLUMNS; first += 64)
+        copy_run(to + 128 * i + 2 * ROWS * first, source + first / 8, i < count - down && (first + 64 <= COLUMNS || first + 8 * run < COLUMNS));
+    }
+    full.arrive_after_copies();
+  }
+};
 #else
-// As the other `fill`, but by a whole warp, in which each lane copies one run.
-template <int ROWS, int COLUMNS, int DEPTH>
-DEVICE void fill(Tile<ROWS, COLUMNS>& tile, Gate<DEPTH>& gate, unsigned use, const PagedSlice& from, int row) {
-  const int own = lane() * from.run;
-  const Slice page = from.around(row + min(own, ROWS - 1));
-  Barrier& full = gate.await_empty(use);
-  if (lane() == 0) full.expect(sizeof(tile));
-  __syncwarp();
-  UNROLL for (int i = 0; i < tile.PANELS; i++)
-    if (own < ROWS) page.copy(tile.panels[i][own], full, row + own, 64 * i);
-}
+// Each lane finds one run.
+template <int ROWS>
+struct PagedRows {
+  Slice own;
+  int run, row;
+
+  DEVICE PagedRows(const PagedSlice& from, int row) : own(from.around(row + min(lane() * from.run, ROWS - 1))), run(from.run), row(row) {}
+
+  // TMA reads uniform registers. A lane that is not `elected` moves its coordinates there anew for each panel, which
+  // is the quicker way only for a narrow tile.
+  template <int COLUMNS>
+  DEVICE void copy(Tile<ROWS, COLUMNS>& tile, Barrier& full, int column) const {
+    const auto copy_panels = [&](const Slice& page, int down) {
+      UNROLL for (int i = 0; i < tile.PANELS; i++) page.copy(tile.panels[i][down], full, row + down, column + 64 * i);
+    };
+    if (lane() == 0) full.expect(sizeof(tile));
+    __syncwarp();
+    if (tile.PANELS <= 2) {
+      if (lane() * run < ROWS) copy_panels(own, lane() * run);
+      return;
+    }
+    NO_UNROLL for (int finder = 0; finder * run < ROWS; finder++) {
+      const auto found = [&](int x) { return __shfl_sync(WARP, x, finder); };
+      const Slice page = {own.map, found(own.first), found(own.low), found(own.high)};
+      if (elected()) copy_panels(page, finder * run);
+    }
+  }
+};
 #endif
+
+template <int ROWS>
+DEVICE PagedRows<ROWS> find_rows(const PagedSlice& from, int row) { return {from, row}; }

@@ -37,6 +37,33 @@ struct OwnKeys {
   }
 };
 
+// As `SliceRows`, but a warpgroup copies them, and all its threads arrive. Rows from `count` on become zeros.
+class GatheredRows {
+  const Element* from[4];
+  int count;
+
+  static DEVICE int row() { return threadIdx.x / 8; }
+  static DEVICE int own_column() { return threadIdx.x % 8 * 8; }
+
+ public:
+  // Eight threads share a row, and source(i) is the address of a thread's row i.
+  template <class Source>
+  DEVICE GatheredRows(int count, Source source) : count(count) {
+    UNROLL for (int i = 0; i < 4; i++) from[i] = source(i) + own_column();
+  }
+
+  template <int WIDTH>
+  DEVICE void copy(Tile<64, WIDTH>& tile, Barrier& full, int column) const {
+    const unsigned to = shared_address(tile.panels[0][row()] + (own_column() ^ row() % 8 * 8));
+    UNROLL for (int i = 0; i < 4; i++)
+      UNROLL for (int first = 0; first < WIDTH; first += 64) {
+        const bool exists = row() + 16 * i < count && (first + 64 <= WIDTH || first + own_column() < WIDTH);
+        copy_run(to + 128 * (first + 16 * i), from[i] + column + first, exists);
+      }
+    full.arrive_after_copies();
+  }
+};
+
 struct Selection {
   Strided q, k, v;
   const int *keys, *counts;
@@ -66,30 +93,21 @@ struct Selection {
   DEVICE Offset token_major(const Task& task, int row) const { return (Offset)task.query * heads + task.head + row; }
   DEVICE Offset head_major(const Task& task, int row) const { return ((Offset)task.batch * heads + task.head + row) * rows + task.token; }
 
-  // A warpgroup runs these two, and each of its threads arrives at the barrier.
+  DEVICE GatheredRows find_keys(const Strided& of, const Task& task, const OwnKeys& own) const {
+    return {own.count, [&](int i) { return key(of, task, own.stored[i]); }};
+  }
+
+  // A warpgroup runs these two.
   template <int WIDTH, class Slots, class Gate>
   DEVICE void load_keys(Slots& slots, Gate& gate, unsigned use, const Strided& of, const Task& task, const OwnKeys& own) const {
-    gather<WIDTH>(slots[use], gate, use, own.count, [&](int i) { return key(of, task, own.stored[i]); });
+    const GatheredRows rows = find_keys(of, task, own);
+    rows.copy(reinterpret_cast<Tile<64, WIDTH>&>(slots[use]), gate.await_empty(use), 0);
   }
 
   template <int WIDTH>
   DEVICE void load_heads(Tile<64, WIDTH>& tile, Gate<1>& gate, unsigned use, const Strided& of, const Task& task) const {
     const auto head = [&](int i) { return of.at(task.batch, task.token, task.head + min(16 * i + int(threadIdx.x / 8), task.heads - 1)); };
-    gather<WIDTH>(tile, gate, use, task.count > 0 ? task.heads : 0, head);
-  }
-
- private:
-  // Eight threads share a row, and source(i) is the address of a thread's row i. Rows from `count` on become zeros.
-  template <int WIDTH, class Tile, class Gate, class Source>
-  DEVICE void gather(Tile& tile, Gate& gate, unsigned use, int count, Source source) const {
-    const int row = threadIdx.x / 8, column = threadIdx.x % 8 * 8;
-    const Element* from[4];
-    UNROLL for (int i = 0; i < 4; i++) from[i] = source(i) + column;
-    Barrier& full = gate.await_empty(use);
-    const unsigned to = shared_address(tile.panels[0][row] + (column ^ row % 8 * 8));
-    UNROLL for (int i = 0; i < 4; i++)
-      UNROLL for (int first = 0; first < WIDTH; first += 64)
-        copy_run(to + 128 * (first + 16 * i), from[i] + first, row + 16 * i < count && (first + 64 <= WIDTH || first + column < WIDTH));
-    full.arrive_after_copies();
+    const GatheredRows rows(task.count > 0 ? task.heads : 0, head);
+    rows.copy(tile, gate.await_empty(use), 0);
   }
 };

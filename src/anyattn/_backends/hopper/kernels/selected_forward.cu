@@ -27,13 +27,7 @@ struct SelectedForward {
   }
 };
 
-struct Shared {
-  Tile<64, DIM> q;
-  Ring<Slot, STAGES> slots;
-  Weights weights;
-  Gate<STAGES> gate;
-  Gate<1> q_gate;
-};
+using Shared = Halves<true>;
 
 // A task without keys gets one block that hides them all.
 DEVICE int blocks_of(const Task& task) { return max(1, task.blocks()); }
@@ -46,9 +40,9 @@ DEVICE void load(const SelectedForward& call, Shared& shared) {
     NO_UNROLL for (int block = 0; block < blocks_of(task); block++) {
       const OwnKeys own = next;
       next = {task, block + 1};
-      from.load_keys<DIM>(shared.slots, shared.gate, use++, from.k, task, own);
+      shared.fill<DIM>(use++, from.find_keys(from.k, task, own));
       if (block == 0) from.load_heads(shared.q, shared.q_gate, number++, from.q, task);
-      if (!from.is_latent()) from.load_keys<VALUE_DIM>(shared.slots, shared.gate, use++, from.v, task, own);
+      if (!from.is_latent()) shared.fill<VALUE_DIM>(use++, from.find_keys(from.v, task, own));
     }
   });
   await_copies();
@@ -72,23 +66,13 @@ DEVICE void score(const SelectedForward& call, Shared& shared) {
   unsigned number = 0, step = 0;
   call.for_each_task([&](const Task& task, const Share& share) {
     OnlineSoftmax softmax;
-    shared.q_gate.await_full(number);
-    NO_UNROLL for (int block = 0; block < blocks_of(task); block++, step++) {
-      const unsigned use = latent ? step : 2 * step;
-      const bool is_last = block == blocks_of(task) - 1;
-      float s[BLOCK / 2];
-      await_tile<true>(shared.gate, use);
-      start_product<ceil_div(DIM, 16)>(s, shared.q.by_columns(), shared.slots[use].by_columns(), false);
-      await_products<0>(s);
-      if (!latent && threadIdx.x % 128 < 2) shared.gate.release_own(use);  // in place of the two that read V
-      if (is_last) shared.q_gate.release(number);
-
+    int block = 0;
+    const auto weigh = [&](float (&s)[BLOCK / 2]) {
       UNROLL for (float& x : s) x = score_of(call.scores.given, {}, x);  // no score depends on its place
-      task.hide(s, block);
-      const bool grew = softmax.advance(s, call.scores) && block > 0;
-      shared.weights.hand_over(step, s, softmax, grew, is_last, [&] { finish(call, softmax, task, share); });
-    }
-    number++;
+      task.hide(s, block++);
+      return softmax.advance(s, call.scores);
+    };
+    shared.score(number++, step, blocks_of(task), latent, softmax, weigh, [&] { finish(call, softmax, task, share); });
   });
 }
 
@@ -97,13 +81,9 @@ DEVICE void accumulate(const SelectedForward& call, Shared& shared, int group) {
   unsigned step = 0;
   call.for_each_task([&](const Task& task, const Share& share) {
     HalfOutput out;
-    NO_UNROLL for (int left = blocks_of(task) - 1; left >= 0; left--, step++) {
-      const unsigned use = latent ? step : 2 * step + 1;
-      await_tile<true>(shared.gate, use);
-      out.add(shared.weights, step, left == 0, shared.slots, shared.gate, use, group);
-    }
+    shared.accumulate(out, group, step, blocks_of(task), latent);
     UNROLL for (int n = 0; n < 2 * PARTS; n++) {
-      const int half = n % 2, row = thread_row() + 8 * half, column = group * HALF + n / 2 * 128;
+      const int half = n % 2, row = thread_row() + 8 * half, column = out.column(group, n / 2);
       const Offset at = (call.selection.token_major(task, row) * share.count + share.index) * VALUE_DIM + column;
       const int columns = row < task.heads ? VALUE_DIM - column : 0;
       if (share.count > 1) store_half(call.shares.outputs + at, columns, out.parts[n / 2], half, out.factor[half]);
@@ -114,11 +94,7 @@ DEVICE void accumulate(const SelectedForward& call, Shared& shared, int group) {
 
 extern "C" __global__ void __launch_bounds__(512, 1) selected_forward(const __grid_constant__ SelectedForward call) {
   Shared& shared = shared_memory<Shared>();
-  if (threadIdx.x == 0) {
-    shared.gate.init(2, 128);
-    shared.q_gate.init(1, 128);
-    shared.weights.init();
-  }
+  if (threadIdx.x == 0) shared.init(128, 128);
   __syncthreads();
   const int group = uniform(threadIdx.x / 128);
   if (group == 0) {

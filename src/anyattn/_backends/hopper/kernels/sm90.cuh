@@ -12,8 +12,6 @@ DEVICE bool elected() {
 // Makes the writes to shared memory that this thread has made or waited for visible to the tensor cores and TMA.
 DEVICE void publish_shared() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
-DEVICE void await_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
-
 DEVICE void add_to(float* sums, float4 x) {
   asm volatile("red.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(sums), "f"(x.x), "f"(x.y), "f"(x.z), "f"(x.w));
 }

@@ -63,8 +63,8 @@ struct alignas(1024) Tile {
     UNROLL for (int i = 0; i < PANELS; i++) from.copy(panels[i], barrier, row, column + 64 * i);
   }
 
-  // For a product that sums over the columns, from this row on.
-  DEVICE Operand<false, true, 16, 1024, 32, ROWS * 128> by_columns(int row = 0) const { return panels[0][row]; }
+  // For a product that sums over the columns, from this row and panel on.
+  DEVICE Operand<false, true, 16, 1024, 32, ROWS * 128> by_columns(int row = 0, int panel = 0) const { return panels[panel][row]; }
 
   // For a product that sums over the rows, from this panel on.
   DEVICE Operand<true, true, ROWS * 128, 1024, 2048> by_rows(int panel = 0) const { return panels[panel]; }
@@ -80,10 +80,24 @@ struct alignas(1024) Tile {
   }
 };
 
+// Rows that have been found, and can be copied without delay.
+struct SliceRows {
+  Slice from;
+  int row;
+
+  // Fills a tile from this column on, and so completes `full`.
+  template <class Buffer>
+  DEVICE void copy(Buffer& tile, Barrier& full, int column) const { tile.load(from, full.expect(sizeof(tile)), row, column); }
+};
+
+template <int ROWS>
+DEVICE SliceRows find_rows(const Slice& from, int row) { return {from, row}; }
+
 // Loads a tile once its buffer is free.
-template <class Buffer, int DEPTH>
-DEVICE void fill(Buffer& tile, Gate<DEPTH>& gate, unsigned use, const Slice& from, int row) {
-  tile.load(from, gate.await_empty(use).expect(sizeof(tile)), row);
+template <int ROWS, int COLUMNS, int DEPTH, class From>
+DEVICE void fill(Tile<ROWS, COLUMNS>& tile, Gate<DEPTH>& gate, unsigned use, const From& from, int row) {
+  const auto rows = find_rows<ROWS>(from, row);
+  rows.copy(tile, gate.await_empty(use), 0);
 }
 
 // Run by all threads of the block, before its first barrier.
@@ -91,11 +105,6 @@ template <int THREADS, class Buffer>
 DEVICE void clear_shared(Buffer& buffer) {
   for (int i = threadIdx.x; i < sizeof(buffer) / 16; i += THREADS) reinterpret_cast<uint4*>(&buffer)[i] = {};
   publish_shared();
-}
-
-// Copies 16 bytes without TMA, or writes zeros.
-DEVICE void copy_run(unsigned to, const void* from, bool exists) {
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(exists ? 16 : 0) : "memory");
 }
 
 // For a warpgroup whose products read a tile. If `copy_run` has filled it, the tile was GATHERED.

@@ -109,11 +109,14 @@ extern "C" __global__ void __launch_bounds__(THREADS, OCCUPANCY) forward(const _
 
   // It is found before a barrier, so that a copy can start right after, unless it is cheap and Q needs the registers.
   constexpr bool LATE = HELD && !PAGED;
-  const auto source = [&](const auto& copy, const StridedOf<Cached>& from, const Cached* first, Block block) {
+  const auto token = [&](Block block, int row) { return work.sequence.kv_start + min(max(0, block.column) + row, band.columns - 1); };
+  // Loads return in order. So a block's pages are looked up before the copies of the block ahead of it start.
+  const auto pages_of = [&](const auto& copy, Block block) {
+    return copy.look_up([&](int row) { return PAGED ? call.pages.listed(work.sequence.number, call.pages.size.into(token(block, row))) : 0; });
+  };
+  const auto source = [&](const auto& copy, const StridedOf<Cached>& from, const Cached* first, Block block, const auto& pages) {
 #if PAGED
-    const int number = work.sequence.number, start = work.sequence.kv_start + max(0, block.column);
-    const int last = work.sequence.kv_start + band.columns - 1;
-    return copy.scattered([&](int row) { return call.pages.row(from, first, number, min(start + row, last)); });
+    return copy.scattered(pages, [&](int row, int page) { return call.pages.row(from, first, token(block, row), page); });
 #else
     return SpacedOf<Cached>{first + block.column * from.token_stride, from.token_stride};
 #endif
@@ -129,7 +132,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, OCCUPANCY) forward(const _
   if (block.exists()) {
     KeyCopy<DIM> k;
     KeyCopy<VALUE_DIM> v;
-    k.start(shared.tiles.k, source(k, call.k, shared.first_k, block), band.columns - block.column);
+    auto v_pages = pages_of(v, block);
+    k.start(shared.tiles.k, source(k, call.k, shared.first_k, block, pages_of(k, block)), band.columns - block.column);
     const auto query = [&](int row, int down) {
       const Strip at = {work.sequence, work.head, fold, work.row + row + down};
       return call.q.at(work.sequence.batch, work.sequence.q_start + at.token(0), at.head(0));
@@ -156,15 +160,17 @@ extern "C" __global__ void __launch_bounds__(THREADS, OCCUPANCY) forward(const _
       };
       const bool works = !SKIPS || reach.touches(block.column, BLOCK);
       const int columns = band.columns;
-      Block next = LATENT ? call.grid.next(scan, layout, work) : block;
-      const auto values = source(v, call.v, shared.first_v, block);
+      Block next = LATENT || PAGED ? call.grid.next(scan, layout, work) : block;
+      const auto values = source(v, call.v, shared.first_v, block, v_pages);
+      const auto k_pages = pages_of(k, next);
+      v_pages = pages_of(v, next);
       if (OVERLAID) __syncthreads();
       k.land(shared.tiles.k);
       await_tiles();
       if (!latent)
-        v.start(shared.tiles.at<VALUE_DIM>(true), LATE ? source(v, call.v, shared.first_v, block) : values, columns - block.column);
+        v.start(shared.tiles.at<VALUE_DIM>(true), LATE ? source(v, call.v, shared.first_v, block, v_pages) : values, columns - block.column);
       else if (next.exists())
-        k.start(shared.tiles.at<DIM>(!swapped), source(k, call.k, shared.first_k, next), columns - next.column);
+        k.start(shared.tiles.at<DIM>(!swapped), source(k, call.k, shared.first_k, next, k_pages), columns - next.column);
       if (works) {
         inner<false>(s, q, shared.tiles.at<DIM>(swapped));
         UNROLL for (int n = 0; n < STRIPS && SPLIT_KEYS; n++) shape_scores(n);
@@ -172,13 +178,13 @@ extern "C" __global__ void __launch_bounds__(THREADS, OCCUPANCY) forward(const _
       }
 
       // The softmax and P V, while the next K arrives
-      if (!LATENT) next = call.grid.next(scan, layout, work);
-      const auto keys = source(k, call.k, shared.first_k, next);
+      if (!LATENT && !PAGED) next = call.grid.next(scan, layout, work);
+      const auto keys = source(k, call.k, shared.first_k, next, k_pages);
       if (OVERLAID || latent) __syncthreads();
       if (!latent) {
         v.land(shared.tiles.at<VALUE_DIM>(true));
         await_tiles();
-        if (next.exists()) k.start(shared.tiles.k, LATE ? source(k, call.k, shared.first_k, next) : keys, columns - next.column);
+        if (next.exists()) k.start(shared.tiles.k, LATE ? source(k, call.k, shared.first_k, next, k_pages) : keys, columns - next.column);
       }
       if (works) {
         Rounded p;

@@ -52,7 +52,7 @@ constexpr bool DIRECT = SM >= 80 && !CONVERTED;
 
 // Waits for this thread's direct copies, and then for the block.
 DEVICE void await_tiles() {
-  if (DIRECT) asm volatile("cp.async.wait_all;" ::: "memory");
+  if (DIRECT) await_copies();
   __syncthreads();
 }
 
@@ -95,11 +95,24 @@ class Copy {
   static DEVICE bool is_within(int j, int width) { return 8 * LANES * (j + 1) <= width || column() + 8 * LANES * j < width; }
 
  public:
-  // A source for rows whose addresses take work. The lanes that share rows each run find(row) for a different one.
-  template <class Find>
-  static DEVICE auto scattered(Find find) {
+  // For rows whose addresses take work. The lanes that share rows each work on different ones.
+  struct Entries {
+    int own[ceil_div(OWN_ROWS, LANES)];
+  };
+
+  template <class Entry>
+  static DEVICE Entries look_up(Entry entry) {
+    Entries entries;
+    UNROLL for (int i = 0; i < OWN_ROWS; i += LANES) entries.own[i / LANES] = entry(row() + DOWN * (i + lane() % LANES));
+    return entries;
+  }
+
+  // A source that has a row at address(row, its entry).
+  template <class Address>
+  static DEVICE auto scattered(const Entries& entries, Address address) {
     Offset found[ceil_div(OWN_ROWS, LANES)];
-    UNROLL for (int i = 0; i < OWN_ROWS; i += LANES) found[i / LANES] = (Offset)find(row() + DOWN * (i + lane() % LANES));
+    UNROLL for (int i = 0; i < OWN_ROWS; i += LANES)
+      found[i / LANES] = (Offset)address(row() + DOWN * (i + lane() % LANES), entries.own[i / LANES]);
     return [=](int, int down) { return (const Stored*)__shfl_sync(WARP, found[down / DOWN / LANES], lane() / LANES * LANES + down / DOWN % LANES); };
   }
 
@@ -110,10 +123,7 @@ class Copy {
       UNROLL for (int j = 0; j < OWN_RUNS; j++) {
         if (!has_row(i) || !is_within(j, To::COLUMNS)) continue;
         const bool exists = row() < count - DOWN * i && is_within(j, width);
-        if (DIRECT)
-          asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"
-                       ::"r"(tile.planes[0].address(row(), column(), DOWN * i, 8 * LANES * j)), "l"(from + 8 * LANES * j),
-                       "r"(exists ? 16 : 0) : "memory");
+        if (DIRECT) copy_run(tile.planes[0].address(row(), column(), DOWN * i, 8 * LANES * j), from + 8 * LANES * j, exists);
         else held[i][j] = exists ? eight_at(from + 8 * LANES * j) : Run{};
       }
     }
