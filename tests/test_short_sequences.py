@@ -21,6 +21,7 @@ WITH_OWN_KERNELS = [
 ]
 SHAPES = [(16, 16, 64, "bfloat16"), (49, 49, 32, "float16"), (40, 9, 40, "bfloat16"), (7, 23, 128, "float16")]
 FEW_KEYS = [(1000, 77, 64, "bfloat16"), (257, 4, 40, "float16"), (300, 64, 80, "float16")]
+FEW_KEYS += [(700, 128, 128, "bfloat16"), (500, 100, 56, "float16")]
 
 
 def check_short(name, rows, columns, dim, dtype, batch=300):

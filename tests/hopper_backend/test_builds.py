@@ -104,10 +104,16 @@ def main_build(choose, dim, value_dim, **more):
 
 
 @pytest.mark.parametrize(
-    ("dim", "shape"), [(64, {"brief": True}), (64, {"few_keys": 80}), (128, {"few_keys": 96}), (128, {"narrow": True})]
+    ("dim", "shape"),
+    [(64, {"brief": True}), (64, {"few_keys": 128}), (128, {"few_keys": 128}), (128, {"narrow": True})],
 )
 def test_forward_with_few_blocks_of_keys(dim, shape):
     assert_compiles(main_build(config.forward, dim, dim, **shape)[1])
+
+
+@pytest.mark.parametrize("dim", [64, 72, 128])
+def test_backward_with_one_tile_of_keys(dim):
+    assert_compiles(main_build(config.backward, dim, dim, one_key_tile=True)[1])
 
 
 @pytest.mark.parametrize("choose", [config.forward, config.backward])

@@ -83,8 +83,20 @@ def test_a_latent_cache(name, page_size, served):
     check(SERVED[name].at(dim=288, value_dim=256, latent=True, page_size=page_size))
 
 
-def test_values_that_only_have_the_strides_of_the_keys(served):
-    check(SERVED["window"].at(dim=288, value_dim=256, page_size=16, strides="like_keys"))
+@pytest.mark.parametrize("values", [{"latent": True}, {"strides": "like_keys"}], ids=["latent", "only_strides_of_k"])
+def test_slots_in_two_pieces(values, served):
+    check(SERVED["window"].at(dim=456, value_dim=400, page_size=16, **values))
+
+
+@pytest.mark.parametrize(("keys", "dim"), [(1100, 320), (3000, 320), (8000, 72), (19000, 72)])
+def test_any_number_of_shares(keys, dim, monkeypatch):
+    def split(call, tiles, height, workers, *rest, split=emulator.shares.split):
+        return split(call, tiles, height, 100, *rest)
+
+    monkeypatch.setattr(emulator.shares, "split", split)
+    monkeypatch.setattr("anyattn._backends.blocked.fused.takes", lambda *_: False)
+    with with_forward_on("hopper", backward="blocked"):
+        check(Case("", (1,), (keys,), heads=2, kv_heads=1, dim=dim, sinks=True))
 
 
 @pytest.mark.parametrize("name", ["packed_window", "offset_keys", "deterministic"])
@@ -92,9 +104,20 @@ def test_three_panels_of_keys(name):
     check(CASES[name].at(dim=184, value_dim=72), "hopper")
 
 
-@pytest.mark.parametrize(("name", "keys", "dim"), [("plain", 77, 64), ("window_both", 77, 64), ("off_diagonal", 5, 80)])
+@pytest.mark.parametrize(
+    ("name", "keys", "dim"), [("plain", 77, 64), ("window_both", 77, 64), ("off_diagonal", 5, 80), ("grouped", 128, 40)]
+)
 def test_few_keys_as_one_block(name, keys, dim):
     check(many_short(name, 400, keys, batch=1, dim=dim), "hopper")
+
+
+def test_queries_that_the_only_tile_of_keys_skips():
+    check(SPARSE.at(q_lens=(700, 700), kv_lens=(128, 128), storage="dense", heads=2, kv_heads=1, dim=64), "hopper")
+
+
+@pytest.mark.parametrize("dim", [24, 88])
+def test_the_sums_of_dq_leave_out_the_padding(dim):
+    check(CASES["packed_window"].at(q_lens=(300, 37), dim=dim), "hopper")
 
 
 @pytest.mark.parametrize(("dim", "window"), [(40, (300, 0)), (64, (70, 9)), (128, (70, 0))])

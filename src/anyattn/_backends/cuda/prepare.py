@@ -53,7 +53,7 @@ def is_centred(job: Job) -> bool:
     return lowered.code.slope is None and call.sinks is None and upstream.d_lse is None and not upstream.partial
 
 
-def run(job: Job, family: Family, operands: Macros, blank: int, zeros: int) -> Prepared:
+def run(job: Job, family: Family, operands: Macros, blank: int, zeros: int, clears_dq: bool = False) -> Prepared:
     """The scratch starts with the caller's `blank` unwritten bytes and `zeros` cleared ones, both multiples of 16."""
     call, (out, stats), upstream, lowered, _, recorder = job
     q, k, v = call[:3]
@@ -62,7 +62,8 @@ def run(job: Job, family: Family, operands: Macros, blank: int, zeros: int) -> P
     centred = is_centred(job)
     centre_bytes = 2 * call.sequences * kv_heads * (dim + -dim % 64) if centred else 0
     scratch = recorder.buffer((blank + zeros + centre_bytes + 12 * rows,), torch.uint8)
-    dq, dk, dv = [recorder.buffer(tensor.shape, tensor.dtype) for tensor in (q, k, v)]
+    dq = recorder.buffer(q.shape, q.dtype, zeroed=clears_dq)
+    dk, dv = [recorder.buffer(tensor.shape, tensor.dtype) for tensor in (k, v)]
     d_sinks, saved = structs.saved(call, stats, upstream.d_lse, recorder)
     log_sum, offset, delta = (Address(scratch, blank + zeros + centre_bytes + 4 * rows * n) for n in range(3))
     shared = {

@@ -14,12 +14,12 @@ from .compiler import Build, Family, Macros, loaded
 from .structs import Layout, Pointer, Results, Struct, fields
 
 _LEAST_KEYS = 256  # in a share
-_MOST_SHARES = 127
+_MOST_SHARES = 256  # see merge.cu
 _DECODING = 4  # queries of a deterministic sequence whose keys are split, in a batch that may hold longer ones
 _NOT_WORTH_A_LAUNCH = 4  # shares
 _SORTED = 4  # times as many tiles as the tasks that are wanted
 _MERGED_COLUMNS, _MERGING_WARPS = 32, 4  # see merge.cu
-_MERGING_BLOCKS = 1024  # fill any card, and more would take time to start
+_MERGING_BLOCKS = 512  # fill any card, and more would take time to start
 
 
 class Shares(Struct):

@@ -45,5 +45,5 @@ def of_step(call: Call, config: Config, lowered: Lowered) -> tuple[Build, ...]:
         main(config, lowered.code),
         prepare.build(FAMILY, later.operands),
     ]
-    found += [finish(later)] * (_PARAMETERS[later.name] is structs.Backward)
+    found += [finish(later)] * later.finishes
     return (*found, cells.build(FAMILY, lowered)) if call.terms else tuple(found)

@@ -30,6 +30,11 @@ class Config(NamedTuple):
         """Whether it has the parameters of forward_serving.cuh."""
         return ("SERVING", True) in self.macros
 
+    @property
+    def finishes(self) -> bool:
+        """Whether finish.cu follows it."""
+        return ("ONE_TILE", False) in self.macros
+
     def __str__(self) -> str:
         rows = "heads" if self.name.startswith("selected") else "queries"
         return f"{self.name}.cu, {self.block_q} {rows} x {self.block_kv} keys" + ", for a cache" * self.serves
@@ -162,14 +167,14 @@ def backward(problem: Problem) -> Config:
         stages = min(4, (_SELECTED_COLUMNS - _panels(problem.dim) - _panels(problem.value_dim)) // _panels(widest))
         return _config(problem, "selected_backward", 64, 64, STAGES=stages, JOINED=problem.latent)
     if problem.value_dim <= 128 < problem.dim <= 192 and not problem.features & _CHANGES_SCORES:
-        return _config(problem, "backward_wide", 64, 128, BLOCK_Q=64, STAGES=2)
+        return _config(problem, "backward_wide", 64, 128, BLOCK_Q=64, STAGES=2, ONE_TILE=False)
     if widest > 128:
         return _config(problem, "backward_slab", 128, 128)
     block_q, stages = (96, 3) if widest <= 64 else (64, 2)
     # The blocks of a mask are powers of two, as a rule.
     if problem.features & {*_HEAVY, Feature.BLOCK_MASK} or problem.narrow or problem.short % 96:
         block_q = 64
-    return _config(problem, "backward", block_q, 128, BLOCK_Q=block_q, STAGES=stages)
+    return _config(problem, "backward", block_q, 128, BLOCK_Q=block_q, STAGES=stages, ONE_TILE=problem.one_key_tile)
 
 
 def _panels(dim: int) -> int:

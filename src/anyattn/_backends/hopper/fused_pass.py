@@ -1,4 +1,4 @@
-"""Launches backward.cu or backward_wide.cu, and finish.cu."""
+"""Launches backward.cu or backward_wide.cu, and finish.cu if several tiles add to dQ."""
 
 from __future__ import annotations
 
@@ -20,14 +20,12 @@ def run(job: prepare.Job, config: Config) -> Gradients:
     (_, rows, heads, dim), (_, _, kv_heads, value_dim), device = q.shape, v.shape, q.device
     processors = describe(device).processors
     kernel = loaded(builds.main(config, lowered.code), device.index)
-    finish = loaded(builds.finish(config), device.index, shared=0)
 
-    count = heads * slots(call, _SLOT)
-    sum_bytes = 4 * count * _SLOT * (dim + -dim % 64 + 2 * (dim > 128))  # with the remainders
+    count = heads * slots(call, _SLOT) if config.finishes else 0
+    sum_bytes = 4 * count * _SLOT * (dim + -dim % 16 + 2 * (dim > 128))  # with the remainders
     blank = 0 if call.terms else sum_bytes
-    gradients, shared, mask, sums = prepare.run(
-        job, builds.FAMILY, config.operands, blank, sum_bytes - blank + 16 * count
-    )
+    zeros, clears_dq = sum_bytes - blank + 16 * count, bool(call.terms) and not config.finishes
+    gradients, shared, mask, sums = prepare.run(job, builds.FAMILY, config.operands, blank, zeros, clears_dq)
     query_sums = structs.QuerySums(sums=sums, turns=Address(sums, sum_bytes), in_order=call.deterministic)
 
     parts = key_gradients.Parts(
@@ -45,13 +43,14 @@ def run(job: prepare.Job, config: Config) -> Gradients:
             recorder, streamed_bytes, heads=kv_heads * parts.count, sharers=1, query_heads=parts.heads, lists=lists
         ),
         sums=query_sums,
+        dq=gradients.dq,
         to=parts.struct(),
         scores=scores(call, lowered, *learned),
     )
     recorder.launch(kernel, processors, parameters.field(), expression.captured(lowered).field())
-    last = structs.Finish(
-        layout=shared["layout"], centres=shared["centres"], sums=query_sums, dq=gradients.dq, scale=lowered.slope_factor
-    )
-    recorder.launch(finish, -(-count // _SLOTS_A_BLOCK), last.field())
+    if config.finishes:
+        own = {"sums": query_sums, "dq": gradients.dq, "scale": lowered.slope_factor}
+        last = structs.Finish(layout=shared["layout"], centres=shared["centres"], **own)
+        recorder.launch(loaded(builds.finish(config), device.index, 0), -(-count // _SLOTS_A_BLOCK), last.field())
     parts.finish(builds.FAMILY, config.operands)
     return gradients

@@ -101,7 +101,7 @@ class QuerySums(Struct):
 class Backward(Struct):
     _fields_ = (
         *fields(q=Source, k=Source, v=Source, d_out=Source, layout=Layout, schedule=Schedule),
-        *fields(statistics=Statistics, centres=Pointer, sums=QuerySums, to=KeyGradients, scores=Scores),
+        *fields(statistics=Statistics, centres=Pointer, sums=QuerySums, dq=Pointer, to=KeyGradients, scores=Scores),
     )
 
 

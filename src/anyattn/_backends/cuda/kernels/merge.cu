@@ -106,5 +106,5 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS) merge(const __grid_cons
   const int warp = blockIdx.x % blocks * WARPS + threadIdx.x / 32, warps = blocks * WARPS;
   if (query.count <= 4) join_heads<4, round_up(VALUE_DIM, 128)>(call, query, warp, warps);
   else if (query.count <= 16) join_heads<16, 128>(call, query, warp, warps);
-  else join_heads<128, 32>(call, query, warp, warps);
+  else join_heads<256, 32>(call, query, warp, warps);
 }

@@ -11,12 +11,12 @@
 // What these keys add to dQ' is called a share.
 //
 // Warp 0 schedules, warp 1 loads, warps 2 and 3 add the shares to global memory, and the other two warpgroups compute.
+// With ONE_TILE no sequence has more keys. A share is then the whole sum, and those two warps store it as dQ.
 #pragma once
 #include "centres.cuh"
 #include "mask.cuh"
 #include "query_sums.cuh"
 #include "schedule.cuh"
-#include "store.cuh"
 #include "terms.cuh"
 
 constexpr int BLOCK_KV = 128;
@@ -39,6 +39,7 @@ struct Backward {
   Statistics statistics;
   Centres centres;
   QuerySums sums;
+  Target<DIM> dq;   // with ONE_TILE
   KeyGradients to;  // Work::head counts its parts
   Scores scores;
 };
@@ -52,7 +53,7 @@ struct Shared {
   Tile<BLOCK_KV, 64> centred[2];  // each warpgroup's panel of K, for dQ'
 #endif
   Ring<BlockTile<BLOCK_KV, BLOCK_Q>, 2> ds;
-  float4 shares[2][share_of(0).queries / 8][128];
+  float4 shares[2][share_of(0).queries / QuerySums::SLOT * 128];  // as in `QuerySums`
   Ring<QueryTerms<BLOCK_Q>, STAGES> terms;  // guarded by d_out_gate
   uint4 centre[Centres::PAIRS / 4];         // guarded by k_gate. With REMAINDERS it holds ones
   Gate<STAGES> q_gate, d_out_gate;
@@ -61,7 +62,7 @@ struct Shared {
   Queue<Work> queue;
 
   // With REMAINDERS they follow the share of the last panel.
-  DEVICE float* remainders(int group) { return &shares[group][BLOCK_Q / 16][0].x; }
+  DEVICE float* remainders(int group) { return &shares[group][BLOCK_Q / 16 * 128].x; }
 };
 
 DEVICE void load_keys(const Backward& call, Shared& shared, const Work& work, unsigned number) {
@@ -122,10 +123,11 @@ DEVICE void add_shares(const Backward& call, Shared& shared, int group) {
         UNROLL for (int n = SHARES - 1; n >= 0; n--, use++) {
           shared.share_gates[group].await_full(use);
           publish_shared();
-          float4* sums = call.sums.at(call.layout, head, share_of(group, n).panel, slot(n));
+          const int panel = share_of(group, n).panel;
+          float4* sums = call.sums.at(call.layout, head, panel, slot(n));
           if (n > 0 && slots(0) > 0)
             send_to_global(call.sums.remainders(call.layout, head, group, slot(0)), shared.remainders(group), slots(0) * 32, !stores);
-          if (slots(n) > 0) send_to_global(sums, shared.shares[group], slots(n) * 2048, !stores);
+          if (slots(n) > 0) send_to_global(sums, shared.shares[group], slots(n) * 16 * QuerySums::threads(panel), !stores);
           shared.share_gates[group].empty[0].arrive();
         }
         if (slots(0) > 0 && (stores || call.sums.in_order)) {
@@ -137,11 +139,40 @@ DEVICE void add_shares(const Backward& call, Shared& shared, int group) {
   }
 }
 
-// Passes a share of dQ' to the warp that adds it to global memory.
+// Takes the place of `add_shares` with ONE_TILE. Run by a whole warp. Under a mask dQ starts as zeros.
+DEVICE void store_shares(const Backward& call, Shared& shared, int group) {
+  constexpr int WIDTH = DIM < 64 ? DIM : 64;
+  const QueryShare share = share_of(group);
+  const int threads = QuerySums::threads(share.panel);
+  for (unsigned number = 0, use = 0;; number++) {
+    const Work& work = shared.queue.get(number);
+    if (work.blocks == 0) return;
+    const Sequence& sequence = work.sequence;
+    Walk<BLOCK_Q> walk(call.schedule.lists, work);
+    NO_UNROLL for (int left = work.blocks - 1; left >= 0; left--, walk.next()) {
+      const int first = walk.column() + share.start, rows = min(share.queries, sequence.band.rows - first);
+      NO_UNROLL for (int head = work.head * call.to.heads; head < (work.head + 1) * call.to.heads; head++, use++) {
+        Element* to = call.dq.data + call.layout.q.token_major(sequence.batch, sequence.q_start + first + quad(), head) * DIM;
+        const float4* from = shared.shares[group] + lane();
+        shared.share_gates[group].await_full(use);
+        NO_UNROLL for (int row = 0; row < rows; row += QuerySums::SLOT, from += threads, to += QuerySums::SLOT * DIM * call.layout.q.heads) {
+          float4 sums[ceil_div(WIDTH, 16)];
+          UNROLL for (int i = 0; i < ceil_div(WIDTH, 16); i++) sums[i] = 32 * i < threads ? from[32 * i] : float4{};
+          store_slot<WIDTH>(to + 64 * share.panel, row + quad() < rows ? DIM - 64 * share.panel : 0, sums, call.scores.slope_factor);
+        }
+        shared.share_gates[group].empty[0].arrive_as_warp();
+      }
+    }
+    shared.queue.release(number);
+  }
+}
+
+// Passes share number n to the warp that takes it to global memory.
 template <int N>
-DEVICE void hand_over(Shared& shared, int group, const float (&dq)[N]) {
+DEVICE void hand_over(Shared& shared, int group, const float (&dq)[N], int n = 0) {
+  const int thread = threadIdx.x % 128, threads = QuerySums::threads(share_of(group, n).panel);
   UNROLL for (int i = 0; i < N / 4; i++)
-    shared.shares[group][i][threadIdx.x % 128] = {dq[4 * i], dq[4 * i + 1], dq[4 * i + 2], dq[4 * i + 3]};
+    if (thread < threads) shared.shares[group][i * threads + thread] = {dq[4 * i], dq[4 * i + 1], dq[4 * i + 2], dq[4 * i + 3]};
   shared.share_gates[group].full[0].arrive_as_warp();
 }
 
@@ -191,7 +222,7 @@ DEVICE void run(const Backward& call, Shared& shared, Compute compute) {
     shared.ds_gate.init(2, 8);
     shared.share_gates[0].init(1, 4);
     shared.share_gates[1].init(1, 4);
-    shared.queue.init(256 + 32 + 2);
+    shared.queue.init(256 + 32 + (ONE_TILE ? 64 : 2));
   }
   __syncthreads();
   const int warp = uniform(threadIdx.x / 32);
@@ -199,6 +230,7 @@ DEVICE void run(const Backward& call, Shared& shared, Compute compute) {
     shrink_registers<DIM <= 128 ? 40 : 24>();
     if (warp == 0) call.schedule.run<true, BLOCK_KV, BLOCK_Q>(call.layout, shared.queue);
     else if (warp == 1) load(call, shared);
+    else if (ONE_TILE) store_shares(call, shared, warp - 2);
     else if (elected()) {
       add_shares(call, shared, warp - 2);
       await_global_writes();

@@ -75,7 +75,7 @@ DEVICE void compute(const Backward& call, Shared& shared, int group) {
       await_room(2 * use);
       await_products<0>(half_dq, remainders);
       if (lane_in_quad() < 2) shared.remainders(group)[thread_row() + 8 * lane_in_quad()] = lane_in_quad() ? remainders[2] : remainders[0];
-      hand_over(shared, group, half_dq);
+      hand_over(shared, group, half_dq, 1);
     };
     const auto start_dq = [&](unsigned use) {
       forget(dq);

@@ -1,7 +1,6 @@
 // Ends a fused backward pass. It scales, transposes and rounds the float32 sums of dQ. A warp takes 8 queries of one head.
 #include "centres.cuh"
 #include "query_sums.cuh"
-#include "store.cuh"
 
 struct Finish {
   Layout layout;
@@ -10,11 +9,6 @@ struct Finish {
   Target<DIM> dq;
   float scale;
 };
-
-DEVICE Pair transposed(Pair block) {
-  asm("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(block));
-  return block;
-}
 
 extern "C" __global__ void __launch_bounds__(256) finish(const __grid_constant__ Finish call) {
   const Layout& layout = call.layout;
@@ -40,8 +34,5 @@ extern "C" __global__ void __launch_bounds__(256) finish(const __grid_constant__
   }
   const int row = first + lane() / 4;
   Element* to = call.dq.data + layout.q.token_major(sequence.batch, sequence.q_start + row, head) * DIM;
-  store_row<DIM>(to, row < sequence.band.rows ? DIM : 0, [&](int j) {
-    const float4 x = sums[j / 2];
-    return transposed(j % 2 ? pack(x.z * call.scale, x.w * call.scale) : pack(x.x * call.scale, x.y * call.scale));
-  });
+  store_slot<DIM>(to, row < sequence.band.rows ? DIM : 0, sums, call.scale);
 }

@@ -177,5 +177,6 @@ struct Exchange {
   }
 
  private:
+  static_assert(TEAM == 1 || TEAM == 2 || TEAM == 4);
   DEVICE float4& at(int member, int i) { return parts[((TEAM * team() + member) * QUADS + i) * 32 + lane()]; }
 };
