@@ -192,6 +192,14 @@ _EVERYDAY = (
     Workload("frames-16", (16,) * 8192, 8, 8, 64, mask="full"),
     Workload("swin-49", (49,) * 4096, 4, 4, 32, mask="full", bias=True),
     Workload("pair-bias-32", (384,) * 384, 4, 4, 32, mask="full", bias=True, padded=True),
+    Workload("tokens-128", (128,) * 256, 16, 16, 128, mask="full"),
+    Workload("tokens-256", (256,) * 128, 16, 16, 128, mask="full"),
+    Workload("cross-128", (128,) * 16, 24, 24, 128, mask="full", queries=4096),
+    Workload("cross-256", (256,) * 16, 24, 24, 128, mask="full", queries=4096),
+    Workload("cross-300-72", (300,) * 16, 16, 16, 72, mask="full", queries=4096),
+    Workload("cross-77-160", (77,) * 64, 8, 8, 160, mask="full", queries=1024),
+    Workload("queries-64", (4096,) * 32, 16, 16, 64, mask="full", queries=64),
+    Workload("dim-16", (4096,) * 8, 16, 16, 16, mask="full"),
 )
 _served = partial(Workload, heads=32, kv_heads=8, dim=128, kind=Kind.FORWARD)
 _latent = partial(_served, kv_heads=1, dim=576, value_dim=512, latent=True, page_size=64)
@@ -201,6 +209,7 @@ _SERVING = (
     _served("paged-prefill", (8192,) * 4, queries=(2048,) * 4, page_size=128),
     _served("paged-prefill-16", (8192,) * 4, queries=(2048,) * 4, page_size=16),
     _served("paged-prefill-1", (8192,) * 4, queries=(2048,) * 4, page_size=1),
+    _served("paged-prefill-dim-64", (8192,) * 4, dim=64, queries=(2048,) * 4, page_size=128),
     _served("mixed-batch", (4096,) * 128, queries=(1024, *(1,) * 127), page_size=128),
     _served("ragged-decode", (65536, *(512,) * 31), queries=(1,) * 32, page_size=128),
     _latent("latent-decode-16", (8192,) * 128, heads=16, queries=1),

@@ -18,8 +18,8 @@ _MOST_SHARES = 256  # see merge.cu
 _DECODING = 4  # queries of a deterministic sequence whose keys are split, in a batch that may hold longer ones
 _NOT_WORTH_A_LAUNCH = 4  # shares
 _SORTED = 4  # times as many tiles as the tasks that are wanted
-_MERGED_COLUMNS, _MERGING_WARPS = 32, 4  # see merge.cu
-_MERGING_BLOCKS = 512  # fill any card, and more would take time to start
+_MERGING_WARPS, _MANY_SHARES = 4, 16  # see merge.cu
+_MERGING_BLOCKS = 1024  # fill any card, and more would take time to start
 
 
 class Shares(Struct):
@@ -61,6 +61,10 @@ def split(
     most_tiles = wanted // 2 if even else wanted * _SORTED if sorts and decodes else wanted
     if most <= _NOT_WORTH_A_LAUNCH or tiles > most_tiles:
         most = 1
+    elif side.plain and call.q_side.plain:  # all get the same
+        most = min(most, wanted // tiles)
+    elif sorts and not even:  # its small tasks even out the end
+        wanted = min(wanted, 2 * workers)
     room, tasks = min(rows * most, wanted * height), min(tiles * most, tiles + wanted)
     return _shares(call, recorder, room=room, most=most, wanted=wanted, workers=workers, queries=MAX_TOKENS), tasks
 
@@ -86,7 +90,7 @@ def merge(call: Call, family: Family, operands: Macros, parameters: Merge, recor
     """Does nothing if no keys were split."""
     if parameters.shares.most > 1:
         batch, rows, heads, _ = call.q.shape
-        warps = heads * -(-call.v.shape[3] // _MERGED_COLUMNS)
+        warps = heads * -(-call.v.shape[3] // (32 if parameters.shares.most > _MANY_SHARES else 128))
         blocks = min(-(-warps // _MERGING_WARPS), -(-_MERGING_BLOCKS // (batch * rows)))  # for each query
         kernel = loaded(build(family, operands), recorder.device.index, 0)
         recorder.launch(kernel, batch * rows * blocks, parameters.field())

@@ -7,9 +7,12 @@ struct Order {
   int sharers;        // how many heads stream the same operands
   int cached_tokens;  // how many streamed tokens fit the cache
 
+  // A head counts as streaming at least so many tokens, since its tile's own rows and results pass through the cache too.
+  static constexpr int LEAST = 768;
+
   // For tile `index` among `units` heads with `tiles` tiles each: its head, and its tile's place, longest first.
   DEVICE int2 place(int index, int units, int tiles, int streamed, int workers) const {
-    const int section = min(ceil_div(units, sharers), max(1, cached_tokens / streamed)) * sharers;
+    const int section = min(ceil_div(units, sharers), max(1, cached_tokens / max(streamed, LEAST))) * sharers;
     // The last section must be large enough for its short tiles to even out the blocks.
     const int last = min(units, max(section, ceil_div(3 * workers, tiles)));
     const int from_end = units - 1 - index / tiles;

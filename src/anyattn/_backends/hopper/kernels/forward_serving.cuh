@@ -104,7 +104,7 @@ struct Serving {
   template <int BLOCK, int BLOCKS>
   DEVICE void hand_out_shares(Queue<Work, BLOCKS>& queue) const {
     const auto tiles = [&](int queries) { return schedule.heads * ceil_div(queries, height); };
-    Tasks<4, decltype(tiles)> tasks(shares, layout, tiles);
+    Tasks<true, decltype(tiles)> tasks(shares, layout, tiles);
     for (unsigned number = 0;; number++) {
       queue.await_request(number);
       Shares::Task task;

@@ -77,7 +77,7 @@ DEVICE void find_work(const Forward& call, Shared& shared) {
     work = grid.find<false>(call.layout, blockIdx.x);
   } else {
     const auto tiles = [&](int queries) { return grid.heads * ceil_div(queries * grid.fold.value, ROWS); };
-    task = Tasks<1, decltype(tiles)>(call.shares, call.layout, tiles).find(blockIdx.x);  // each class would delay the block
+    task = Tasks<false, decltype(tiles)>(call.shares, call.layout, tiles).find(blockIdx.x);  // sorting would delay the block
     if (task.number >= 0)
       work = grid.tile<false>(call.layout.sequence(task.number), task.index % grid.heads, task.index / grid.heads);
     const Range own = task.share.of(work.blocks);

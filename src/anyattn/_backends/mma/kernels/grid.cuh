@@ -27,7 +27,7 @@ struct Grid {
       if (index < 0 || index / heads >= slots) return {};
     }
     const int streamed = side.packed ? (OF_KEYS ? layout.q : layout.kv).length(number) : (OF_KEYS ? layout.q : layout.kv).size;
-    const int2 found = order.place(index, units, slots, max(1, streamed), workers);
+    const int2 found = order.place(index, units, slots, streamed, workers);
     return tile<OF_KEYS>(layout.sequence(number + found.x / heads), found.x % heads, found.y);
   }
 
