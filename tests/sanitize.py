@@ -31,11 +31,12 @@ SPARSE = RAGGED.at(masks=("blocks", "predicate"), block_size=(128, 128), determi
 CHOOSING = RAGGED.at(q_lens=(2, 0, 1), kv_lens=(3, 3, 800))
 WORK = {
     "hopper": [
-        *(RAGGED.at(dim=dim) for dim in (128, 512, 64, 256)),
+        *(RAGGED.at(dim=dim) for dim in (128, 512, 64, 256, 72)),
         *(SPARSE.at(dim=dim) for dim in (128, 512)),
         RAGGED.at(dim=192, value_dim=128),
         CASES["plain"].at(q_lens=(590,), kv_lens=(590,), heads=2, kv_heads=1, dim=40, window=(300, 0)),
         many_short("plain", 600, 77, batch=1, dim=64),
+        many_short("bool_mask_of_keys", 150, 128, batch=2, dim=72),
         CASES["everything"].at(score="table"),
         selecting(CHOOSING, 1),
         selecting(CHOOSING.at(dim=576, value_dim=512, latent=True), 0),
@@ -55,7 +56,7 @@ CARDS = {
         RAGGED.at(dim=128),
         RAGGED.at(dim=320),
         SPARSE.at(dim=320),
-        CASES["paged_decode"].at(kv_lens=(1, 33, 3000)),
+        CASES["paged_decode"].at(kv_lens=(700, 2000, 9000)),
     ],
     "t4": [RAGGED.at(dim=128, dtype=torch.float16), SPARSE, RAGGED.at(dim=512, dtype=torch.float16)],
     "v100": [RAGGED.at(dim=40, dtype=torch.float16), RAGGED.at(dim=136, dtype=torch.float32)],
@@ -76,9 +77,9 @@ CACHES = [
 ]
 
 
-def with_poisoned_sums(job, family, operands, blank, zeros, run=prepare.run):
+def with_poisoned_sums(job, family, operands, blank, *rest, run=prepare.run):
     """initcheck misses what TMA writes. So the sums of dQ start as NaN, and a stray read shows in dq."""
-    prepared = run(job, family, operands, blank, zeros)
+    prepared = run(job, family, operands, blank, *rest)
     prepared.scratch[:blank] = 0xFF
     return prepared
 
