@@ -160,7 +160,7 @@ DEVICE void store_shares(const Backward& call, Shared& shared, int group) {
           UNROLL for (int i = 0; i < ceil_div(WIDTH, 16); i++) sums[i] = 32 * i < threads ? from[32 * i] : float4{};
           store_slot<WIDTH>(to + 64 * share.panel, row + quad() < rows ? DIM - 64 * share.panel : 0, sums, call.scores.slope_factor);
         }
-        shared.share_gates[group].empty[0].arrive_as_warp();
+        shared.share_gates[group].release_own(use);
       }
     }
     shared.queue.release(number);
@@ -220,8 +220,7 @@ DEVICE void run(const Backward& call, Shared& shared, Compute compute) {
     shared.k_gate.init(256);
     shared.v_gate.init(2);
     shared.ds_gate.init(2, 8);
-    shared.share_gates[0].init(1, 4);
-    shared.share_gates[1].init(1, 4);
+    for (auto& gate : shared.share_gates) gate.init(ONE_TILE ? 32 : 1, 4);
     shared.queue.init(256 + 32 + (ONE_TILE ? 64 : 2));
   }
   __syncthreads();
