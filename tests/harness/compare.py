@@ -109,12 +109,14 @@ def _judge(
     for name, (size, ours, plain) in zip(exact, torch.stack([torch.stack(three) for three in norms]).cpu()):
         # Where the terms of a gradient cancel, as with a single key, one rounding means one rounding of a term.
         terms = _term_size(name, inputs, typical, exact[name].numel())
+        if name.startswith("d_captured"):
+            terms = _captured_terms(inputs, exact, name)
         if size[0] < 1e-3 * terms[0] or (size[0] < terms[0] and _cancels_but_for_the_lse(inputs, name, terms)):
             size = terms
         if name == "d_sinks":
             size = torch.maximum(size, _sink_terms(inputs, exact))
         if name.startswith("d_captured") and dtype in (torch.float16, torch.bfloat16):
-            size = torch.maximum(size, _captured_terms(inputs, exact, name))
+            size = torch.maximum(size, terms)
         allowed = 2 * plain + torch.finfo(dtype).eps / 2 * size
         allowed = torch.maximum(allowed, _RELATIVE.get(dtype, 0) * size) * torch.tensor([1, 2])
         unit = float(size[0]) or 1.0
