@@ -173,7 +173,8 @@ DEVICE void hand_over(Shared& shared, int group, const float (&dq)[N], int n = 0
   const int thread = threadIdx.x % 128, threads = QuerySums::threads(share_of(group, n).panel);
   UNROLL for (int i = 0; i < N / 4; i++)
     if (thread < threads) shared.shares[group][i * threads + thread] = {dq[4 * i], dq[4 * i + 1], dq[4 * i + 2], dq[4 * i + 3]};
-  shared.share_gates[group].full[0].arrive_as_warp();
+  if (ONE_TILE) shared.share_gates[group].full[0].arrive();  // racecheck follows only a thread's own arrival
+  else shared.share_gates[group].full[0].arrive_as_warp();
 }
 
 // Where a warpgroup is in its tile: its keys, and a block of queries of one head. It keeps to uniform registers.
@@ -220,7 +221,7 @@ DEVICE void run(const Backward& call, Shared& shared, Compute compute) {
     shared.k_gate.init(256);
     shared.v_gate.init(2);
     shared.ds_gate.init(2, 8);
-    for (auto& gate : shared.share_gates) gate.init(ONE_TILE ? 32 : 1, 4);
+    for (auto& gate : shared.share_gates) gate.init(ONE_TILE ? 32 : 1, ONE_TILE ? 128 : 4);
     shared.queue.init(256 + 32 + (ONE_TILE ? 64 : 2));
   }
   __syncthreads();
