@@ -71,8 +71,8 @@ def split(
 
 def evenly(call: Call, count: int, recorder: Recorder) -> Shares:
     """For a kernel that gives every tile so many, or as many as can be merged."""
-    count = min(count, _MOST_SHARES)
-    return _shares(call, recorder, room=call.q[..., 0].numel() * count, most=count, wanted=0, workers=0, queries=MAX_TOKENS)
+    rows, most = call.q[..., 0].numel(), min(count, _MOST_SHARES)
+    return _shares(call, recorder, room=rows * most, most=most, wanted=0, workers=0, queries=MAX_TOKENS)
 
 
 def _shares(call: Call, recorder: Recorder, room: int, most: int, **limits: int) -> Shares:
