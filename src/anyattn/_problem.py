@@ -18,6 +18,7 @@ _TILE = 64  # rows
 _LONG = 1024  # tokens: fewer queries may not fill a card, and fewer keys are not worth splitting
 _SHORT = (16, 32, 48, *range(_TILE, 257, 32))  # tokens
 _FEW_KEYS, _MANY_QUERIES = 128, 256
+_KEY_TILE = 128  # keys that a tile of hopper's backward pass holds. With a larger value, dQ would be wrong
 _LARGE = 4096  # keys, and queries that read each
 _CROWD = 1 << 16  # queries of all heads, which fill a card with the tallest tiles twice
 _MANY = 512  # heads of all sequences: with fewer, launching a short call takes longer than running it
@@ -72,7 +73,7 @@ class Problem(NamedTuple):
     page_alignment: int = _TILE  # pages start at multiples of this many of a sequence's keys. A power of two
     short: int = 0  # there are many whole batch rows, of at most so many tokens, and each head has its own keys
     few_keys: int = 0  # whole batch rows have at most so many keys, and many times as many queries
-    one_key_tile: bool = False  # a batch row holds one sequence at most, and has room for only a few keys
+    one_key_tile: bool = False  # a batch row holds one sequence at most, and has room for only one tile of keys
     brief: bool = False  # there is a crowd of queries, and no sequence is long
     narrow: bool = False  # a window shows each query no more keys than a short sequence has
     shared_bias: bool = False  # all batch rows have the same bias, and no other tensor of the scores has a gradient
@@ -130,7 +131,7 @@ def problem_of(call: Call, device: Device, bias_needs_grad: bool) -> Problem:
         page_alignment=_page_alignment(call),
         short=_short(call),
         few_keys=_few_keys(call),
-        one_key_tile=not call.kv_packed and call.columns <= _FEW_KEYS,
+        one_key_tile=not call.kv_packed and call.columns <= _KEY_TILE,
         brief=not call.deterministic and sides[1].max_len <= _LONG and math.prod(q.shape[:3]) >= _CROWD,
         narrow=call.band.width() <= _SHORT[-1],
         shared_bias=call.bias is not None and call.bias.shape[0] == 1 and call.captured is None,
