@@ -48,7 +48,7 @@ struct Halves {
   // `rows` is as `SliceRows`.
   template <int WIDTH, class Rows>
   DEVICE void fill(unsigned use, const Rows& rows) {
-    rows.copy(piece<0, WIDTH>(use), gates[0].await_empty(use), 0);
+    rows.copy(piece<0, WIDTH>(use), gates[0].await_empty(use));
     if constexpr (PIECES > 1) rows.copy(piece<1, WIDTH>(use), gates[1].await_empty(use), PIECE);
   }
 

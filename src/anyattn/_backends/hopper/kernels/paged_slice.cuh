@@ -28,7 +28,7 @@ struct PagedSlice {
 
 // As `SliceRows`, but a whole warp finds and copies them.
 #if GATHERS
-// Each lane finds some rows, eight copy a row together, and all arrive.
+// Each lane finds some rows, eight copy a whole row together, and all arrive.
 template <int ROWS>
 struct PagedRows {
   Offset found[ceil_div(ROWS, 32)];
@@ -39,10 +39,10 @@ struct PagedRows {
   }
 
   template <int COLUMNS>
-  DEVICE void copy(Tile<ROWS, COLUMNS>& tile, Barrier& full, int column) const {
+  DEVICE void copy(Tile<ROWS, COLUMNS>& tile, Barrier& full) const {
     const int down = lane() / 8, run = lane() % 8;
     UNROLL for (int i = 0; i < ROWS; i += 4) {
-      const uint4* source = (const uint4*)__shfl_sync(WARP, found[i / 32], i % 32 + down) + column / 8 + run;
+      const uint4* source = (const uint4*)__shfl_sync(WARP, found[i / 32], i % 32 + down) + run;
       const unsigned to = shared_address(tile.panels[0][down] + 8 * (run ^ (i % 8 + down)));
       UNROLL for (int first = 0; first < COLUMNS; first += 64)
         copy_run(to + 128 * i + 2 * ROWS * first, source + first / 8, i < count - down && (first + 64 <= COLUMNS || first + 8 * run < COLUMNS));
@@ -62,7 +62,7 @@ struct PagedRows {
   // TMA reads uniform registers. A lane that is not `elected` moves its coordinates there anew for each panel, which
   // is the quicker way only for a narrow tile.
   template <int COLUMNS>
-  DEVICE void copy(Tile<ROWS, COLUMNS>& tile, Barrier& full, int column) const {
+  DEVICE void copy(Tile<ROWS, COLUMNS>& tile, Barrier& full, int column = 0) const {
     const auto copy_panels = [&](const Slice& page, int down) {
       UNROLL for (int i = 0; i < tile.PANELS; i++) page.copy(tile.panels[i][down], full, row + down, column + 64 * i);
     };

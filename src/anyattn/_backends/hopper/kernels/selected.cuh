@@ -37,7 +37,7 @@ struct OwnKeys {
   }
 };
 
-// As `SliceRows`, but a warpgroup copies them, and all its threads arrive. Rows from `count` on become zeros.
+// As `SliceRows`, but a warpgroup copies them whole, and all its threads arrive. Rows from `count` on become zeros.
 class GatheredRows {
   const Element* from[4];
   int count;
@@ -53,12 +53,12 @@ class GatheredRows {
   }
 
   template <int WIDTH>
-  DEVICE void copy(Tile<64, WIDTH>& tile, Barrier& full, int column) const {
+  DEVICE void copy(Tile<64, WIDTH>& tile, Barrier& full) const {
     const unsigned to = shared_address(tile.panels[0][row()] + (own_column() ^ row() % 8 * 8));
     UNROLL for (int i = 0; i < 4; i++)
       UNROLL for (int first = 0; first < WIDTH; first += 64) {
         const bool exists = row() + 16 * i < count && (first + 64 <= WIDTH || first + own_column() < WIDTH);
-        copy_run(to + 128 * (first + 16 * i), from[i] + column + first, exists);
+        copy_run(to + 128 * (first + 16 * i), from[i] + first, exists);
       }
     full.arrive_after_copies();
   }
@@ -101,13 +101,13 @@ struct Selection {
   template <int WIDTH, class Slots, class Gate>
   DEVICE void load_keys(Slots& slots, Gate& gate, unsigned use, const Strided& of, const Task& task, const OwnKeys& own) const {
     const GatheredRows rows = find_keys(of, task, own);
-    rows.copy(reinterpret_cast<Tile<64, WIDTH>&>(slots[use]), gate.await_empty(use), 0);
+    rows.copy(reinterpret_cast<Tile<64, WIDTH>&>(slots[use]), gate.await_empty(use));
   }
 
   template <int WIDTH>
   DEVICE void load_heads(Tile<64, WIDTH>& tile, Gate<1>& gate, unsigned use, const Strided& of, const Task& task) const {
     const auto head = [&](int i) { return of.at(task.batch, task.token, task.head + min(16 * i + int(threadIdx.x / 8), task.heads - 1)); };
     const GatheredRows rows(task.count > 0 ? task.heads : 0, head);
-    rows.copy(tile, gate.await_empty(use), 0);
+    rows.copy(tile, gate.await_empty(use));
   }
 };

@@ -87,7 +87,7 @@ struct SliceRows {
 
   // Fills a tile from this column on, and so completes `full`.
   template <class Buffer>
-  DEVICE void copy(Buffer& tile, Barrier& full, int column) const { tile.load(from, full.expect(sizeof(tile)), row, column); }
+  DEVICE void copy(Buffer& tile, Barrier& full, int column = 0) const { tile.load(from, full.expect(sizeof(tile)), row, column); }
 };
 
 template <int ROWS>
@@ -97,7 +97,7 @@ DEVICE SliceRows find_rows(const Slice& from, int row) { return {from, row}; }
 template <int ROWS, int COLUMNS, int DEPTH, class From>
 DEVICE void fill(Tile<ROWS, COLUMNS>& tile, Gate<DEPTH>& gate, unsigned use, const From& from, int row) {
   const auto rows = find_rows<ROWS>(from, row);
-  rows.copy(tile, gate.await_empty(use), 0);
+  rows.copy(tile, gate.await_empty(use));
 }
 
 // Run by all threads of the block, before its first barrier.
