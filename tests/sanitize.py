@@ -56,6 +56,7 @@ CARDS = {
         RAGGED.at(dim=128),
         RAGGED.at(dim=320),
         SPARSE.at(dim=320),
+        CASES["paged_decode"].at(kv_lens=(1, 33, 3000)),
         CASES["paged_decode"].at(kv_lens=(700, 2000, 9000)),
     ],
     "t4": [RAGGED.at(dim=128, dtype=torch.float16), SPARSE, RAGGED.at(dim=512, dtype=torch.float16)],

@@ -105,7 +105,10 @@ def main_build(choose, dim, value_dim, **more):
 
 @pytest.mark.parametrize(
     ("dim", "shape"),
-    [(64, {"brief": True}), (64, {"few_keys": 128}), (128, {"few_keys": 128}), (128, {"narrow": True})],
+    [
+        *((64, {"brief": True}), (128, {"narrow": True})),
+        *((dim, {"few_keys": keys}) for dim, keys in ((64, 80), (64, 128), (128, 96), (128, 128))),
+    ],
 )
 def test_forward_with_few_blocks_of_keys(dim, shape):
     assert_compiles(main_build(config.forward, dim, dim, **shape)[1])

@@ -53,9 +53,11 @@ def test_a_map_that_does_not_fit_has_larger_cells(monkeypatch):
 
 
 @pytest.fixture
-def served(monkeypatch):
+def served(monkeypatch, request):
+    factor = getattr(request, "param", 8)  # as many tasks as a real card would get
+
     def split(call, tiles, height, workers, *rest, split=emulator.shares.split):
-        return split(call, tiles, height, 8 * workers, *rest)  # as many tasks as a real card would get
+        return split(call, tiles, height, factor * workers, *rest)
 
     monkeypatch.setattr(emulator.shares, "split", split)
     monkeypatch.setattr("anyattn._backends.blocked.fused.takes", lambda *_: False)  # it would plan for a GPU's kernels
@@ -83,20 +85,19 @@ def test_a_latent_cache(name, page_size, served):
     check(SERVED[name].at(dim=288, value_dim=256, latent=True, page_size=page_size))
 
 
+def test_values_that_only_have_the_strides_of_the_keys(served):
+    check(SERVED["window"].at(dim=288, value_dim=256, page_size=16, strides="like_keys"))
+
+
 @pytest.mark.parametrize("values", [{"latent": True}, {"strides": "like_keys"}], ids=["latent", "only_strides_of_k"])
 def test_slots_in_two_pieces(values, served):
     check(SERVED["window"].at(dim=456, value_dim=400, page_size=16, **values))
 
 
+@pytest.mark.parametrize("served", [50], indirect=True)
 @pytest.mark.parametrize(("keys", "dim"), [(1100, 320), (3000, 320), (8000, 72), (19000, 72)])
-def test_any_number_of_shares(keys, dim, monkeypatch):
-    def split(call, tiles, height, workers, *rest, split=emulator.shares.split):
-        return split(call, tiles, height, 100, *rest)
-
-    monkeypatch.setattr(emulator.shares, "split", split)
-    monkeypatch.setattr("anyattn._backends.blocked.fused.takes", lambda *_: False)
-    with with_forward_on("hopper", backward="blocked"):
-        check(Case("", (1,), (keys,), heads=2, kv_heads=1, dim=dim, sinks=True))
+def test_any_number_of_shares(keys, dim, served):
+    check(Case("", (1,), (keys,), heads=2, kv_heads=1, dim=dim, sinks=True))
 
 
 @pytest.mark.parametrize("name", ["packed_window", "offset_keys", "deterministic"])
@@ -109,6 +110,10 @@ def test_three_panels_of_keys(name):
 )
 def test_few_keys_as_one_block(name, keys, dim):
     check(many_short(name, 400, keys, batch=1, dim=dim), "hopper")
+
+
+def test_one_key_more_than_a_tile_holds():
+    check(many_short("plain", 100, 129, batch=1, dim=64), "hopper")
 
 
 def test_queries_that_the_only_tile_of_keys_skips():
